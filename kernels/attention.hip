@@ -1,0 +1,146 @@
+// Causal attention over the KV cache, with an online softmax.
+// Grid: (HEADS / BLOCK_HEADS, splits, rows). A block reads its share of one KV head once, for
+// BLOCK_HEADS query heads. Splits past the row's true length exit, and the last to end merges.
+// Without MERGES there is one split.
+//
+// LANES threads share a key, eight elements each, and every such team holds KEYS keys at a time.
+// Those that earlier steps wrote are loaded before the wait.
+
+#define TEAMS (THREADS / LANES)
+#define SPAN (TEAMS * KEYS)
+#define WAVES (THREADS / WAVE)
+#define LOWEST -1e30f
+#define PARTIAL_PITCH (HEAD_PITCH + 2)  // the sums, then their peak and total
+
+// One element of a softmax-weighted sum: `sum` and `total` are relative to exp(peak).
+struct Mix {
+  float peak = LOWEST, total = 0, sum = 0;
+
+  INLINE void add(float other_peak, float other_total, float other_sum) {
+    float top = fmaxf(peak, other_peak), mine = __expf(peak - top), theirs = __expf(other_peak - top);
+    peak = top;
+    total = total * mine + other_total * theirs;
+    sum = sum * mine + other_sum * theirs;
+  }
+};
+
+KERNEL attention(const Row* rows, const float* queries, const u16* cache, u32 capacity, Input::Stored* output,
+                 float* partials, u32* tickets) {
+  __shared__ float wave_sums[WAVES][BLOCK_HEADS][8 * LANES];
+  __shared__ Pair wave_scales[WAVES][BLOCK_HEADS];
+  hipgraph_release();
+  u32 index = blockIdx.z, first_head = blockIdx.x * BLOCK_HEADS;
+  Row row = rows[index];
+  u32 share = MERGES ? CEIL_DIV(CEIL_DIV(row.length, gridDim.y), SPAN) * SPAN : row.length;
+  u32 begin = blockIdx.y * share, end = min(row.length, begin + share);
+  if (begin >= end) {
+    hipgraph_wait();
+    return;
+  }
+
+  u32 team = threadIdx.x / LANES, element = threadIdx.x % LANES * 8;
+  bool in_head = 8 * LANES == HEAD_PITCH || element < HEAD_PITCH;
+  const u16* mine = cache + cache_index(row.slot, first_head / (HEADS / KV_HEADS), capacity, 0) + element;
+  Chunk keys[KEYS] = {}, values[KEYS] = {};
+  // Loads those of the span at `base` that lie in [from, to).
+  auto fetch = [&](u32 base, u32 from, u32 to) {
+    UNROLL for (int k = 0; k < KEYS; k++) {
+      u32 position = base + k * TEAMS + team;
+      if (in_head && position >= from && position < to) {
+        const u16* key = mine + (u64)position * (2 * HEAD_PITCH);
+        keys[k] = *(const Chunk*)key;
+        values[k] = *(const Chunk*)(key + HEAD_PITCH);
+      }
+    }
+  };
+  fetch(begin, 0, min(end, row.settled));
+  hipgraph_wait();
+  fetch(begin, row.settled, end);
+
+  float query[BLOCK_HEADS][8], sums[BLOCK_HEADS][8] = {}, peak[BLOCK_HEADS], total[BLOCK_HEADS] = {};
+  UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
+    const Chunk* from = (const Chunk*)(queries + (index * HEADS + first_head + h) * HEAD_PITCH + element);
+    Chunk chunks[2] = {in_head ? from[0] : Chunk{}, in_head ? from[1] : Chunk{}};
+    UNROLL for (int i = 0; i < 8; i++) query[h][i] = Number<F32>::at(chunks, i) * SCORE_SCALE;
+    peak[h] = LOWEST;
+  }
+
+  for (u32 base = begin;;) {
+    UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
+      float scores[KEYS], top = peak[h];
+      UNROLL for (int k = 0; k < KEYS; k++) {
+        float score = 0;
+        UNROLL for (int i = 0; i < 8; i++) score += query[h][i] * Cached::at(&keys[k], i);
+        score = lanes_sum<1, LANES>(score);
+        scores[k] = base + k * TEAMS + team < end ? score : MINUS_INFINITY;
+        top = fmaxf(top, scores[k]);
+      }
+      float decay = __expf(peak[h] - top);
+      peak[h] = top;
+      total[h] *= decay;
+      UNROLL for (int i = 0; i < 8; i++) sums[h][i] *= decay;
+      UNROLL for (int k = 0; k < KEYS; k++) {
+        float weight = __expf(scores[k] - top);
+        total[h] += weight;
+        UNROLL for (int i = 0; i < 8; i++) sums[h][i] += weight * Cached::at(&values[k], i);
+      }
+    }
+    base += SPAN;
+    if (base >= end) break;
+    fetch(base, 0, end);
+  }
+
+  UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
+    float top = lanes_max<LANES>(peak[h]), decay = __expf(peak[h] - top);
+    float wave_total = lanes_sum<LANES>(total[h] * decay);
+    UNROLL for (int i = 0; i < 8; i++) sums[h][i] = lanes_sum<LANES>(sums[h][i] * decay);
+    if (threadIdx.x % WAVE < LANES) {
+      UNROLL for (int i = 0; i < 8; i++) wave_sums[threadIdx.x / WAVE][h][element + i] = sums[h][i];
+      if (element == 0) wave_scales[threadIdx.x / WAVE][h] = {top, wave_total};
+    }
+  }
+  __syncthreads();
+
+  u32 splits = MERGES ? CEIL_DIV(row.length, share) : 1;
+  auto partial = [&](u32 h, u32 split) {
+    return partials + ((index * HEADS + first_head + h) * gridDim.y + split) * PARTIAL_PITCH;
+  };
+  output += index * ATTENDED_PITCH + first_head * HEAD_SIZE;
+  for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
+    u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
+    Mix mix;
+    UNROLL for (int wave = 0; wave < WAVES; wave++) mix.peak = fmaxf(mix.peak, wave_scales[wave][h].a);
+    UNROLL for (int wave = 0; wave < WAVES; wave++) {
+      float weight = __expf(wave_scales[wave][h].a - mix.peak);
+      mix.total += weight * wave_scales[wave][h].b;
+      mix.sum += weight * wave_sums[wave][h][i];
+    }
+    if (splits == 1) {
+      output[item] = Input::narrow(mix.sum / mix.total);
+    } else {
+      partial(h, blockIdx.y)[i] = mix.sum;
+      if (i == 0) *(Pair*)(partial(h, blockIdx.y) + HEAD_PITCH) = {mix.peak, mix.total};
+    }
+  }
+  if (splits == 1 || !arrives_last(tickets + index * HEADS + first_head, splits)) return;
+
+  for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
+    u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
+    Mix mix;
+    // Loading a batch before using any of it pays the cache's latency once for the batch.
+    constexpr int BATCH = 18;
+    for (u32 first = 0; first < splits; first += BATCH) {
+      Pair scales[BATCH];
+      float parts[BATCH];
+      UNROLL for (int s = 0; s < BATCH; s++) {
+        const float* from = partial(h, min(first + s, splits - 1));
+        scales[s] = *(const Pair*)(from + HEAD_PITCH);
+        parts[s] = from[i];
+      }
+      UNROLL for (int s = 0; s < BATCH; s++) {
+        if (first + s < splits) mix.add(scales[s].a, scales[s].b, parts[s]);
+      }
+    }
+    output[item] = Input::narrow(mix.sum / mix.total);
+  }
+}

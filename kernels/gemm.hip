@@ -1,0 +1,82 @@
+// A product on matrix units, for 8 to 64 rows of bf16. Grid: OUTPUTS / TILE. Reads each weight once.
+//
+// A block covers every row of the step. Its waves split the columns, each taking DEPTH slices of 32
+// at a turn, with the next turn's weights in flight. Their sums meet in shared memory, PASS_ROWS
+// rows at a time.
+
+#define WAVES (THREADS / WAVE)
+#define SLICES (COLUMNS / 32)
+#define TURNS CEIL_DIV(SLICES, WAVES * DEPTH)
+#define WEIGHT_TILES (TILE / 16)
+#define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
+#define PAIRS (PASS_ROWS * TILE / 2)
+static_assert(PAIRS % WAVE == 0 && ROWS % PASS_ROWS == 0, "whole waves finish whole passes");
+
+KERNEL product(PRODUCT_PARAMETERS) {
+  // The padding spreads a wave's stores over the banks.
+  __shared__ float shared[WAVES][PASS_ROWS][TILE + 4], scales[ROWS];
+  hipgraph_release();
+  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE;
+  const Chunk* tile = (const Chunk*)(weights + (u64)blockIdx.x * TILE * COLUMNS);
+
+  Chunk held[DEPTH][WEIGHT_TILES][WEIGHT_CHUNKS];
+  auto slice_of = [&](int turn, int d) { return (turn * WAVES + wave) * DEPTH + d; };
+  auto exists = [&](u32 slice) { return SLICES % (WAVES * DEPTH) == 0 || slice < SLICES; };
+  auto fetch = [&](int turn, int d) {
+    u32 slice = slice_of(turn, d);
+    UNROLL for (int w = 0; w < WEIGHT_TILES; w++)
+    UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
+      const Chunk* from = tile + (16 * w + weight_row(lane, c)) * (COLUMNS / 8) + 4 * slice + chunk_of(lane, c);
+      held[d][w][c] = exists(slice) ? load_streaming(from) : Chunk{};
+    }
+  };
+  UNROLL for (int d = 0; d < DEPTH; d++) fetch(0, d);
+  hipgraph_wait();
+
+  Sums sums[INPUT_TILES][WEIGHT_TILES] = {};
+#pragma unroll 1
+  for (int turn = 0; turn < TURNS; turn++) {
+    UNROLL for (int d = 0; d < DEPTH; d++) {
+      u32 slice = slice_of(turn, d);
+      UNROLL for (int t = 0; t < INPUT_TILES; t++) {
+        const Chunk* from = (const Chunk*)(input + (t * UNIT_ROWS + input_row(lane)) % ROWS * COLUMNS) + 4 * slice;
+        Chunk x[INPUT_CHUNKS];
+        UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = exists(slice) ? from[chunk_of(lane, c)] : Chunk{};
+        UNROLL for (int w = 0; w < WEIGHT_TILES; w++) multiply(sums[t][w], held[d][w], x);
+      }
+      if (turn + 1 < TURNS) fetch(turn + 1, d);
+    }
+  }
+
+#if PARTS
+  UNROLL for (u32 first = 0; first < ROWS; first += WAVES) {
+    u32 index = (first + wave) % ROWS;
+    float square = 0;
+    UNROLL for (u32 i = 0; i < PARTS; i += WAVE) square += i + lane < PARTS ? squares[index * PARTS + i + lane] : 0;
+    square = lanes_sum(square);
+    if (lane == 0 && first + wave < ROWS) scales[index] = norm_scale(square);
+  }
+#endif
+
+  UNROLL for (int first = 0; first < ROWS; first += PASS_ROWS) {
+    if (first) __syncthreads();
+    UNROLL for (int t = first / UNIT_ROWS; t < CEIL_DIV(first + PASS_ROWS, UNIT_ROWS); t++)
+    UNROLL for (int w = 0; w < WEIGHT_TILES; w++)
+    UNROLL for (int i = 0; i < SUMS; i++) {
+      u32 row = t * UNIT_ROWS + sum_input_row(lane, i) - first;
+      if (row < PASS_ROWS) shared[wave][row][16 * w + sum_weight_row(lane, i)] = sums[t][w][i];
+    }
+    __syncthreads();
+    for (u32 item = threadIdx.x; item < PAIRS; item += THREADS) {
+      u32 row = item / (TILE / 2), pair = item % (TILE / 2) * 2;
+      Epilogue epilogue;
+      epilogue.prepare(first + row, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
+      epilogue.load(TARGET_NAMES);
+      Pair total = {};
+      UNROLL for (int from = 0; from < WAVES; from++) {
+        total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};
+      }
+      epilogue.store(total, PARTS ? scales[first + row] : 1, true, TARGET_NAMES);
+    }
+  }
+}

@@ -1,0 +1,164 @@
+// Chooses each row's next token from its logits, which are [row][VOCAB_PITCH].
+//
+// Sampling is Gumbel-max, with noise that depends only on seed, position and token. Top-k and top-p
+// become a limit on a token's rank key: its distance below the best logit, after temperature, in
+// fixed point. Tokens that tie at the limit are all kept.
+
+#define KEY_BITS 30
+#define KEY_SCALE 33554432.f  // 2^25, so keys span 32 nats: further than the noise can lift a token
+#define LAST_KEY ((1u << KEY_BITS) - 1)
+
+struct Cutoff { float best; u32 key; };
+struct Choice { u32 token; float logprob; };
+
+INLINE u32 rank_key(float logit, float best, float temperature) {
+  float scaled = (best - logit) * (KEY_SCALE / temperature);
+  return scaled < (float)(1u << KEY_BITS) ? (u32)scaled : LAST_KEY + 1;
+}
+
+#if CUTOFF
+
+// The least key at which the tokens up to `limit` reach a target: `count` of them, or, if that is
+// 0, `share` of their probability. A radix select, with integer sums so that order cannot matter.
+INLINE u32 select(const float* logits, float best, float temperature, u32 limit, u32 count, float share) {
+  constexpr u32 DIGIT_BITS = 10, BINS = 1 << DIGIT_BITS, FAN = 32;
+  __shared__ u64 bins[BINS], coarse[FAN], wanted;
+  __shared__ u32 digit;
+  u32 prefix = 0;
+  for (int shift = KEY_BITS - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+    for (u32 i = threadIdx.x; i < BINS; i += THREADS) bins[i] = 0;
+    __syncthreads();
+#pragma unroll 4
+    for (u32 token = threadIdx.x; token < VOCAB; token += THREADS) {
+      u32 key = rank_key(logits[token], best, temperature);
+      if (key <= limit && key >> shift >> DIGIT_BITS == prefix) {
+        u64 weight = count ? 1 : (u64)(__expf(key * (-1 / KEY_SCALE)) * 0x1p40f);
+        atomicAdd(&bins[(key >> shift) % BINS], weight);
+      }
+    }
+    __syncthreads();
+    if (threadIdx.x < FAN) {
+      u64 sum = 0;
+      for (u32 i = 0; i < BINS / FAN; i++) sum += bins[threadIdx.x * (BINS / FAN) + i];
+      coarse[threadIdx.x] = sum;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      if (shift == KEY_BITS - DIGIT_BITS) {
+        u64 all = 0;
+        for (u32 i = 0; i < FAN; i++) all += coarse[i];
+        wanted = count ? count : (u64)(all * (double)share);
+      }
+      u64 left = wanted;
+      u32 bin = 0;
+      while (bin < FAN - 1 && coarse[bin] < left) left -= coarse[bin++];
+      bin *= BINS / FAN;
+      while (bin < BINS - 1 && bins[bin] < left) left -= bins[bin++];
+      wanted = left;
+      digit = bin;
+    }
+    __syncthreads();
+    prefix = prefix << DIGIT_BITS | digit;
+  }
+  return min(prefix, limit);
+}
+
+// Grid: one block a row. Reads the logits once, and three times more for each of top-k and top-p.
+KERNEL cutoff(const Row* rows, const Sequence* sequences, const float* logits, Cutoff* cutoffs) {
+  __shared__ float shared[THREADS / WAVE];
+  hipgraph_release();
+  hipgraph_wait();
+  Row row = rows[blockIdx.x];
+  if (!row.length) return;
+  Sequence sequence = sequences[row.slot];
+  if (sequence.temperature == 0) return;
+  logits += (u64)blockIdx.x * VOCAB_PITCH;
+  float best = MINUS_INFINITY;
+#pragma unroll 4
+  for (u32 token = threadIdx.x; token < VOCAB; token += THREADS) best = fmaxf(best, logits[token]);
+  best = block_reduce<true>(best, shared);
+  u32 limit = LAST_KEY;
+  if (sequence.top_k) limit = select(logits, best, sequence.temperature, limit, sequence.top_k, 0);
+  if (sequence.top_p < 1) limit = select(logits, best, sequence.temperature, limit, 0, sequence.top_p);
+  if (threadIdx.x == 0) cutoffs[blockIdx.x] = {best, limit};
+}
+
+#else
+
+#define BLOCKS CEIL_DIV(VOCAB, THREADS * PER_THREAD)
+#define LOWEST -1e30f
+
+// The best of some tokens, and the sum of exp(logit - peak) over all of them.
+struct __attribute__((aligned(16))) Leader {
+  float score = MINUS_INFINITY;
+  float token = 0;  // exact, since a vocabulary has at most 2^22
+  float peak = LOWEST, total = 0;
+
+  // Of equal scores, the lower token wins.
+  INLINE void add(Leader other) {
+    if (other.score > score || (other.score == score && other.token < token)) score = other.score, token = other.token;
+    float top = fmaxf(peak, other.peak);
+    total = total * __expf(peak - top) + other.total * __expf(other.peak - top);
+    peak = top;
+  }
+
+  // Leaves the block's result in thread 0.
+  INLINE void gather() {
+    __shared__ Chunk waves[THREADS / WAVE];
+    UNROLL for (int mask = 1; mask < WAVE; mask *= 2) {
+      add({shuffle_xor(score, mask), shuffle_xor(token, mask), shuffle_xor(peak, mask), shuffle_xor(total, mask)});
+    }
+    if (threadIdx.x % WAVE == 0) *(Leader*)&waves[threadIdx.x / WAVE] = *this;
+    __syncthreads();
+    UNROLL for (int wave = 1; wave < THREADS / WAVE; wave++) {
+      if (threadIdx.x == 0) add(*(Leader*)&waves[wave]);
+    }
+  }
+};
+
+// Grid: (BLOCKS, rows). Reads the logits once. The last block of a row advances its sequence.
+KERNEL pick(const Row* rows, const float* logits, const Cutoff* cutoffs, u32 has_cutoffs, Sequence* sequences,
+            Choice* choices, Leader* leaders, u32* tickets) {
+  hipgraph_release();
+  u32 index = blockIdx.y;
+  Row row = rows[index];
+  hipgraph_wait();
+  if (!row.length) return;
+  logits += (u64)index * VOCAB_PITCH;
+  u32 first = blockIdx.x * PER_THREAD * THREADS + threadIdx.x;
+  float mine[PER_THREAD];
+  UNROLL for (int i = 0; i < PER_THREAD; i++) {
+    mine[i] = first + i * THREADS < VOCAB ? logits[first + i * THREADS] : MINUS_INFINITY;
+  }
+  Sequence sequence = sequences[row.slot];
+  Cutoff cutoff = cutoffs[index];
+
+  Leader leader;
+  UNROLL for (int i = 0; i < PER_THREAD; i++) {
+    u32 token = first + i * THREADS;
+    float score = mine[i];
+    if (sequence.temperature > 0) {
+      // Small values are exact here, and they are the ones that lift a rare token.
+      float uniform = fminf((random_bits(sequence.seed, (u64)row.position << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+      score -= sequence.temperature * logf(-log1pf(-uniform));
+      if (has_cutoffs && rank_key(mine[i], cutoff.best, sequence.temperature) > cutoff.key) score = MINUS_INFINITY;
+    }
+    leader.add({score, (float)token, mine[i], 1});
+  }
+  leader.gather();
+  leaders += index * BLOCKS;
+  if (threadIdx.x == 0) leaders[blockIdx.x] = leader;
+  if (!arrives_last(tickets + index, BLOCKS)) return;
+
+  leader = {};
+  for (u32 block = threadIdx.x; block < BLOCKS; block += THREADS) leader.add(leaders[block]);
+  leader.gather();
+  if (threadIdx.x == 0) {
+    u32 token = leader.token;
+    choices[index] = {token, logits[token] - leader.peak - logf(leader.total)};
+    sequences[row.slot].token = token;
+    sequences[row.slot].position = row.position + 1;
+  }
+}
+
+#endif

@@ -1,0 +1,260 @@
+//! The CUDA driver API's own calls, structs and constants, for CUDA 12.4 and later.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr::{null, null_mut};
+
+use super::Runtime;
+use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
+use super::library::{Problem, Search, function_table};
+use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules, status};
+
+const ATTRIBUTE_WARP_SIZE: c_int = 10;
+const ATTRIBUTE_MULTIPROCESSORS: c_int = 16;
+const ATTRIBUTE_MAJOR: c_int = 75;
+const ATTRIBUTE_MINOR: c_int = 76;
+const ATTRIBUTE_SHARED_OPT_IN: c_int = 97;
+const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
+const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_uint = 6;
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub(crate) struct KernelNodeParams {
+    function: Raw,
+    grid: Dim3,
+    block: Dim3,
+    shared_bytes: c_uint,
+    args: ArgPointers,
+    extra: ArgPointers,
+    kernel: Raw,
+    context: Raw,
+}
+
+/// `CUlaunchAttribute`, holding an integer.
+#[repr(C, align(8))]
+struct LaunchAttribute {
+    id: c_uint,
+    padding: c_uint,
+    value: [c_int; 16],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct LaunchConfig {
+    grid: Dim3,
+    block: Dim3,
+    shared_bytes: c_uint,
+    stream: Raw,
+    attributes: *const LaunchAttribute,
+    attribute_count: c_uint,
+}
+
+function_table! {
+    /// The functions that only CUDA has in this form.
+    Cuda {
+        retain_context: [cuDevicePrimaryCtxRetain] (*mut usize, c_int) -> c_int;
+        get_context: [cuCtxGetCurrent] (*mut usize) -> c_int;
+        set_context: [cuCtxSetCurrent] (usize) -> c_int;
+        error_string: [cuGetErrorString] (c_int, *mut *const c_char) -> c_int;
+        set_attribute: [cuFuncSetAttribute] (Raw, c_int, c_int) -> c_int;
+        argument_info: [cuFuncGetParamInfo] (Raw, usize, *mut usize, *mut usize) -> c_int;
+        launch: [cuLaunchKernelEx] (*const LaunchConfig, Raw, ArgPointers, ArgPointers) -> c_int;
+        copy: [cuMemcpyAsync] (usize, usize, usize, Raw) -> c_int;
+        upload: [cuMemcpyHtoDAsync_v2] (usize, usize, usize, Raw) -> c_int;
+        capture_info: [cuStreamGetCaptureInfo_v3]
+            (Raw, *mut c_int, *mut u64, *mut Raw, *mut *const Raw, *mut *const c_void, *mut usize)
+            -> c_int;
+        patch: [cuGraphExecKernelNodeSetParams_v2] (Raw, Raw, *const KernelNodeParams) -> c_int;
+    }
+}
+
+pub fn search() -> Search<Runtime> {
+    let missing = Problem {
+        cause: "libcuda was not found".into(),
+        cure: "install an NVIDIA driver for CUDA 12.4 or later",
+    };
+    let candidates = vec!["libcuda.so.1".into(), "libcuda.so".into()];
+    Search::new(Backend::Cuda, candidates, missing, |library| {
+        let lookup = |name: &str| library.address(name);
+        let (api, vendor) = (Api::load(&lookup, 1)?, Cuda::load(&lookup, 0)?);
+        Ok(Runtime::new(Backend::Cuda, api, Box::new(vendor), None))
+    })
+}
+
+pub fn no_device() -> Problem {
+    Problem {
+        cause: "it sees no device".into(),
+        cure: "check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists the card",
+    }
+}
+
+impl Vendor for Cuda {
+    fn rules(&self) -> Rules {
+        Rules {
+            copies_beat_launches: true,
+            ..Rules::default()
+        }
+    }
+
+    fn host_flags(&self) -> c_uint {
+        HOST_PORTABLE_MAPPED
+    }
+
+    fn explain(&self, status: c_int) -> String {
+        let mut text = null();
+        // SAFETY: any code is accepted, and the call writes one pointer.
+        unsafe { (self.error_string.function)(status, &mut text) };
+        // SAFETY: the result is null or a static C string.
+        unsafe { super::c_text(text) }
+    }
+
+    fn describe(&self, api: &Api, info: &mut DeviceInfo) -> Status {
+        let ordinal = info.ordinal as c_int;
+        let attribute = |number| api.device_attribute(number, ordinal);
+        let major = attribute(ATTRIBUTE_MAJOR)?;
+        info.arch = format!("sm_{major}{}", attribute(ATTRIBUTE_MINOR)?);
+        info.wave_size = attribute(ATTRIBUTE_WARP_SIZE)?;
+        info.multiprocessors = attribute(ATTRIBUTE_MULTIPROCESSORS)?;
+        info.max_shared_bytes = attribute(ATTRIBUTE_SHARED_OPT_IN)?;
+        info.overlaps_launches = major >= 9;
+        Ok(())
+    }
+
+    /// The primary context, which other libraries share. It stays for the life of the process,
+    /// as HIP's does.
+    fn context(&self, ordinal: c_int) -> Status<usize> {
+        let mut context = 0;
+        // SAFETY: the call writes one handle, and rejects a bad ordinal.
+        unsafe { call!(self.retain_context, &mut context, ordinal) }?;
+        Ok(context)
+    }
+
+    fn current(&self) -> Status<Option<usize>> {
+        let mut context = 0;
+        // SAFETY: the call writes one handle.
+        unsafe { call!(self.get_context, &mut context) }?;
+        Ok((context != 0).then_some(context))
+    }
+
+    fn set_current(&self, context: usize) -> Status {
+        // SAFETY: the context is a retained one, or was current a moment ago.
+        unsafe { call!(self.set_context, context) }
+    }
+
+    fn prepare(&self, function: Raw, shared_bytes: u32) -> Status<Option<Vec<usize>>> {
+        let (attribute, value) = (FUNCTION_MAX_DYNAMIC_SHARED, shared_bytes as c_int);
+        // SAFETY: the function is live.
+        unsafe { call!(self.set_attribute, function, attribute, value) }?;
+        let mut sizes = Vec::new();
+        loop {
+            let (index, mut offset, mut size) = (sizes.len(), 0, 0);
+            // SAFETY: the function is live, and the call writes two sizes.
+            match unsafe { call!(self.argument_info, function, index, &mut offset, &mut size) } {
+                Ok(()) => sizes.push(size),
+                // The driver has no call for the count: an index past the end is the only sign.
+                Err(end) if end.status == status::INVALID_VALUE => return Ok(Some(sizes)),
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+
+    unsafe fn launch_overlapped(
+        &self,
+        stream: Raw,
+        function: Raw,
+        launch: &RawLaunch<'_>,
+        args: ArgPointers,
+    ) -> Option<Status> {
+        let mut attribute = LaunchAttribute {
+            id: LAUNCH_PROGRAMMATIC_SERIALIZATION,
+            padding: 0,
+            value: [0; _],
+        };
+        attribute.value[0] = 1;
+        let config = LaunchConfig {
+            grid: launch.dims.grid,
+            block: launch.dims.block,
+            shared_bytes: launch.dims.shared_bytes,
+            stream,
+            attributes: &attribute,
+            attribute_count: 1,
+        };
+        // SAFETY: the caller vouches for the launch, and `config` outlives the call.
+        Some(unsafe { call!(self.launch, &config, function, args, null_mut()) })
+    }
+
+    unsafe fn copy(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Status {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { call!(self.copy, to, from, bytes, stream) }
+    }
+
+    unsafe fn upload(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Status {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { call!(self.upload, to, from, bytes, stream) }
+    }
+
+    fn capture_info(&self, stream: Raw) -> Status<CaptureInfo> {
+        let mut info = CaptureInfo::EMPTY;
+        let (mut id, mut graph, mut edges) = (0, Raw(0), null());
+        // SAFETY: the stream is live, and each output points to a local of its type.
+        unsafe {
+            call!(
+                self.capture_info,
+                stream,
+                &mut info.status,
+                &mut id,
+                &mut graph,
+                &mut info.nodes,
+                &mut edges,
+                &mut info.count
+            )
+        }?;
+        Ok(info)
+    }
+
+    unsafe fn patch(
+        &self,
+        exec: Raw,
+        node: Raw,
+        function: Raw,
+        launch: &RawLaunch<'_>,
+        args: ArgPointers,
+    ) -> Status {
+        let params = KernelNodeParams {
+            function,
+            grid: launch.dims.grid,
+            block: launch.dims.block,
+            shared_bytes: launch.dims.shared_bytes,
+            args,
+            extra: null_mut(),
+            kernel: Raw(0),
+            context: Raw(0),
+        };
+        // SAFETY: the handles are live, and the driver copies the arguments before it returns.
+        unsafe { call!(self.patch, exec, node, &params) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::alloc::Layout;
+
+    use cudarc::driver::sys as nvidia;
+
+    use super::*;
+
+    #[test]
+    fn structs_have_the_sizes_in_nvidias_headers() {
+        assert_eq!(
+            Layout::new::<KernelNodeParams>(),
+            Layout::new::<nvidia::CUDA_KERNEL_NODE_PARAMS>()
+        );
+        assert_eq!(
+            Layout::new::<LaunchConfig>(),
+            Layout::new::<nvidia::CUlaunchConfig>()
+        );
+        assert_eq!(
+            Layout::new::<LaunchAttribute>(),
+            Layout::new::<nvidia::CUlaunchAttribute>()
+        );
+    }
+}

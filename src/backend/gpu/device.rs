@@ -1,0 +1,379 @@
+//! The [`Driver`] of one GPU.
+//!
+//! Each call runs with this device current and puts the thread's own choice back. Output values of
+//! a failed call are never read, because HIP writes junk to them.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use smallvec::SmallVec;
+
+use super::Runtime;
+use super::api::{self, Api, Failure, Status, call};
+use crate::backend::{
+    Backend, DeviceInfo, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status,
+};
+use crate::{Error, Result};
+
+/// On HIP 7.0 to 7.2.0 an event poll can invalidate another thread's capture, and before 7.14
+/// nodes built on two threads at once can share an id and be dropped.
+static HIP_GATE: RwLock<()> = RwLock::new(());
+
+/// Before HIP 7.12, instantiation recurses once for each node. Larger graphs get their own stack.
+const SHALLOW_GRAPH_NODES: usize = 256;
+const STACK_BYTES_PER_NODE: usize = 4096;
+
+pub(crate) struct Gpu {
+    runtime: &'static Runtime,
+    context: usize,
+    info: DeviceInfo,
+    lost: OnceLock<String>,
+}
+
+/// Makes the thread's previous context current again, also when a foreign call panics.
+struct Restore(&'static Runtime, usize);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        // If that context has gone, staying on ours is all that can be done.
+        let _ = self.0.vendor.set_current(self.1);
+    }
+}
+
+impl Gpu {
+    pub fn open(backend: Backend, ordinal: usize) -> Result<Self> {
+        let runtime = super::runtime(backend).get()?;
+        let open = || -> Status<Self> {
+            let mut name = [0u8; 256];
+            let (text, device) = (name.as_mut_ptr().cast(), ordinal as c_int);
+            // SAFETY: the call writes at most 255 bytes, so the last stays zero.
+            unsafe { call!(runtime.api.device_name, text, 255, device) }?;
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+            let mut info = DeviceInfo {
+                backend,
+                ordinal,
+                name: name.to_string_lossy().into_owned(),
+                arch: String::new(),
+                wave_size: 0,
+                multiprocessors: 0,
+                max_shared_bytes: 0,
+                overlaps_launches: false,
+            };
+            runtime.vendor.describe(&runtime.api, &mut info)?;
+            if info.name.is_empty() {
+                info.name.clone_from(&info.arch);
+            }
+            Ok(Self {
+                runtime,
+                context: runtime.vendor.context(device)?,
+                info,
+                lost: OnceLock::new(),
+            })
+        };
+        open().map_err(|failure| runtime.error(failure))
+    }
+
+    #[inline]
+    fn enter<T>(&self, body: impl FnOnce(&Api) -> Status<T>) -> Result<T> {
+        self.check_alive()?;
+        let vendor = &self.runtime.vendor;
+        let outcome = vendor.current().and_then(|before| {
+            let mut _restore = None;
+            if before != Some(self.context) {
+                vendor.set_current(self.context)?;
+                _restore = before.map(|context| Restore(self.runtime, context));
+            }
+            body(&self.runtime.api)
+        });
+        outcome.map_err(|failure| self.error(failure))
+    }
+
+    /// As `enter`, for a call with one output.
+    fn fetch<T: Default>(&self, body: impl FnOnce(&Api, &mut T) -> Status) -> Result<T> {
+        let mut output = T::default();
+        self.enter(|api| body(api, &mut output))?;
+        Ok(output)
+    }
+
+    #[cold]
+    fn error(&self, failure: Failure) -> Error {
+        if !status::is_fatal(failure.status) {
+            return self.runtime.error(failure);
+        }
+        let Failure { call, status } = failure;
+        let message = self.runtime.vendor.explain(status);
+        let cause = format!("{call} reported {message} (status {status})");
+        let cause = self.lost.get_or_init(|| cause).clone();
+        Error::DeviceLost { cause }
+    }
+
+    fn instantiate_here(&self, graph: Raw) -> Result<Raw> {
+        // SAFETY: the graph is live, and the call writes one handle.
+        self.fetch(|api, exec| unsafe { call!(api.instantiate, exec, graph, 0) })
+    }
+}
+
+fn handle(function: &Function) -> Raw {
+    match function {
+        Function::Gpu(raw) => *raw,
+        Function::Cpu(_) => unreachable!("launch checks keep a kernel on its own device"),
+    }
+}
+
+/// The driver only reads through these pointers.
+fn pointers(launch: &RawLaunch<'_>) -> SmallVec<[*mut c_void; 32]> {
+    let each = launch.args.iter();
+    each.map(|arg| arg.as_ptr().cast_mut().cast()).collect()
+}
+
+impl Driver for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn rules(&self) -> Rules {
+        self.runtime.vendor.rules()
+    }
+
+    fn capture_gate(&self) -> Option<&RwLock<()>> {
+        (self.info.backend == Backend::Hip).then_some(&HIP_GATE)
+    }
+
+    #[inline]
+    fn check_alive(&self) -> Result<()> {
+        match self.lost.get().cloned() {
+            Some(cause) => Err(Error::DeviceLost { cause }),
+            None => Ok(()),
+        }
+    }
+
+    fn with_current(&self, body: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.enter(|_| Ok(body()))?
+    }
+
+    fn memory(&self) -> Result<(usize, usize)> {
+        // SAFETY: the call writes two sizes.
+        self.fetch(|api, (free, total)| unsafe { call!(api.memory_info, free, total) })
+    }
+
+    fn allocate(&self, space: Space, bytes: usize) -> Result<usize> {
+        let flags = self.runtime.vendor.host_flags();
+        self.fetch(|api, address| match space {
+            // SAFETY: the call writes one address.
+            Space::Device => unsafe { call!(api.malloc, address, bytes) },
+            // SAFETY: the call writes one address.
+            Space::Pinned => unsafe { call!(api.host_malloc, address, bytes, flags) },
+        })
+    }
+
+    unsafe fn free(&self, space: Space, address: usize) -> Result<()> {
+        self.enter(|api| {
+            let free = match space {
+                Space::Device => api.free,
+                Space::Pinned => api.host_free,
+            };
+            // SAFETY: the caller vouches that this allocation is unused.
+            unsafe { call!(free, address) }
+        })
+    }
+
+    fn stream_create(&self) -> Result<Raw> {
+        let flags = api::STREAM_NON_BLOCKING;
+        // SAFETY: the call writes one handle.
+        self.fetch(|api, stream| unsafe { call!(api.stream_create, stream, flags) })
+    }
+
+    fn stream_destroy(&self, stream: Raw) -> Result<()> {
+        // SAFETY: the stream is live, and its one owner is giving it up.
+        self.enter(|api| unsafe { call!(api.stream_destroy, stream) })
+    }
+
+    fn stream_synchronize(&self, stream: Raw) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.enter(|api| unsafe { call!(api.stream_synchronize, stream) })
+    }
+
+    fn stream_wait_event(&self, stream: Raw, event: Raw) -> Result<()> {
+        // SAFETY: both handles are live.
+        self.enter(|api| unsafe { call!(api.stream_wait_event, stream, event, 0) })
+    }
+
+    fn event_create(&self, purpose: EventUse) -> Result<Raw> {
+        let flags = match purpose {
+            EventUse::Poll => api::EVENT_NO_TIMING,
+            EventUse::Block => api::EVENT_NO_TIMING | api::EVENT_BLOCKING,
+            EventUse::Time => 0,
+        };
+        // SAFETY: the call writes one handle.
+        self.fetch(|api, event| unsafe { call!(api.event_create, event, flags) })
+    }
+
+    fn event_destroy(&self, event: Raw) -> Result<()> {
+        // SAFETY: the event is live, and its one owner is giving it up.
+        self.enter(|api| unsafe { call!(api.event_destroy, event) })
+    }
+
+    fn event_record(&self, event: Raw, stream: Raw) -> Result<()> {
+        // SAFETY: both handles are live.
+        self.enter(|api| unsafe { call!(api.event_record, event, stream) })
+    }
+
+    fn event_query(&self, event: Raw) -> Result<bool> {
+        // SAFETY: the event is live, and so is the stream it was recorded on, which HIP reads.
+        self.enter(|api| match unsafe { call!(api.event_query, event) } {
+            Err(failure) if failure.status == status::NOT_READY => Ok(false),
+            outcome => outcome.map(|()| true),
+        })
+    }
+
+    fn event_synchronize(&self, event: Raw) -> Result<()> {
+        // SAFETY: the event is live, and so is the stream it was recorded on, which HIP reads.
+        self.enter(|api| unsafe { call!(api.event_synchronize, event) })
+    }
+
+    fn event_elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {
+        // SAFETY: both events are live, and the call writes one float.
+        let ms: f32 = self.fetch(|api, ms| unsafe { call!(api.event_elapsed, ms, start, end) })?;
+        Ok(Duration::try_from_secs_f64(f64::from(ms) / 1e3).unwrap_or_default())
+    }
+
+    unsafe fn module_load(&self, code: &[u8]) -> Result<Raw> {
+        // SAFETY: the caller vouches that the code object is whole.
+        self.fetch(|api, module| unsafe { call!(api.module_load, module, code.as_ptr()) })
+    }
+
+    fn module_unload(&self, module: Raw) -> Result<()> {
+        // SAFETY: the module is live, and its one owner is giving it up.
+        self.enter(|api| unsafe { call!(api.module_unload, module) })
+    }
+
+    fn module_function(&self, module: Raw, name: &CStr) -> Result<Raw> {
+        // SAFETY: the module is live, the name is a C string, and the call writes one handle.
+        self.fetch(|api, found| unsafe { call!(api.module_function, found, module, name.as_ptr()) })
+    }
+
+    fn function_limits(&self, function: &Function) -> Result<Limits> {
+        let function = handle(function);
+        let attribute = |number| {
+            // SAFETY: the function is live, and the call writes one integer.
+            self.fetch(|api, out| unsafe { call!(api.function_attribute, out, number, function) })
+                .map(c_int::unsigned_abs)
+        };
+        let fixed = attribute(api::FUNCTION_STATIC_SHARED)?;
+        let dynamic = self.info.max_shared_bytes.saturating_sub(fixed);
+        Ok(Limits {
+            max_threads: attribute(api::FUNCTION_MAX_THREADS)?,
+            max_dynamic_shared_bytes: dynamic,
+            argument_bytes: self.enter(|_| self.runtime.vendor.prepare(function, dynamic))?,
+        })
+    }
+
+    unsafe fn launch(&self, stream: Raw, launch: &RawLaunch<'_>) -> Result<()> {
+        let (function, mut pointers) = (handle(launch.function), pointers(launch));
+        let args = pointers.as_mut_ptr();
+        let (vendor, dims) = (&self.runtime.vendor, launch.dims);
+        self.enter(|api| {
+            if launch.overlap
+                // SAFETY: the caller vouches for the launch, and `pointers` outlives the call.
+                && let Some(status) = unsafe { vendor.launch_overlapped(stream, function, launch, args) }
+            {
+                return status;
+            }
+            // SAFETY: the caller vouches for the launch, and `pointers` outlives the call.
+            unsafe {
+                call!(
+                    api.launch,
+                    function,
+                    dims.grid.x,
+                    dims.grid.y,
+                    dims.grid.z,
+                    dims.block.x,
+                    dims.block.y,
+                    dims.block.z,
+                    dims.shared_bytes,
+                    stream,
+                    args,
+                    null_mut()
+                )
+            }
+        })
+    }
+
+    unsafe fn copy(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        self.enter(|_| unsafe { self.runtime.vendor.copy(stream, to, from, bytes) })
+    }
+
+    unsafe fn upload(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        self.enter(|_| unsafe { self.runtime.vendor.upload(stream, to, from, bytes) })
+    }
+
+    fn capture_begin(&self, stream: Raw) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.enter(|api| unsafe { call!(api.capture_begin, stream, api::CAPTURE_THREAD_LOCAL) })
+    }
+
+    fn capture_last_node(&self, stream: Raw) -> Result<Raw> {
+        self.enter(|_| {
+            let info = self.runtime.vendor.capture_info(stream)?;
+            if info.status != api::CAPTURE_ACTIVE || info.count != 1 {
+                return Err(Failure {
+                    call: "stream capture",
+                    status: status::CAPTURE_INVALIDATED,
+                });
+            }
+            // SAFETY: an active capture reports `count` nodes, valid until its next call.
+            Ok(unsafe { *info.nodes })
+        })
+    }
+
+    fn capture_end(&self, stream: Raw) -> Result<Raw> {
+        // SAFETY: the stream is live, and the call writes one handle.
+        self.fetch(|api, graph| unsafe { call!(api.capture_end, stream, graph) })
+    }
+
+    fn graph_destroy(&self, graph: Raw) -> Result<()> {
+        // SAFETY: the graph is live, and its one owner is giving it up.
+        self.enter(|api| unsafe { call!(api.graph_destroy, graph) })
+    }
+
+    fn graph_instantiate(&self, graph: Raw, nodes: usize, stream: Raw) -> Result<Raw> {
+        let exec = if self.info.backend == Backend::Hip && nodes > SHALLOW_GRAPH_NODES {
+            std::thread::scope(|scope| {
+                let roomy = std::thread::Builder::new()
+                    .stack_size((8 << 20) + nodes * STACK_BYTES_PER_NODE)
+                    .spawn_scoped(scope, || self.instantiate_here(graph));
+                let joined = roomy.map_err(Error::other)?.join();
+                joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        } else {
+            self.instantiate_here(graph)
+        }?;
+        // SAFETY: both handles are live, and an upload runs no node.
+        match self.enter(|api| unsafe { call!(api.exec_upload, exec, stream) }) {
+            Ok(()) => Ok(exec),
+            Err(error) => self.exec_destroy(exec).and(Err(error)),
+        }
+    }
+
+    fn exec_destroy(&self, exec: Raw) -> Result<()> {
+        // SAFETY: the exec is live, and its one owner is giving it up.
+        self.enter(|api| unsafe { call!(api.exec_destroy, exec) })
+    }
+
+    unsafe fn exec_launch(&self, exec: Raw, stream: Raw) -> Result<()> {
+        // SAFETY: both handles are live, and the caller vouches for every node.
+        self.enter(|api| unsafe { call!(api.exec_launch, exec, stream) })
+    }
+
+    fn exec_patch(&self, exec: Raw, node: Raw, launch: &RawLaunch<'_>) -> Result<()> {
+        let (function, mut pointers) = (handle(launch.function), pointers(launch));
+        let (vendor, args) = (&self.runtime.vendor, pointers.as_mut_ptr());
+        // SAFETY: a patch keeps the function and argument sizes of a launch that was captured.
+        self.enter(|_| unsafe { vendor.patch(exec, node, function, launch, args) })
+    }
+}

@@ -1,0 +1,35 @@
+//! Feature `link-hip`: fills the function tables from symbols that the linker resolved.
+
+use std::ffi::{c_int, c_void};
+
+// `hip-runtime-sys` binds the headers of HIP 5.4, which predate this symbol.
+unsafe extern "C" {
+    fn hipGetDevicePropertiesR0600(properties: *mut c_void, ordinal: c_int) -> c_int;
+}
+
+/// Only addresses are taken from the bindings: they return a Rust enum, for which a status code
+/// newer than HIP 5.4 would be undefined behaviour.
+pub fn address(name: &str) -> Option<*const c_void> {
+    macro_rules! bound {
+        ($($symbol:ident)*) => {
+            match name {
+                $(stringify!($symbol) => Some(hip_runtime_sys::$symbol as *const c_void),)*
+                "hipGetDevicePropertiesR0600" => Some(hipGetDevicePropertiesR0600 as *const c_void),
+                _ => None,
+            }
+        };
+    }
+    bound! {
+        hipInit hipRuntimeGetVersion hipGetErrorString hipGetLastError
+        hipGetDeviceCount hipGetDevice hipSetDevice hipDeviceGetName hipDeviceGetAttribute
+        hipMemGetInfo hipMalloc hipFree hipHostMalloc hipHostFree hipMemcpyAsync
+        hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize hipStreamWaitEvent
+        hipEventCreateWithFlags hipEventDestroy hipEventRecord hipEventQuery hipEventSynchronize
+        hipEventElapsedTime
+        hipModuleLoadData hipModuleUnload hipModuleGetFunction hipFuncGetAttribute
+        hipModuleLaunchKernel
+        hipStreamBeginCapture hipStreamEndCapture hipStreamGetCaptureInfo_v2
+        hipGraphDestroy hipGraphInstantiateWithFlags hipGraphUpload hipGraphLaunch
+        hipGraphExecDestroy hipGraphExecKernelNodeSetParams
+    }
+}

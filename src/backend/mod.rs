@@ -1,0 +1,165 @@
+//! The three back ends behind one [`Driver`] trait. They translate and hold no policy.
+#![allow(unsafe_code)]
+
+pub mod cpu;
+mod driver;
+mod gpu;
+mod probe;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use driver::{
+    CAPTURING, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status,
+};
+pub(crate) use gpu::rtc::Rtc;
+pub use probe::Probe;
+
+use crate::Result;
+
+/// A family of devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// AMD GPUs, through HIP 6.3 or later.
+    Hip,
+    /// NVIDIA GPUs, through a driver for CUDA 12.4 or later.
+    Cuda,
+    /// A worker thread that runs Rust functions as kernels. Always present.
+    Cpu,
+}
+
+impl Backend {
+    /// Every back end, in the order that [`Device::best`](crate::Device::best) tries them.
+    pub const ALL: &'static [Self] = &[Self::Hip, Self::Cuda, Self::Cpu];
+
+    /// Counts this back end's devices.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`](crate::Error::Unavailable) if there is no library or no device.
+    pub fn device_count(self) -> Result<usize> {
+        match self {
+            Self::Cpu => Ok(1),
+            _ => gpu::device_count(self),
+        }
+    }
+
+    pub(crate) fn open(self, ordinal: usize) -> Result<Arc<dyn Driver>> {
+        let count = self.device_count()?;
+        if ordinal >= count {
+            return Err(self.unavailable(
+                format!("it has {count} device(s), so there is no device {ordinal}"),
+                format!("choose a number below {count}"),
+            ));
+        }
+        Ok(match self {
+            Self::Cpu => Arc::new(cpu::Cpu::new()),
+            _ => Arc::new(gpu::Gpu::open(self, ordinal)?),
+        })
+    }
+
+    pub(crate) fn unavailable(
+        self,
+        cause: impl Into<String>,
+        cure: impl Into<String>,
+    ) -> crate::Error {
+        crate::Error::Unavailable {
+            backend: self,
+            cause: cause.into(),
+            cure: cure.into(),
+        }
+    }
+}
+
+/// Prints `hip`, `cuda` or `cpu`.
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Hip => "hip",
+            Self::Cuda => "cuda",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// The fixed properties of a device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The family it belongs to.
+    pub backend: Backend,
+    /// Its number within that family.
+    pub ordinal: usize,
+    /// The product name.
+    pub name: String,
+    /// The instruction set: `gfx942`, `sm_90` or `cpu`.
+    pub arch: String,
+    /// Lanes in a wave (a warp on NVIDIA); 1 on the CPU.
+    pub wave_size: u32,
+    /// Compute units, streaming multiprocessors or CPU threads.
+    pub multiprocessors: u32,
+    /// The most shared memory that one block can have.
+    pub max_shared_bytes: u32,
+    /// Whether [`Program::overlap`](crate::Program::overlap) has an effect here.
+    pub overlaps_launches: bool,
+}
+
+/// The extent of a grid or a block. Converts from a `u32`, a pair or a triple.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Dim3 {
+    /// The fastest-varying extent.
+    pub x: u32,
+    /// The middle extent.
+    pub y: u32,
+    /// The slowest-varying extent.
+    pub z: u32,
+}
+
+impl Dim3 {
+    pub(crate) fn axes(self) -> [u32; 3] {
+        [self.x, self.y, self.z]
+    }
+}
+
+impl From<u32> for Dim3 {
+    fn from(x: u32) -> Self {
+        (x, 1, 1).into()
+    }
+}
+
+impl From<(u32, u32)> for Dim3 {
+    fn from((x, y): (u32, u32)) -> Self {
+        (x, y, 1).into()
+    }
+}
+
+impl From<(u32, u32, u32)> for Dim3 {
+    fn from((x, y, z): (u32, u32, u32)) -> Self {
+        Self { x, y, z }
+    }
+}
+
+impl fmt::Display for Dim3 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}x{}", self.x, self.y, self.z)
+    }
+}
+
+/// The shape of one launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dims {
+    pub grid: Dim3,
+    pub block: Dim3,
+    pub shared_bytes: u32,
+}
+
+impl fmt::Display for Dims {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "grid {}, block {}", self.grid, self.block)?;
+        if self.shared_bytes > 0 {
+            write!(f, ", {} shared bytes", self.shared_bytes)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! What a back end finds on this machine, for diagnostics.
+
+use super::{Backend, DeviceInfo, Rtc, gpu};
+use crate::Error;
+
+/// The outcome of looking for one back end. Made by [`Backend::probe`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Probe {
+    /// Each library that was tried, in order, with the loader's reason if it did not load.
+    pub libraries: Vec<(String, Option<String>)>,
+    /// The version of the HIP runtime or the CUDA driver, if it loaded.
+    pub runtime_version: Option<String>,
+    /// The name and version of the run-time compiler, if it loaded.
+    pub compiler_version: Option<String>,
+    /// The devices that opened.
+    pub devices: Vec<DeviceInfo>,
+    /// Why the back end, or a part of it, is unusable. Empty if all is well.
+    pub problems: Vec<Error>,
+}
+
+impl Backend {
+    /// Looks for this back end's libraries, compiler and devices, and says what it found.
+    pub fn probe(self) -> Probe {
+        let mut probe = Probe {
+            libraries: Vec::new(),
+            runtime_version: None,
+            compiler_version: None,
+            devices: Vec::new(),
+            problems: Vec::new(),
+        };
+        match self.device_count() {
+            Ok(count) => (0..count).for_each(|ordinal| match self.open(ordinal) {
+                Ok(driver) => probe.devices.push(driver.info().clone()),
+                Err(error) => probe.problems.push(error),
+            }),
+            Err(error) => probe.problems.push(error),
+        }
+        if self != Self::Cpu {
+            let runtime = gpu::runtime(self);
+            probe.libraries.clone_from(&runtime.tried);
+            probe.runtime_version = runtime.get().ok().map(|found| found.version_text());
+
+            let compiler = Rtc::search(self);
+            probe.libraries.extend(compiler.tried.iter().cloned());
+            match compiler.get() {
+                Ok(rtc) => probe.compiler_version = Some(rtc.version().to_owned()),
+                Err(error) => probe.problems.push(error),
+            }
+        }
+        probe
+    }
+}

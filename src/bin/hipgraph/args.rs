@@ -1,0 +1,221 @@
+//! The command line's grammar and help.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
+use hipgraph::model::{Config, Decoder};
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// The longest context that any model may declare.
+const MOST_TOKENS: usize = 1 << 24;
+
+/// Decodes language models by replaying GPU graphs, on AMD, on NVIDIA or on the CPU.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "\
+Examples:
+  hipgraph generate \"Why is the sky blue?\"
+  hipgraph bench --shape llama-3.2-1b --batch 1,8,32
+  hipgraph doctor
+  hipgraph compile --arch gfx942"
+)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Continue a prompt, or many at once
+    Generate(Generate),
+    /// Time graph replay against eager launches of the same kernels
+    Bench(Bench),
+    /// Report the libraries and devices found, and test a device
+    Doctor(Doctor),
+    /// Compile a model's kernels into the disk cache, with no GPU
+    Compile(Compile),
+}
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("input").required(true)), after_help = "\
+Examples:
+  hipgraph generate \"Why is the sky blue?\"
+  hipgraph generate --model ./my-model --raw \"Once upon a time\" --temperature 0.8 --top-p 0.9
+  hipgraph generate --prompts questions.txt --json")]
+pub struct Generate {
+    /// The text, which goes through the model's chat template
+    #[arg(group = "input")]
+    pub prompt: Option<String>,
+    /// Token ids in place of a text; needs no tokenizer
+    #[arg(long, group = "input", value_name = "1,2,3", value_delimiter = ',')]
+    pub prompt_tokens: Option<Vec<u32>>,
+    /// A file with one prompt a line, or - for standard input; empty lines are skipped
+    #[arg(long, group = "input", value_name = "FILE")]
+    pub prompts: Option<PathBuf>,
+    /// A Hugging Face id or a folder
+    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
+    pub model: String,
+    /// Skip the chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// The most tokens to add to each prompt
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1, usize::MAX))]
+    pub max_tokens: usize,
+    /// Sample at this temperature; 0 takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature, allow_negative_numbers = true)]
+    pub temperature: f32,
+    /// Sample among the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    pub top_k: usize,
+    /// Sample among the fewest tokens that make up this share of the probability
+    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = share, allow_negative_numbers = true)]
+    pub top_p: f32,
+    /// Fixes the sampling, for every prompt [default: a random one, which is printed]
+    #[arg(long, value_name = "S")]
+    pub seed: Option<u64>,
+    /// The most prompts to decode together
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1, Decoder::MAX_BATCH))]
+    pub batch: usize,
+    /// How steps are launched; both give the same tokens
+    #[arg(long, value_enum, default_value_t = Mode::Graph)]
+    pub mode: Mode,
+    /// Give each token's log-probability
+    #[arg(long)]
+    pub logprobs: bool,
+    /// Print one JSON object for each prompt
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub device: DeviceChoice,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  hipgraph bench
+  hipgraph bench --shape llama-3.2-1b --batch 1,8,32
+  hipgraph bench --shape llama-3.2-1b --context 4096 --json")]
+pub struct Bench {
+    #[command(flatten)]
+    pub model: ModelChoice,
+    /// How many sequences decode together
+    #[arg(long, value_name = "1,8,32", default_value = "1", value_delimiter = ',', value_parser = count(1, Decoder::MAX_BATCH))]
+    pub batch: Vec<usize>,
+    /// The tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1, MOST_TOKENS))]
+    pub context: usize,
+    /// The tokens to generate for each
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(2, MOST_TOKENS))]
+    pub tokens: usize,
+    /// How many timed runs to take the median of
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1, 1000))]
+    pub runs: usize,
+    /// Print one JSON object for each batch size and mode
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub device: DeviceChoice,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  hipgraph doctor
+  hipgraph doctor --backend hip --device 1 --json")]
+pub struct Doctor {
+    /// Print the report as one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub device: DeviceChoice,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  hipgraph compile --arch gfx942
+  hipgraph compile --arch gfx1100,gfx1201 --shape llama-3.1-8b --json")]
+pub struct Compile {
+    /// The architectures, such as gfx942, gfx1100 or sm_90
+    #[arg(long, required = true, value_delimiter = ',')]
+    pub arch: Vec<String>,
+    #[command(flatten)]
+    pub model: ModelChoice,
+    /// Print one JSON object for each kernel
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ModelChoice {
+    /// A Hugging Face id or a folder
+    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
+    pub model: String,
+    /// Random weights of this shape, in place of a model
+    #[arg(long, conflicts_with = "model", value_parser = PossibleValuesParser::new(Config::SHAPES))]
+    pub shape: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct DeviceChoice {
+    /// auto takes the first that works; any other is an error if it is missing
+    #[arg(long, value_enum, default_value_t = BackendChoice::Auto)]
+    pub backend: BackendChoice,
+    /// The device's number within its back end
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub device: usize,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum BackendChoice {
+    Auto,
+    Hip,
+    Cuda,
+    Cpu,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    Graph,
+    Eager,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Graph => "graph",
+            Self::Eager => "eager",
+        }
+    }
+}
+
+impl From<Mode> for hipgraph::model::Mode {
+    fn from(mode: Mode) -> Self {
+        match mode {
+            Mode::Graph => Self::Graph,
+            Mode::Eager => Self::Eager,
+        }
+    }
+}
+
+fn count(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+fn temperature(text: &str) -> Result<f32, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| (0.0..=1e6).contains(number));
+    number.ok_or("give a number from 0 to 1000000")
+}
+
+fn share(text: &str) -> Result<f32, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| *number > 0.0 && *number <= 1.0);
+    number.ok_or("give a number above 0 and at most 1")
+}

@@ -1,0 +1,57 @@
+//! The terminal: notices, progress bars and Ctrl-C.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use hipgraph::model::Progress;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// The exit code after Ctrl-C, as shells give it.
+pub const INTERRUPTED: u8 = 130;
+
+static WATCHING: AtomicBool = AtomicBool::new(false);
+static SEEN: AtomicBool = AtomicBool::new(false);
+
+/// Writes a line to standard error. Unlike `eprintln!`, it does not panic if that is closed.
+macro_rules! notice {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($text)*);
+    }};
+}
+pub(crate) use notice;
+
+/// Makes Ctrl-C end the process at once, unless [`watch_interrupts`] is in force.
+pub fn catch_interrupts() {
+    // Without a handler the default action remains, which also ends the process.
+    let _ = ctrlc::set_handler(|| {
+        if SEEN.swap(true, SeqCst) || !WATCHING.load(SeqCst) {
+            std::process::exit(INTERRUPTED.into());
+        }
+    });
+}
+
+/// From now on, the first Ctrl-C only sets [`interrupted`].
+pub fn watch_interrupts() {
+    WATCHING.store(true, SeqCst);
+}
+
+pub fn interrupted() -> bool {
+    SEEN.load(SeqCst)
+}
+
+/// A callback that draws a bar on a terminal, from its first call until it is dropped.
+pub fn progress_bar(action: &'static str) -> impl Fn(Progress) {
+    let template = "{msg} [{bar:30}] {bytes} of {total_bytes}, {bytes_per_sec}";
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    let bar = ProgressBar::no_length()
+        .with_style(style.progress_chars("=> "))
+        .with_message(action)
+        .with_finish(ProgressFinish::AndClear);
+    move |progress| {
+        bar.update(|state| {
+            state.set_len(progress.total_bytes);
+            state.set_pos(progress.done_bytes);
+        });
+    }
+}

@@ -1,0 +1,64 @@
+//! Opens the device and the model that the flags name.
+
+use std::cell::Cell;
+
+use hipgraph::model::{Checkpoint, Config, Source, locate};
+use hipgraph::{Backend, Device};
+
+use crate::Result;
+use crate::args::{BackendChoice, DeviceChoice, ModelChoice};
+use crate::console::{notice, progress_bar};
+
+pub fn device(choice: &DeviceChoice) -> hipgraph::Result<Device> {
+    let backend = match choice.backend {
+        BackendChoice::Hip => Backend::Hip,
+        BackendChoice::Cuda => Backend::Cuda,
+        BackendChoice::Cpu => Backend::Cpu,
+        BackendChoice::Auto => {
+            let best = Device::best()?;
+            if best.info().backend == Backend::Cpu {
+                notice!(
+                    "No usable GPU was found, so this runs on the CPU back end. `hipgraph doctor` says why."
+                );
+            }
+            if choice.device == 0 {
+                return Ok(best);
+            }
+            best.info().backend
+        }
+    };
+    Device::open(backend, choice.device)
+}
+
+pub fn checkpoint(id_or_dir: &str) -> Result<Checkpoint> {
+    let (bar, announced) = (progress_bar("Downloading"), Cell::new(false));
+    let folder = locate(id_or_dir, move |progress| {
+        if !announced.replace(true) {
+            notice!("Downloading {id_or_dir} into the Hugging Face cache.");
+        }
+        bar(progress);
+    })?;
+    Ok(Checkpoint::open(folder)?)
+}
+
+/// A real model or a shape.
+pub enum Model {
+    Checkpoint(Checkpoint),
+    Shape(Config),
+}
+
+impl Model {
+    pub fn open(choice: &ModelChoice) -> Result<Self> {
+        Ok(match &choice.shape {
+            Some(name) => Self::Shape(Config::shape(name)?),
+            None => Self::Checkpoint(checkpoint(&choice.model)?),
+        })
+    }
+
+    pub fn source(&self) -> Source<'_> {
+        match self {
+            Self::Checkpoint(checkpoint) => Source::Checkpoint(checkpoint),
+            Self::Shape(config) => Source::Random(config),
+        }
+    }
+}

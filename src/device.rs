@@ -1,0 +1,257 @@
+//! A device: the entry point that owns a driver, a memory pool and a compiler.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use crate::backend::cpu::{Cpu, Faults};
+use crate::backend::{CAPTURING, Driver, Function, Raw};
+use crate::kernel::{Builtins, Home, default_cache_folder};
+use crate::memory::{Block, Context, Origin, Span};
+use crate::{
+    Backend, Buffer, CodeObject, Compiler, DeviceInfo, Error, Kernel, MemoryInfo, Module, Program,
+    Result, WaitMode,
+};
+
+/// Settings for [`Device::open_with`]. Start from `default()` and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceOptions {
+    /// How threads wait. `None`, the default, yields on a GPU and blocks on the CPU.
+    pub wait_mode: Option<WaitMode>,
+    /// The most memory that the pool keeps for reuse. The default is 1 GiB.
+    pub max_idle_bytes: usize,
+    /// The folder of compiled kernels, or `None` for no cache. The default is
+    /// `HIPGRAPH_CACHE_DIR` if that is set, else `hipgraph` in the user's cache folder.
+    pub kernel_cache: Option<PathBuf>,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        Self {
+            wait_mode: None,
+            max_idle_bytes: 1 << 30,
+            kernel_cache: default_cache_folder(),
+        }
+    }
+}
+
+/// A GPU, or the CPU standing in for one.
+///
+/// Clones share everything. Opening the same card twice gives two devices that share nothing, and
+/// each refuses the other's buffers and kernels.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    context: Arc<Context>,
+    compiler: Option<Compiler>,
+    builtins: Mutex<Option<Builtins>>,
+}
+
+impl Device {
+    /// The first device of the first back end that works: HIP, else CUDA, else the CPU.
+    /// [`Backend::probe`] says why one was passed over.
+    ///
+    /// # Errors
+    /// Only if a GPU is present and its driver fails.
+    pub fn best() -> Result<Self> {
+        for backend in [Backend::Hip, Backend::Cuda] {
+            match Self::open(backend, 0) {
+                Err(error @ (Error::Unavailable { .. } | Error::UnknownArch { .. })) => {
+                    tracing::info!(%backend, %error, "passed over");
+                }
+                outcome => return outcome,
+            }
+        }
+        Ok(Self::cpu())
+    }
+
+    /// A new CPU device.
+    pub fn cpu() -> Self {
+        Self::new(Arc::new(Cpu::new()), None, &DeviceOptions::default())
+    }
+
+    /// Device number `ordinal` of a back end.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] if its library, its compiler or that device is missing, and
+    /// [`Error::UnknownArch`] if the compiler is older than the card.
+    pub fn open(backend: Backend, ordinal: usize) -> Result<Self> {
+        Self::open_with(backend, ordinal, &DeviceOptions::default())
+    }
+
+    /// As [`open`](Self::open), with settings.
+    ///
+    /// # Errors
+    /// As for `open`.
+    pub fn open_with(backend: Backend, ordinal: usize, options: &DeviceOptions) -> Result<Self> {
+        let driver = backend.open(ordinal)?;
+        let compiler = match backend {
+            Backend::Cpu => None,
+            _ => Some(Compiler::new(&driver.info().arch)?.with_cache(options.kernel_cache.clone())),
+        };
+        Ok(Self::new(driver, compiler, options))
+    }
+
+    fn new(driver: Arc<dyn Driver>, compiler: Option<Compiler>, options: &DeviceOptions) -> Self {
+        let wait_mode = options.wait_mode.unwrap_or(match driver.info().backend {
+            Backend::Cpu => WaitMode::Block,
+            _ => WaitMode::Yield,
+        });
+        Self(Arc::new(Inner {
+            context: Context::new(driver, wait_mode, options.max_idle_bytes),
+            compiler,
+            builtins: Mutex::new(None),
+        }))
+    }
+
+    /// Its name and limits.
+    pub fn info(&self) -> &DeviceInfo {
+        self.0.context.driver.info()
+    }
+
+    /// The switches that make a CPU device misbehave. `None` on a GPU.
+    pub fn faults(&self) -> Option<&Faults> {
+        self.0.context.driver.faults()
+    }
+
+    /// Releases what the device has finished with, and reports its memory. Waits for nothing.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        self.0.context.memory()
+    }
+
+    /// Gives all idle memory back to the driver, waiting for that which is still in use by queued
+    /// work. What buffers and graphs hold stays.
+    ///
+    /// # Errors
+    /// If the driver fails, or a foreign call is being captured on this thread.
+    pub fn trim(&self) -> Result<()> {
+        outside_capture("trim the pool")?;
+        self.0.context.trim()
+    }
+
+    /// Compiles a program, or finds it in the disk cache, and loads it.
+    ///
+    /// # Errors
+    /// [`Error::Compile`], with the compiler's log.
+    pub fn compile(&self, program: impl Into<Program>) -> Result<Module> {
+        outside_capture("load a module")?;
+        let (context, program) = (&self.0.context, program.into());
+        let Some(compiler) = &self.0.compiler else {
+            return Ok(Module::of_twins(context, program));
+        };
+        let code = compiler.compile(&program)?;
+        // SAFETY: the code is the compiler's whole output, or a copy that matched its checksum.
+        unsafe { Module::load(context, code, Some(&program)) }
+    }
+
+    /// Loads code that was compiled ahead of time. Its kernels never overlap.
+    ///
+    /// # Safety
+    /// The code is a compiler's whole output: the driver trusts the sizes and offsets inside it.
+    ///
+    /// # Errors
+    /// If the driver refuses it, as it does code for another architecture, and on the CPU.
+    pub unsafe fn load(&self, code: &CodeObject) -> Result<Module> {
+        self.needs_gpu("load a code object")?;
+        // SAFETY: the caller vouches for the code.
+        unsafe { Module::load(&self.0.context, code.clone(), None) }
+    }
+
+    /// Wraps a `hipFunction_t` or `CUfunction` that another library loaded. `owner` is dropped once
+    /// no kernel, graph or queued launch needs the function. HIP cannot check its arguments.
+    ///
+    /// # Safety
+    /// `function` belongs to this device, and stays valid while `owner` lives.
+    ///
+    /// # Errors
+    /// If the driver refuses the handle, and on the CPU.
+    pub unsafe fn borrow_kernel(
+        &self,
+        name: &str,
+        function: *mut c_void,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Kernel> {
+        self.needs_gpu("borrow a function handle")?;
+        let home = Home::new(&self.0.context, Box::new(owner));
+        Kernel::new(
+            home,
+            name,
+            Function::Gpu(Raw(function as usize)),
+            None,
+            false,
+        )
+    }
+
+    /// Wraps memory that another library allocated. `owner` is dropped once no buffer, graph or
+    /// queued work needs the memory.
+    ///
+    /// # Safety
+    /// `pointer` addresses `len` elements that this device can read and write while `owner` lives,
+    /// and other work on them is ordered with the engine's.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] if the pointer is null or misaligned, or the range wraps.
+    pub unsafe fn borrow_buffer<T: Pod>(
+        &self,
+        pointer: *mut T,
+        len: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Buffer<T>> {
+        let (address, bytes) = (pointer as usize, Buffer::<T>::bytes_for(len));
+        if pointer.is_null() || !pointer.is_aligned() || address.checked_add(bytes).is_none() {
+            return Err(Error::invalid(format!(
+                "{pointer:p} cannot address {len} elements; pass an aligned, non-null device pointer"
+            )));
+        }
+        let origin = Origin::Borrowed(Some(Box::new(owner)));
+        let block = Block::new(&self.0.context, address, bytes, origin);
+        Ok(Buffer::new(Span::of(block, bytes)))
+    }
+
+    fn needs_gpu(&self, action: &'static str) -> Result<()> {
+        if self.0.compiler.is_none() {
+            return Err(Error::invalid(format!(
+                "cannot {action} on the CPU back end; compile a program with Rust twins"
+            )));
+        }
+        outside_capture(action)
+    }
+
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        &self.0.context
+    }
+
+    pub(crate) fn builtins(&self) -> Result<Builtins> {
+        let mut slot = self.0.builtins.lock();
+        if let Some(builtins) = &*slot {
+            return Ok(builtins.clone());
+        }
+        let builtins = Builtins::new(&self.compile(Builtins::program())?)?;
+        Ok(slot.insert(builtins).clone())
+    }
+}
+
+/// Refuses what would invalidate the driver's capture, which is open during a foreign call.
+pub(crate) fn outside_capture(action: &'static str) -> Result<()> {
+    if CAPTURING.get() {
+        let cure = "a foreign call may only queue work, so do this before it";
+        return Err(Error::InsideStep { action, cure });
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(self.info()).finish()
+    }
+}

@@ -1,0 +1,254 @@
+//! The engine's one error type. Each message gives the cause and the cure.
+
+use crate::Backend;
+
+/// The result of an engine call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an engine call failed. After any error but [`Error::DeviceLost`] the engine stays usable.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A back end, or its compiler, cannot be used on this machine.
+    #[error("the {backend} back end is unusable: {cause}; {cure}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// The back end that was asked for.
+        backend: Backend,
+        /// What is missing.
+        cause: String,
+        /// What would supply it.
+        cure: String,
+    },
+
+    /// The driver refused a call.
+    #[error(
+        "{call} failed with status {status} ({message}); \
+         if it happens again, run `hipgraph doctor` to test the driver"
+    )]
+    #[non_exhaustive]
+    Driver {
+        /// The name of the call.
+        call: &'static str,
+        /// The driver's status code.
+        status: i32,
+        /// The driver's words for that code.
+        message: String,
+    },
+
+    /// A kernel faulted. Every later call on the device fails the same way.
+    #[error(
+        "the device is lost: {cause}; check the bounds and arguments of your kernels, \
+         then restart the process"
+    )]
+    #[non_exhaustive]
+    DeviceLost {
+        /// The first sign of the fault.
+        cause: String,
+    },
+
+    /// An allocation failed even after the pool gave back its idle memory.
+    #[error(
+        "cannot allocate {requested_bytes} bytes: {free_bytes} are free; \
+         drop buffers, evict graphs or use a smaller shape"
+    )]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The size that was asked for.
+        requested_bytes: usize,
+        /// What the device had left.
+        free_bytes: usize,
+    },
+
+    /// The compiler rejected a program.
+    #[error("`{program}` does not compile for {arch}; fix what the compiler reports:\n{log}")]
+    #[non_exhaustive]
+    Compile {
+        /// The program's name.
+        program: String,
+        /// The architecture it was compiled for.
+        arch: String,
+        /// The compiler's log.
+        log: String,
+    },
+
+    /// The installed compiler cannot target an architecture.
+    #[error("the installed compiler does not know `{arch}`; update it, or choose one of: {known}")]
+    #[non_exhaustive]
+    UnknownArch {
+        /// The name that was given.
+        arch: String,
+        /// The names that the compiler accepts.
+        known: String,
+    },
+
+    /// A module has no kernel of that name.
+    #[error("`{program}` has no kernel `{name}`; {cure}")]
+    #[non_exhaustive]
+    KernelNotFound {
+        /// The program's name.
+        program: String,
+        /// The name that was asked for.
+        name: String,
+        /// How to provide the kernel on this back end.
+        cure: &'static str,
+    },
+
+    /// A launch does not fit its kernel or the device.
+    #[error("cannot launch `{kernel}`: {reason}")]
+    #[non_exhaustive]
+    InvalidLaunch {
+        /// The kernel's name.
+        kernel: String,
+        /// What is wrong, and the limit that applies.
+        reason: String,
+    },
+
+    /// Two lengths that must agree do not.
+    #[error(
+        "{operation} needs {expected} elements but got {actual}; pass a view of the right length"
+    )]
+    #[non_exhaustive]
+    LengthMismatch {
+        /// What was attempted.
+        operation: &'static str,
+        /// The length that fits.
+        expected: usize,
+        /// The length that was given.
+        actual: usize,
+    },
+
+    /// A value lies outside the range of its parameter, buffer or ladder.
+    #[error("{what} is {value}, outside {range}; use a value in that range or declare a wider one")]
+    #[non_exhaustive]
+    OutOfRange {
+        /// What the value was for.
+        what: &'static str,
+        /// The value.
+        value: String,
+        /// The range.
+        range: String,
+    },
+
+    /// An argument that can never work, such as a buffer of another device.
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    /// An action that a graph cannot repeat was attempted inside a step.
+    #[error("cannot {action} inside a step; {cure}")]
+    #[non_exhaustive]
+    InsideStep {
+        /// What was attempted.
+        action: &'static str,
+        /// Where it belongs.
+        cure: &'static str,
+    },
+
+    /// Another thread is in the middle of a step on this stream.
+    #[error(
+        "another thread is running a step on this stream; \
+         wait until it ends, or give this thread its own stream"
+    )]
+    StreamBusy,
+
+    /// A buffer made inside a step was used before that step gave it memory.
+    #[error(
+        "this buffer has no memory: the step that made it is still recording, or was discarded; \
+         use it inside that step or after the step succeeds"
+    )]
+    Unplaced,
+
+    /// A call inside a captured step failed, and the step went on regardless.
+    #[error("the step was not captured, because a call inside it failed: {cause}")]
+    #[non_exhaustive]
+    Spoiled {
+        /// The message of the first failure.
+        cause: String,
+    },
+
+    /// `replay` named a bucket that has no graph.
+    #[error("this bucket was never captured, or was evicted; capture it, or use `run`")]
+    NotCaptured,
+
+    /// A bucket made by `run` reads an output that was dropped and has been reused.
+    #[error(
+        "this bucket reads an output of `run` that was dropped and now holds other data; \
+         keep that buffer, or use `run`"
+    )]
+    Stale,
+
+    /// The engine is frozen and captures nothing.
+    #[error("the engine is frozen; capture before freezing, or call `set_frozen(false)`")]
+    Frozen,
+
+    /// One graph would pin more than the engine's byte limit.
+    #[error(
+        "this graph pins {bytes} bytes, more than the engine's limit of {limit_bytes}; \
+         raise `max_bytes`, or use `run`, which falls back to eager"
+    )]
+    #[non_exhaustive]
+    OverBudget {
+        /// What the graph would pin.
+        bytes: usize,
+        /// The limit.
+        limit_bytes: usize,
+    },
+
+    /// A failed capture left a borrowed stream unusable.
+    #[error(
+        "a failed capture left the borrowed stream unusable, and only its owner can replace it \
+         ({cause}); make a new stream and a new engine"
+    )]
+    #[non_exhaustive]
+    StreamStuck {
+        /// Why the capture failed.
+        cause: String,
+    },
+
+    /// `check` found that the step no longer does what was captured.
+    #[error("the step differs from its graph: {0}; make that value a parameter, or capture again")]
+    Mismatch(Box<Difference>),
+
+    /// An error of the caller's own, passed through a step or a foreign call.
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// Wraps any error or message, so that a step can return it.
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other(error.into())
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::InvalidArgument(message.into())
+    }
+
+    pub(crate) fn is_status(&self, wanted: i32) -> bool {
+        matches!(self, Self::Driver { status, .. } if *status == wanted)
+    }
+}
+
+/// The first place where two recordings of a step disagree.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Difference {
+    /// The position of the launch in the step, from 0. Fills, copies and foreign calls count.
+    pub launch: usize,
+    /// The name of its kernel or foreign call.
+    pub kernel: String,
+    /// The position of the argument, from 0, if an argument is what differs.
+    pub argument: Option<usize>,
+    /// What it was and what it is now.
+    pub detail: String,
+}
+
+impl std::fmt::Display for Difference {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "launch {} (`{}`)", self.launch, self.kernel)?;
+        if let Some(argument) = self.argument {
+            write!(f, ", argument {argument}")?;
+        }
+        write!(f, ": {}", self.detail)
+    }
+}

@@ -1,0 +1,157 @@
+//! A kernel, and the one validator that eager launches, captures and patches all pass through.
+//! HIP skips some of these checks during a capture, and makes none on arguments.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::backend::{Dims, Function, Limits};
+use crate::memory::{Context, Owner, Users};
+use crate::{Error, Result};
+
+const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+const MAX_BLOCK_Z: u32 = 64;
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
+/// What keeps a kernel's code loaded, until the streams that ran it have finished.
+pub(crate) struct Home {
+    pub context: Arc<Context>,
+    pub users: Users,
+    owner: Option<Owner>,
+}
+
+impl Home {
+    pub fn new(context: &Arc<Context>, owner: Owner) -> Arc<Self> {
+        Arc::new(Self {
+            context: context.clone(),
+            users: Users::default(),
+            owner: Some(owner),
+        })
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        self.context.retire(self.users.marks(), self.owner.take());
+    }
+}
+
+/// A function that a [`Stream`](crate::Stream) can launch. It keeps its module loaded.
+#[derive(Clone)]
+pub struct Kernel(pub(crate) Arc<KernelInner>);
+
+pub(crate) struct KernelInner {
+    name: String,
+    pub function: Function,
+    pub overlap: bool,
+    limits: Limits,
+    pub home: Arc<Home>,
+}
+
+impl Kernel {
+    pub(crate) fn new(
+        home: Arc<Home>,
+        name: &str,
+        function: Function,
+        argument_bytes: Option<Vec<usize>>,
+        overlap: bool,
+    ) -> Result<Self> {
+        let mut limits = home.context.driver.function_limits(&function)?;
+        limits.argument_bytes = limits.argument_bytes.or(argument_bytes);
+        Ok(Self(Arc::new(KernelInner {
+            name: name.into(),
+            function,
+            overlap,
+            limits,
+            home,
+        })))
+    }
+
+    /// The kernel's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its `hipFunction_t` or `CUfunction`, valid while this value lives. Null on the CPU.
+    pub fn as_raw(&self) -> *mut c_void {
+        match self.0.function {
+            Function::Gpu(raw) => raw.0 as *mut c_void,
+            Function::Cpu(_) => std::ptr::null_mut(),
+        }
+    }
+
+    #[cold]
+    pub(crate) fn refuse(&self, reason: String) -> Error {
+        Error::InvalidLaunch {
+            kernel: self.0.name.clone(),
+            reason,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_dims(&self, dims: Dims) -> Result<()> {
+        let limits = &self.0.limits;
+        let (grid, block) = (dims.grid.axes(), dims.block.axes());
+        let threads = block.into_iter().fold(1, u32::saturating_mul);
+        if threads == 0 || threads > limits.max_threads || dims.block.z > MAX_BLOCK_Z {
+            return Err(self.refuse(format!(
+                "its block is {}; use 1 to {} threads, at most {MAX_BLOCK_Z} along z",
+                dims.block, limits.max_threads
+            )));
+        }
+        let fits = |axis: usize| {
+            (1..=MAX_GRID[axis]).contains(&grid[axis])
+                && grid[axis].checked_mul(block[axis]).is_some()
+        };
+        if !(0..3).all(fits) {
+            return Err(self.refuse(format!(
+                "it has {dims}; each axis needs at least one block and fewer than 2^32 threads, \
+                 with under 2^31 blocks along x and at most 65535 along y and z"
+            )));
+        }
+        if dims.shared_bytes > limits.max_dynamic_shared_bytes {
+            return Err(self.refuse(format!(
+                "it asks for {} bytes of shared memory; use at most {}",
+                dims.shared_bytes, limits.max_dynamic_shared_bytes
+            )));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn check_arguments(
+        &self,
+        sizes: impl ExactSizeIterator<Item = usize>,
+    ) -> Result<()> {
+        let expected = self.0.limits.argument_bytes.as_deref();
+        if let Some(expected) = expected.filter(|expected| expected.len() != sizes.len()) {
+            let (takes, got) = (expected.len(), sizes.len());
+            return Err(self.refuse(format!("it takes {takes} arguments, and {got} were given")));
+        }
+        let mut total = 0;
+        for (index, size) in sizes.enumerate() {
+            if let Some(takes) = expected
+                .map(|all| all[index])
+                .filter(|takes| *takes != size)
+            {
+                return Err(self.refuse(format!(
+                    "argument {index} has {size} bytes, but the kernel takes {takes}; check its \
+                     type (a buffer or a device parameter is a pointer)"
+                )));
+            }
+            total += size;
+        }
+        if total > MAX_ARGUMENT_BYTES {
+            return Err(self.refuse(format!(
+                "its arguments have {total} bytes; keep to {MAX_ARGUMENT_BYTES}, and put the rest in a buffer"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Kernel").field(&self.0.name).finish()
+    }
+}

@@ -1,0 +1,18 @@
+//! Kernels: their source, run-time compilation and its cache, loaded modules, and launch checks.
+
+mod builtin;
+mod cache;
+mod code;
+mod compiler;
+mod launchable;
+mod module;
+mod program;
+
+pub(crate) use builtin::{Builtins, FILL_PATTERN_BYTES, Rows, WRITE_BYTES};
+pub(crate) use cache::default_folder as default_cache_folder;
+pub use code::CodeObject;
+pub use compiler::Compiler;
+pub(crate) use launchable::Home;
+pub use launchable::Kernel;
+pub use module::Module;
+pub use program::Program;

@@ -1,0 +1,70 @@
+//! Record a decode step as a hipGraph, cache it by shape bucket and replay it per token.
+//!
+//! Open a [`Device`], make an [`Engine`], and write your step as calls on its [`Stream`]. The same
+//! step runs eagerly, by [`Engine::capture`] and [`Engine::replay`], or by [`Engine::run`], which
+//! notices what changed. A graph pins all that it recorded, so it cannot replay freed memory.
+//!
+//! ```
+//! use hipgraph::{Device, Engine};
+//!
+//! let engine = Engine::new(&Device::best()?)?; // HIP, else CUDA, else the CPU.
+//! let stream = engine.stream();
+//! let (input, output) = (stream.zeros::<u32>(2)?, stream.zeros::<u32>(2)?);
+//!
+//! engine.capture("step", || stream.copy(&output, &input))?;
+//! stream.write(&input, &[1, 2])?;
+//! engine.replay("step")?;
+//! assert_eq!(stream.read(&output)?.wait()?, [1, 2]);
+//! # Ok::<(), hipgraph::Error>(())
+//! ```
+//!
+//! Kernels come from a [`Program`]. Values that change between replays are a [`Param`], a
+//! [`ParamArray`] or a [`Patched`]. The manual is in the crate's `docs` folder.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `model` | a decoder for Llama-family checkpoints |
+//! | `hub` | `model`, and downloads from the Hugging Face hub |
+//! | `cli` (default) | `hub`, and the `hipgraph` command |
+//! | `link-hip` | linking to the HIP runtime at build time, which needs the ROCm SDK |
+#![deny(unsafe_code)]
+
+mod backend;
+mod device;
+mod engine;
+mod error;
+mod graph;
+mod kernel;
+mod memory;
+#[cfg(feature = "model")]
+pub mod model;
+mod self_test;
+mod stream;
+
+pub use backend::{Backend, DeviceInfo, Dim3, Probe, cpu};
+pub use device::{Device, DeviceOptions};
+pub use engine::{
+    Bucket, BucketStats, Counters, EagerReason, Engine, EngineOptions, Ladder, Ladders, Plan,
+    Stats, StepTime,
+};
+pub use error::{Difference, Error, Result};
+pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
+pub use memory::{Buffer, MemoryInfo, WaitMode};
+pub use self_test::{SelfTest, SelfTestCheck};
+pub use stream::{
+    Arg, ByValue, Event, Foreign, ForeignCall, Fork, Launch, Param, ParamArray, Patched,
+    PinnedBuffer, Rect, Stream, Ticket,
+};
+
+/// The Rust blocks of the manual run as doctests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/guide.md")]
+    mod guide {}
+    #[doc = include_str!("../docs/buckets.md")]
+    mod buckets {}
+    #[doc = include_str!("../docs/migrating.md")]
+    mod migrating {}
+}

@@ -1,0 +1,103 @@
+//! Conversations, and the checkpoint's template that turns one into a prompt.
+//!
+//! Making the template engine behave like transformers' is the job of [`jinja`].
+
+mod jinja;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use minijinja::Value;
+
+use super::error::{Error, Result};
+use super::files;
+use super::json::Settings;
+
+/// One turn of a conversation, for [`Tokenizer::encode_chat`](super::Tokenizer::encode_chat).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    role: &'static str,
+    text: String,
+}
+
+impl Message {
+    /// Instructions that hold for the whole conversation.
+    pub fn system(text: impl Into<String>) -> Self {
+        Self {
+            role: "system",
+            text: text.into(),
+        }
+    }
+
+    /// What the user said.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self {
+            role: "user",
+            text: text.into(),
+        }
+    }
+
+    /// An earlier reply of the model.
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self {
+            role: "assistant",
+            text: text.into(),
+        }
+    }
+}
+
+/// A template's source. It is compiled on use, so a broken one does not stop raw prompts.
+pub(super) struct ChatTemplate {
+    path: PathBuf,
+    source: String,
+}
+
+impl ChatTemplate {
+    /// Takes `chat_template.jinja`, or else the default template in the tokenizer's `settings`.
+    pub(super) fn read(dir: &Path, settings: &Settings) -> Result<Option<Self>> {
+        let path = dir.join(files::CHAT_TEMPLATE);
+        if let Some(source) = files::read_text(&path, files::MAX_SETTINGS_BYTES)? {
+            return Ok(Some(Self { path, source }));
+        }
+        let expected = "a string, or a list of objects with `name` and `template`";
+        let source = settings.typed("chat_template", expected, |value| match value.as_array() {
+            Some(named) => match named.iter().find(|entry| entry["name"] == "default") {
+                Some(default) => default["template"].as_str().map(Some),
+                None => Some(None),
+            },
+            None => value.as_str().map(Some),
+        })?;
+        Ok(source.flatten().map(|source| Self {
+            path: settings.path().into(),
+            source: source.into(),
+        }))
+    }
+
+    pub(super) fn render(
+        &self,
+        messages: &[Message],
+        named_tokens: &BTreeMap<&str, String>,
+    ) -> Result<String> {
+        let failed = |cause: String| Error::ChatTemplate {
+            path: self.path.clone(),
+            cause,
+        };
+        if messages.is_empty() {
+            return Err(failed("there are no messages".into()));
+        }
+        let messages = messages
+            .iter()
+            .map(|message| Value::from_pairs([("role", message.role), ("content", &message.text)]));
+        let variables = [
+            ("messages", messages.collect()),
+            ("add_generation_prompt", Value::from(true)),
+            ("tools", Value::from(())),
+            ("documents", Value::from(())),
+        ];
+        let tokens = named_tokens
+            .iter()
+            .map(|(name, text)| (*name, Value::from(text)));
+        jinja::render(&self.source, Value::from_pairs(tokens.chain(variables)))
+            .map_err(|cause| failed(cause.to_string()))
+    }
+}

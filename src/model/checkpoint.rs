@@ -1,0 +1,224 @@
+//! A checkpoint on disk: its configuration, and its weights mapped into memory.
+//!
+//! Opening checks every tensor against the configuration, so loading cannot fail halfway.
+
+mod layout;
+pub(super) mod shards;
+mod tensor;
+pub(super) mod weights_file;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use self::layout::{EMBEDDING, HEAD};
+use self::shards::ShardIndex;
+pub(crate) use self::tensor::{DType, Tensor};
+use self::weights_file::{Entry, WeightsFile};
+use super::config::Config;
+use super::error::{Error, Result};
+use super::files;
+use super::tokenizer::Tokenizer;
+
+/// A model's folder in the Hugging Face format, checked and ready to load.
+///
+/// The weights are mapped and not read, so their files must not change while this value lives.
+///
+/// ```
+/// use hipgraph::model::{Checkpoint, Message};
+///
+/// let checkpoint = Checkpoint::open("tests/fixtures/llama")?;
+/// assert_eq!(checkpoint.config().layers, 2);
+///
+/// let tokenizer = checkpoint.tokenizer()?;
+/// let prompt = tokenizer.encode_chat(&[Message::user("Hello")])?;
+/// assert_eq!(tokenizer.decode(&prompt)?, "user\nHello\nassistant\n");
+/// # Ok::<(), hipgraph::model::Error>(())
+/// ```
+pub struct Checkpoint {
+    dir: PathBuf,
+    config: Config,
+    files: Vec<WeightsFile>,
+    /// By full name, each with its place in `files`.
+    tensors: BTreeMap<String, (usize, Entry)>,
+}
+
+impl Checkpoint {
+    /// Opens the model in `dir`, which holds `config.json` and safetensors weights.
+    ///
+    /// # Errors
+    ///
+    /// If a file is missing or damaged, if the weights disagree with the configuration, or if the
+    /// model needs something that is not implemented ([`Error::Unsupported`]).
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        files::check_folder(dir)?;
+        let mut checkpoint = Self {
+            dir: dir.into(),
+            config: Config::read(dir)?,
+            files: Vec::new(),
+            tensors: BTreeMap::new(),
+        };
+        checkpoint.map_weights()?;
+        checkpoint.settle_tied_head();
+        checkpoint.check_tensors()?;
+        Ok(checkpoint)
+    }
+
+    /// The model's sizes and end tokens.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Loads the tokenizer and the chat template. Each call reads their files anew.
+    ///
+    /// # Errors
+    ///
+    /// If `tokenizer.json` is missing, or if it or a file of its settings is damaged.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::read(&self.dir, self.config.vocab_size)
+    }
+
+    /// A tensor by its Hugging Face name. With a tied head, `lm_head.weight` is the embedding.
+    pub(crate) fn tensor(&self, name: &str) -> Result<Tensor<'_>> {
+        let (file, entry) = self.find(name)?;
+        let dtype = DType::of(entry.dtype).ok_or_else(|| Error::Unsupported {
+            path: file.path().into(),
+            feature: format!("`{name}` stored as {}", entry.dtype),
+            cure: "use the model's unquantised bf16, f16 or f32 weights",
+        })?;
+        Ok(Tensor {
+            dtype,
+            bytes: file.bytes(entry),
+        })
+    }
+
+    /// The type of the matrices, if they all have the same.
+    pub(crate) fn matrix_type(&self) -> Option<DType> {
+        let entries = self
+            .tensors
+            .iter()
+            .filter(|(name, _)| !layout::is_harmless(name));
+        let matrices = entries.filter(|(_, (_, entry))| entry.shape.len() == 2);
+        let mut types = matrices.map(|(_, (_, entry))| DType::of(entry.dtype));
+        let first = types.next()?;
+        first.filter(|_| types.all(|other| other == first))
+    }
+
+    /// Lets the system drop a tensor's pages. The tensor stays valid: a later read faults them in.
+    pub(crate) fn release(&self, tensor: &Tensor) {
+        for file in &self.files {
+            file.release(tensor.bytes);
+        }
+    }
+
+    fn find(&self, name: &str) -> Result<(&WeightsFile, &Entry)> {
+        let stored = if name == HEAD && self.config.tied_head {
+            EMBEDDING
+        } else {
+            name
+        };
+        match self.tensors.get(stored) {
+            Some((file, entry)) => Ok((&self.files[*file], entry)),
+            None => Err(Error::MissingTensor {
+                dir: self.dir.clone(),
+                name: name.into(),
+            }),
+        }
+    }
+
+    fn map_weights(&mut self) -> Result<()> {
+        if let Some(file) = WeightsFile::open(&self.dir.join(files::WEIGHTS))? {
+            return self.add(file, |_| true);
+        }
+        let index =
+            ShardIndex::read(&self.dir)?.ok_or_else(|| shards::explain_absence(&self.dir))?;
+        for shard in index.shards() {
+            let path = self.dir.join(shard);
+            let file = WeightsFile::open(&path)?.ok_or(Error::MissingFile {
+                path,
+                cure: "model.safetensors.index.json lists this shard, so download it too",
+            })?;
+            self.add(file, |name| {
+                index.shard_of(name).is_none_or(|home| home == shard)
+            })?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, file: WeightsFile, belongs: impl Fn(&str) -> bool) -> Result<()> {
+        for (name, entry) in file.entries().filter(|(name, _)| belongs(name)) {
+            let place = (self.files.len(), entry);
+            if self
+                .tensors
+                .insert(layout::full_name(&name), place)
+                .is_some()
+            {
+                return Err(files::damaged(
+                    file.path(),
+                    format!("holds a second `{name}`"),
+                ));
+            }
+        }
+        self.files.push(file);
+        Ok(())
+    }
+
+    /// As in transformers 5: either tensor stands for both, and two that differ are not tied.
+    fn settle_tied_head(&mut self) {
+        if !self.config.tied_head {
+            return;
+        }
+        let Some((file, head)) = self.tensors.remove(HEAD) else {
+            return;
+        };
+        let Some((embedding_file, embedding)) = self.tensors.get(EMBEDDING) else {
+            self.tensors.insert(EMBEDDING.into(), (file, head));
+            return;
+        };
+        if !self.files[file].holds_same(&head, &self.files[*embedding_file], embedding) {
+            self.config.tied_head = false;
+            self.tensors.insert(HEAD.into(), (file, head));
+        }
+    }
+
+    fn check_tensors(&self) -> Result<()> {
+        let expected = layout::shapes(&self.config);
+        // First, because a quantisation scale says more than the odd weight beside it.
+        for (name, (file, _)) in &self.tensors {
+            if !expected.contains_key(name) && !layout::is_harmless(name) {
+                let path = self.files[*file].path().into();
+                return Err(Error::UnexpectedTensor {
+                    path,
+                    name: name.clone(),
+                });
+            }
+        }
+        for (name, expected) in expected {
+            self.tensor(&name)?;
+            let (file, entry) = self.find(&name)?;
+            if entry.shape != expected {
+                let (path, found) = (file.path().into(), entry.shape.clone());
+                return Err(Error::TensorShape {
+                    path,
+                    name,
+                    found,
+                    expected,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint")
+            .field("dir", &self.dir)
+            .field("config", &self.config)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests;

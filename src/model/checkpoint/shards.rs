@@ -1,0 +1,93 @@
+//! The index of a sharded checkpoint, whose shards all lie inside its folder.
+//!
+//! That rule is about the names in the index. Links are followed, since the hub cache is made of
+//! them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Component, Path};
+
+use crate::model::error::{Error, Result};
+use crate::model::files;
+use crate::model::json::Settings;
+
+pub(in crate::model) struct ShardIndex {
+    shard_by_tensor: BTreeMap<String, String>,
+    /// The size of all tensors, if the index states it.
+    #[cfg(feature = "hub")]
+    pub(in crate::model) total_bytes: Option<u64>,
+}
+
+impl ShardIndex {
+    /// Gives `None` if `dir` has no index.
+    pub(in crate::model) fn read(dir: &Path) -> Result<Option<Self>> {
+        let Some(json) = Settings::read(&dir.join(files::SHARD_INDEX))? else {
+            return Ok(None);
+        };
+        let map = json
+            .object("weight_map")?
+            .ok_or_else(|| json.invalid("weight_map", "an object that gives each tensor's file"))?;
+        let shard_by_tensor = map
+            .keys()
+            .map(|tensor| match map.text(tensor)? {
+                Some(shard) if stays_inside(shard) => Ok((tensor.into(), shard.into())),
+                _ => Err(map.invalid(tensor, "the name of a file inside the model's folder")),
+            })
+            .collect::<Result<_>>()?;
+        Ok(Some(Self {
+            shard_by_tensor,
+            #[cfg(feature = "hub")]
+            total_bytes: json
+                .get("metadata")
+                .and_then(|metadata| metadata["total_size"].as_u64()),
+        }))
+    }
+
+    pub(in crate::model) fn shards(&self) -> BTreeSet<&str> {
+        self.shard_by_tensor.values().map(String::as_str).collect()
+    }
+
+    pub(super) fn shard_of(&self, tensor: &str) -> Option<&str> {
+        self.shard_by_tensor.get(tensor).map(String::as_str)
+    }
+}
+
+fn stays_inside(name: &str) -> bool {
+    let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    !name.is_empty() && !name.contains('\\') && Path::new(name).components().all(is_inside)
+}
+
+/// The error for a folder that has neither `model.safetensors` nor an index.
+pub(super) fn explain_absence(dir: &Path) -> Error {
+    let names: BTreeSet<String> = fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .collect();
+    if names
+        .iter()
+        .any(|name| name.starts_with("model-") && name.ends_with(".safetensors"))
+    {
+        let cure = "the shards beside it cannot be read without it, so download it too";
+        return Error::MissingFile {
+            path: dir.join(files::SHARD_INDEX),
+            cure,
+        };
+    }
+    let is_foreign = |name: &&String| {
+        name.ends_with(".gguf")
+            || name.ends_with(".pth")
+            || name.contains("model") && name.ends_with(".bin")
+    };
+    match names.iter().find(is_foreign) {
+        Some(name) => Error::Unsupported {
+            path: dir.into(),
+            feature: format!("weights only in the format of {name}"),
+            cure: "download the safetensors version, or convert them with transformers",
+        },
+        None => Error::MissingFile {
+            path: dir.join(files::WEIGHTS),
+            cure: "download the model's safetensors weights into this folder",
+        },
+    }
+}

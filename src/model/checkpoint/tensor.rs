@@ -1,0 +1,64 @@
+//! A view of one stored tensor, and the number types it may have.
+
+use half::{bf16, f16};
+
+/// The number types that weights may be stored in, numbered as in `kernels/prelude.hip`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum DType {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl DType {
+    pub(super) fn of(stored: safetensors::Dtype) -> Option<Self> {
+        match stored {
+            safetensors::Dtype::BF16 => Some(Self::Bf16),
+            safetensors::Dtype::F16 => Some(Self::F16),
+            safetensors::Dtype::F32 => Some(Self::F32),
+            _ => None,
+        }
+    }
+
+    /// The size of one element.
+    pub(crate) fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+}
+
+/// A tensor's elements, row-major and little-endian. The bytes may have any alignment.
+#[derive(Clone, Copy)]
+pub(crate) struct Tensor<'a> {
+    pub dtype: DType,
+    pub bytes: &'a [u8],
+}
+
+impl Tensor<'_> {
+    /// One row of a matrix.
+    pub(crate) fn row(self, index: usize, columns: usize) -> Self {
+        let len = columns * self.dtype.bytes();
+        let bytes = &self.bytes[index * len..][..len];
+        Self { bytes, ..self }
+    }
+
+    pub(crate) fn to_f32(self) -> Vec<f32> {
+        match self.dtype {
+            DType::Bf16 => self.convert(|bytes| bf16::from_le_bytes(bytes).to_f32()),
+            DType::F16 => self.convert(|bytes| f16::from_le_bytes(bytes).to_f32()),
+            DType::F32 => self.convert(f32::from_le_bytes),
+        }
+    }
+
+    fn convert<const N: usize>(self, element: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+        self.bytes
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(element)
+            .collect()
+    }
+}

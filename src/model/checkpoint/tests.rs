@@ -1,0 +1,90 @@
+//! The tensors of a checkpoint, which only the decoder sees.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+
+use super::{Checkpoint, DType, EMBEDDING, HEAD, Tensor};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(name)
+}
+
+/// The tied `llama` fixture with a stored head: the embedding after `edit`.
+fn with_stored_head(dir: &Path, edit: impl Fn(&mut [u8])) -> Checkpoint {
+    let bytes = fs::read(fixture("llama/model.safetensors")).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let embedding = file.tensor(EMBEDDING).unwrap();
+    let mut head = embedding.data().to_vec();
+    edit(&mut head);
+    let mut tensors = file.tensors();
+    let view = TensorView::new(embedding.dtype(), embedding.shape().into(), &head).unwrap();
+    tensors.push((HEAD.into(), view));
+    safetensors::serialize_to_file(tensors, None, &dir.join("model.safetensors")).unwrap();
+    fs::copy(fixture("llama/config.json"), dir.join("config.json")).unwrap();
+    Checkpoint::open(dir).unwrap()
+}
+
+#[test]
+fn each_type_converts_from_unaligned_bytes() {
+    for (dtype, padded) in [
+        (DType::Bf16, &[9, 0xC0, 0x3F, 0x00, 0xC0][..]),
+        (DType::F16, &[9, 0x00, 0x3E, 0x00, 0xC0]),
+        (DType::F32, &[9, 0, 0, 0xC0, 0x3F, 0, 0, 0, 0xC0]),
+    ] {
+        let bytes = &padded[1..];
+        assert_eq!(Tensor { dtype, bytes }.to_f32(), [1.5, -2.0]);
+        assert_eq!(bytes.len(), 2 * dtype.bytes());
+    }
+}
+
+#[test]
+fn every_shard_gives_the_bytes_that_safetensors_reads() {
+    let checkpoint = Checkpoint::open(fixture("llama3")).unwrap();
+    assert!(checkpoint.files.len() > 1);
+    for file in &checkpoint.files {
+        let bytes = fs::read(file.path()).unwrap();
+        for (name, view) in SafeTensors::deserialize(&bytes).unwrap().tensors() {
+            assert_eq!(
+                checkpoint.tensor(&name).unwrap().bytes,
+                view.data(),
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_released_tensor_still_reads_the_same() {
+    let checkpoint = Checkpoint::open(fixture("llama3")).unwrap();
+    let tensor = checkpoint.tensor(HEAD).unwrap();
+    let before = tensor.to_f32();
+
+    checkpoint.release(&tensor);
+
+    assert_eq!(tensor.to_f32(), before);
+}
+
+#[test]
+fn a_stored_head_equal_to_the_embedding_stays_tied() {
+    let dir = tempfile::tempdir().unwrap();
+    let checkpoint = with_stored_head(dir.path(), |_| ());
+
+    assert!(checkpoint.config.tied_head);
+    let [head, embedding] = [HEAD, EMBEDDING].map(|name| checkpoint.tensor(name).unwrap().bytes);
+    assert!(std::ptr::eq(head, embedding));
+}
+
+#[test]
+fn a_stored_head_that_differs_is_used() {
+    let dir = tempfile::tempdir().unwrap();
+    let checkpoint = with_stored_head(dir.path(), |head| *head.last_mut().unwrap() ^= 0x80);
+
+    assert!(!checkpoint.config.tied_head);
+    let [head, embedding] = [HEAD, EMBEDDING].map(|name| checkpoint.tensor(name).unwrap().bytes);
+    assert_ne!(head, embedding);
+}

@@ -1,0 +1,136 @@
+//! The parts of a configuration that only the decoder sees.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::Config;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(name)
+}
+
+fn parse(json: Value) -> Config {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("config.json"), json.to_string()).unwrap();
+    Config::read(dir.path()).unwrap()
+}
+
+fn assert_frequencies_match(config: &Config, reference: &Path) {
+    let reference: Value = serde_json::from_slice(&fs::read(reference).unwrap()).unwrap();
+    let expected: Vec<f32> = serde_json::from_value(reference["rope_frequencies"].clone()).unwrap();
+    let found = config.rope_frequencies();
+    assert_eq!(found.len(), expected.len());
+    for (found, expected) in found.iter().zip(expected) {
+        // PyTorch's vectorised `pow` is not always correctly rounded.
+        assert!(
+            found.to_bits().abs_diff(expected.to_bits()) <= 1,
+            "{found} is not {expected}"
+        );
+    }
+}
+
+#[test]
+fn rope_frequencies_match_transformers_to_the_last_place() {
+    for name in ["llama", "llama3", "mistral", "qwen2", "qwen3"] {
+        let dir = fixture(name);
+        assert_frequencies_match(&Config::read(&dir).unwrap(), &dir.join("reference.json"));
+    }
+    let smollm2 = Config::shape("smollm2-135m").unwrap();
+    assert_frequencies_match(&smollm2, &fixture("smollm2-135m-instruct.json"));
+}
+
+#[test]
+fn linear_scaling_divides_every_frequency_in_either_spelling() {
+    let old = json!({"model_type": "llama", "head_dim": 4, "rope_theta": 16,
+        "rope_scaling": {"type": "linear", "factor": 2}});
+    let new = json!({"model_type": "llama", "head_dim": 4,
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 16.0}});
+
+    assert_eq!(parse(old).rope_frequencies(), [0.5, 0.125]);
+    assert_eq!(parse(new).rope_frequencies(), [0.5, 0.125]);
+}
+
+#[test]
+fn each_family_has_its_own_biases_and_norms() {
+    for (name, expected) in [
+        ("llama", [true, false, false, false]),
+        ("llama3", [false, true, true, false]),
+        ("mistral", [false, false, false, false]),
+        ("qwen2", [false, true, false, false]),
+        ("qwen3", [true, false, false, true]),
+    ] {
+        let config = Config::read(&fixture(name)).unwrap();
+        let found = [
+            config.tied_head,
+            config.qkv_bias,
+            config.out_bias,
+            config.qk_norm,
+        ];
+        assert_eq!(found, expected, "{name}");
+    }
+}
+
+#[test]
+fn a_window_counts_only_if_some_layer_slides() {
+    for (json, window) in [
+        (json!({"model_type": "mistral"}), Some(4096)),
+        (
+            json!({"model_type": "mistral", "sliding_window": null}),
+            None,
+        ),
+        (json!({"model_type": "qwen2", "sliding_window": 64}), None),
+        (
+            json!({"model_type": "qwen2", "use_sliding_window": true}),
+            Some(4096),
+        ),
+        (
+            json!({"model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 32}),
+            None,
+        ),
+        (
+            json!({"model_type": "qwen3", "use_sliding_window": true,
+                "layer_types": ["full_attention"]}),
+            None,
+        ),
+    ] {
+        assert_eq!(parse(json.clone()).sliding_window, window, "{json}");
+    }
+}
+
+#[test]
+fn a_context_past_either_limit_is_refused_by_name() {
+    for (name, limit, key) in [
+        ("llama", 1024, "max_position_embeddings"),
+        ("mistral", 512, "sliding_window"),
+    ] {
+        let config = Config::read(&fixture(name)).unwrap();
+        assert!(config.check_context(limit).is_ok());
+        assert!(
+            config
+                .check_context(limit + 1)
+                .unwrap_err()
+                .to_string()
+                .contains(key)
+        );
+    }
+}
+
+#[test]
+fn a_field_changed_by_the_caller_is_refused_by_its_rust_name() {
+    let mut config = Config::shape("llama-3.1-8b").unwrap();
+    assert!(config.validate().is_ok());
+
+    config.kv_heads = 5;
+
+    assert!(
+        config
+            .validate()
+            .unwrap_err()
+            .to_string()
+            .contains("`kv_heads`")
+    );
+}

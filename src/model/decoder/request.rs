@@ -1,0 +1,153 @@
+//! What is asked of a decoder, and what it answers.
+
+use std::fmt::Display;
+
+use crate::model::kernels::Sequence;
+use crate::model::{Config, Error, Result};
+
+/// Below this, dividing by a temperature could overflow, and sampling is greedy in all but name.
+const LOWEST_TEMPERATURE: f32 = 1e-6;
+const HIGHEST_TEMPERATURE: f32 = 1e6;
+
+/// One sequence to continue. Make it with [`Request::new`] and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// The tokens so far. At least one.
+    pub prompt: Vec<u32>,
+    /// The most tokens to add. At least 1. A full context stops the sequence sooner.
+    pub max_tokens: usize,
+    /// What the logits are divided by. 0, the default, always takes the likeliest token.
+    pub temperature: f32,
+    /// Samples among this many of the likeliest tokens, and any that tie with the last of them.
+    /// 0, the default, keeps all.
+    pub top_k: usize,
+    /// Then keeps the fewest tokens that make up this share of the probability: above 0, and at
+    /// most 1, the default.
+    pub top_p: f32,
+    /// With the position and the token, it fixes the noise of sampling. The default is 0.
+    pub seed: u64,
+    /// Whether one of the model's end tokens stops the sequence. On by default.
+    pub stop_at_end_token: bool,
+}
+
+/// A token that a [`Generation`](super::Generation) produced.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// The position of its request among those given, from 0.
+    pub request: usize,
+    /// Its id in the vocabulary.
+    pub id: u32,
+    /// The natural logarithm of its probability, before temperature, top-k and top-p.
+    pub logprob: f32,
+    /// Why it is its request's last, if it is.
+    pub finish: Option<Finish>,
+}
+
+/// Why a sequence stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model gave an end token.
+    EndToken,
+    /// It reached `max_tokens`.
+    MaxTokens,
+    /// Its context is full.
+    ContextFull,
+}
+
+/// Refuses a setting unless it `holds`.
+pub(super) fn require(
+    holds: bool,
+    origin: &str,
+    key: &str,
+    value: impl Display,
+    expected: impl Display,
+) -> Result<()> {
+    if holds {
+        return Ok(());
+    }
+    Err(Error::InvalidSetting {
+        origin: origin.into(),
+        key: key.into(),
+        value: value.to_string(),
+        expected: expected.to_string(),
+    })
+}
+
+impl Request {
+    /// Asks for up to `max_tokens` greedy tokens after `prompt`.
+    pub fn new(prompt: impl Into<Vec<u32>>, max_tokens: usize) -> Self {
+        Self {
+            prompt: prompt.into(),
+            max_tokens,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            seed: 0,
+            stop_at_end_token: true,
+        }
+    }
+
+    /// Checks the request against a model, which is worth doing before the model is loaded.
+    ///
+    /// # Errors
+    /// Those of [`Decoder::generate`](super::Decoder::generate).
+    pub fn check(&self, config: &Config) -> Result<()> {
+        if self.prompt.is_empty() {
+            return Err(Error::EmptyPrompt);
+        }
+        let vocab_size = config.vocab_size;
+        if let Some(&token) = self
+            .prompt
+            .iter()
+            .find(|token| **token as usize >= vocab_size)
+        {
+            return Err(Error::TokenPastVocabulary { token, vocab_size });
+        }
+        config.check_context(self.prompt.len())?;
+        let (origin, temperature, top_p) = ("the request", self.temperature, self.top_p);
+        require(self.max_tokens > 0, origin, "max_tokens", 0, "at least 1")?;
+        let (holds, expected) = (
+            (0.0..=HIGHEST_TEMPERATURE).contains(&temperature),
+            "a number from 0 to 1000000",
+        );
+        require(holds, origin, "temperature", temperature, expected)?;
+        require(
+            top_p > 0.0 && top_p <= 1.0,
+            origin,
+            "top_p",
+            top_p,
+            "a number above 0 and at most 1",
+        )
+    }
+
+    pub(super) fn validate(&self, config: &Config, capacity: usize) -> Result<()> {
+        self.check(config)?;
+        let tokens = self.prompt.len();
+        let expected = format_args!("at least the prompt's {tokens} tokens");
+        require(
+            tokens <= capacity,
+            "the `DecoderOptions`",
+            "max_context_tokens",
+            capacity,
+            expected,
+        )
+    }
+
+    /// The sequence as the device should hold it when only the prompt's last token is left to read.
+    pub(super) fn sequence(&self) -> Sequence {
+        let position = self.prompt.len() - 1;
+        let samples = self.temperature >= LOWEST_TEMPERATURE;
+        Sequence {
+            token: self.prompt[position],
+            position: position as u32,
+            seed: self.seed,
+            temperature: if samples { self.temperature } else { 0.0 },
+            top_p: self.top_p,
+            top_k: u32::try_from(self.top_k).unwrap_or(0),
+            unused: 0,
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! What can go wrong with a model. Each message names the culprit, the cause and the cure.
+
+use std::io;
+use std::path::PathBuf;
+
+/// The result of an operation on a model.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
+/// Why a model could not be found, read or used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The engine or the device failed.
+    #[error(transparent)]
+    Engine(#[from] crate::Error),
+
+    /// The model does not fit on the device.
+    #[error(
+        "the model needs {:.1} MiB ({:.1} for weights, {:.1} for the KV cache), but {device} has \
+         {:.1} MiB free; use a smaller model, batch or context, or another device",
+        mebibytes(.weight_bytes.saturating_add(*.cache_bytes)),
+        mebibytes(*.weight_bytes),
+        mebibytes(*.cache_bytes),
+        mebibytes(*.free_bytes)
+    )]
+    #[non_exhaustive]
+    TooLarge {
+        /// The size of the weights.
+        weight_bytes: usize,
+        /// The size of the KV cache for the batch and context asked for.
+        cache_bytes: usize,
+        /// What the device has left.
+        free_bytes: usize,
+        /// Its name.
+        device: String,
+    },
+
+    /// A request has no tokens.
+    #[error("the prompt is empty; give at least one token")]
+    EmptyPrompt,
+
+    /// The logits hold a NaN or an infinity.
+    #[error("the model's output is not a number; check that its weights are not damaged")]
+    NotFinite,
+
+    /// The path given for a checkpoint is not a folder.
+    #[error(
+        "{path} {problem}; pass the folder that holds config.json, or a hub id such as owner/name"
+    )]
+    #[non_exhaustive]
+    NotAFolder {
+        /// The path given.
+        path: PathBuf,
+        /// What is there instead.
+        problem: &'static str,
+    },
+
+    /// A file that the checkpoint needs is absent.
+    #[error("{path} is missing; {cure}")]
+    #[non_exhaustive]
+    MissingFile {
+        /// Where the file should be.
+        path: PathBuf,
+        /// How to get it.
+        cure: &'static str,
+    },
+
+    /// The system refused to read a file.
+    #[error("cannot read {path}: {cause}; check the file and its permissions")]
+    #[non_exhaustive]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+
+    /// A file is cut off, malformed or not what its name says.
+    #[error("{path} {problem}; repair the file or download it again")]
+    #[non_exhaustive]
+    DamagedFile {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+
+    /// A file holds Git LFS's placeholder and not its contents.
+    #[error(
+        "{path} is a Git LFS pointer and not the file itself; run `git lfs pull` in its folder"
+    )]
+    #[non_exhaustive]
+    LfsPointer {
+        /// The file.
+        path: PathBuf,
+    },
+
+    /// A setting has the wrong type or an impossible value.
+    #[error("`{key}` in {origin} is {value}; set it to {expected}")]
+    #[non_exhaustive]
+    InvalidSetting {
+        /// The file that holds the setting, or the [`Config`](super::Config).
+        origin: String,
+        /// The setting's name there.
+        key: String,
+        /// What it is.
+        value: String,
+        /// What it may be.
+        expected: String,
+    },
+
+    /// The checkpoint needs something that is not implemented, and would be wrong without it.
+    #[error("{path} has {feature}, which hipgraph does not implement; {cure}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// The file or folder that asks for it.
+        path: PathBuf,
+        /// The setting, tensor or format.
+        feature: String,
+        /// What works instead.
+        cure: &'static str,
+    },
+
+    /// The weights lack a tensor that the configuration calls for.
+    #[error(
+        "the weights in {dir} have no tensor `{name}`, which config.json calls for; \
+         take both from the same model"
+    )]
+    #[non_exhaustive]
+    MissingTensor {
+        /// The checkpoint's folder.
+        dir: PathBuf,
+        /// The tensor.
+        name: String,
+    },
+
+    /// A tensor's shape disagrees with the configuration.
+    #[error(
+        "`{name}` in {path} has shape {found:?}, but config.json calls for {expected:?}; \
+         take both from the same model"
+    )]
+    #[non_exhaustive]
+    TensorShape {
+        /// The weights file.
+        path: PathBuf,
+        /// The tensor.
+        name: String,
+        /// Its shape in the file.
+        found: Vec<usize>,
+        /// The shape that the configuration implies.
+        expected: Vec<usize>,
+    },
+
+    /// The weights hold a tensor that the decoder would not apply.
+    #[error(
+        "{path} has a tensor `{name}` that config.json does not call for, and leaving it out \
+         would change the result; use unquantised weights with their own config.json"
+    )]
+    #[non_exhaustive]
+    UnexpectedTensor {
+        /// The weights file.
+        path: PathBuf,
+        /// The tensor.
+        name: String,
+    },
+
+    /// [`Config::shape`](super::Config::shape) does not know the name.
+    #[error("there is no model shape `{name}`; choose one of {}", .known.join(", "))]
+    #[non_exhaustive]
+    UnknownShape {
+        /// The name given.
+        name: String,
+        /// The names that exist.
+        known: &'static [&'static str],
+    },
+
+    /// The context is longer than the model allows.
+    #[error(
+        "a context of {tokens} tokens is past the model's `{key}` of {limit_tokens}; \
+         shorten the prompt or generate fewer tokens"
+    )]
+    #[non_exhaustive]
+    ContextTooLong {
+        /// The context asked for.
+        tokens: usize,
+        /// The setting that limits it: `max_position_embeddings` or `sliding_window`.
+        key: &'static str,
+        /// The longest context allowed.
+        limit_tokens: usize,
+    },
+
+    /// A token has no row in the model's embedding table.
+    #[error(
+        "token id {token} is past the model's vocabulary of {vocab_size}; \
+         use the tokenizer that belongs to this model"
+    )]
+    #[non_exhaustive]
+    TokenPastVocabulary {
+        /// The token.
+        token: u32,
+        /// The number of tokens that the model knows.
+        vocab_size: usize,
+    },
+
+    /// The tokenizer failed on a text or on tokens.
+    #[error("the tokenizer in {path} failed: {cause}; check that the file belongs to this model")]
+    #[non_exhaustive]
+    Tokenize {
+        /// The tokenizer's file.
+        path: PathBuf,
+        /// What the tokenizer said.
+        cause: String,
+    },
+
+    /// A chat was given to a checkpoint with no chat template.
+    #[error(
+        "{dir} has no default chat template in chat_template.jinja or tokenizer_config.json, as \
+         is usual for a base model; give it a raw prompt, or use an instruction-tuned model"
+    )]
+    #[non_exhaustive]
+    NoChatTemplate {
+        /// The checkpoint's folder.
+        dir: PathBuf,
+    },
+
+    /// The chat template is malformed, or refused the messages.
+    #[error(
+        "the chat template in {path} failed: {cause}; change the messages or the template, or \
+         give a raw prompt"
+    )]
+    #[non_exhaustive]
+    ChatTemplate {
+        /// The file that holds the template.
+        path: PathBuf,
+        /// What the template said.
+        cause: String,
+    },
+
+    /// The hub shows no model of this id.
+    #[error(
+        "`{id}` is neither a folder nor a hub model with a config.json; check the spelling, \
+         and set HF_TOKEN if the model is private"
+    )]
+    #[non_exhaustive]
+    UnknownModel {
+        /// The hub id.
+        id: String,
+    },
+
+    /// The hub has the model but denies access to it.
+    #[error(
+        "`{id}` is gated or closed to this account; accept its terms on its hub page, and set \
+         HF_TOKEN to a token of the account that did"
+    )]
+    #[non_exhaustive]
+    GatedModel {
+        /// The hub id.
+        id: String,
+    },
+
+    /// The model is not wholly cached, and downloads are turned off.
+    #[error(
+        "`{id}` is not wholly in the cache at {cache}, and HF_HUB_OFFLINE forbids a download; \
+         unset it, or pass a folder"
+    )]
+    #[non_exhaustive]
+    Offline {
+        /// The hub id.
+        id: String,
+        /// The cache that was searched.
+        cache: PathBuf,
+    },
+
+    /// A file could not be fetched from the hub.
+    #[error("cannot download {file} of `{id}`: {cause}; {cure}")]
+    #[non_exhaustive]
+    Download {
+        /// The hub id.
+        id: String,
+        /// The file's name in the model.
+        file: String,
+        /// What went wrong.
+        cause: String,
+        /// What to check.
+        cure: &'static str,
+    },
+}

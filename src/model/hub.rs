@@ -1,0 +1,166 @@
+//! Turns a hub id or a path into a checkpoint's folder, downloading what is missing.
+//!
+//! The small files come first, so an unsupported model is refused before its weights are fetched.
+//! This is the one place that reads the hub's variables from the environment, apart from those
+//! that `hf-hub` reads itself.
+
+mod remote;
+mod snapshot;
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use self::remote::{Remote, Timeouts};
+use self::snapshot::Snapshot;
+use super::checkpoint::shards::ShardIndex;
+use super::config::Config;
+use super::error::{Error, Result};
+use super::files;
+use super::progress::Progress;
+
+/// Gives the folder of a model, for [`Checkpoint::open`](super::Checkpoint::open).
+///
+/// An existing folder is returned as it is. A hub id, `owner/name`, is looked up in the Hugging
+/// Face cache, and the files that are missing there are downloaded. A wholly cached model makes no
+/// network call. `progress` is called on this thread while weights arrive.
+///
+/// `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_HUB_ETAG_TIMEOUT`
+/// and `HF_HUB_DOWNLOAD_TIMEOUT` mean what they do in Python.
+///
+/// # Errors
+///
+/// [`Error::NotAFolder`] for what is neither a folder nor shaped like an id;
+/// [`Error::UnknownModel`], [`Error::GatedModel`], [`Error::Offline`] or [`Error::Download`] if the
+/// files cannot be had; and the errors of `Checkpoint::open` for the model's configuration.
+pub fn locate(id_or_dir: &str, progress: impl Fn(Progress)) -> Result<PathBuf> {
+    let path = Path::new(id_or_dir);
+    if path.exists() || !is_hub_id(id_or_dir) {
+        files::check_folder(path)?;
+        return Ok(path.into());
+    }
+    let id = id_or_dir;
+    let cache = hf_hub::resolve_cache_dir();
+    let offline = is_offline();
+    let usable = Snapshot::of_main(&cache, id).filter(Snapshot::is_usable);
+    match usable {
+        Some(snapshot) if offline || snapshot.is_complete() => Ok(snapshot.into_dir()),
+        None if offline => Err(Error::Offline {
+            id: id.into(),
+            cache,
+        }),
+        // All that may be lacking is a file that the model need not have.
+        Some(snapshot) => download(id, &progress).or_else(|cause| {
+            tracing::warn!(%cause, "using the cached files of the model");
+            Ok(snapshot.into_dir())
+        }),
+        None => download(id, &progress),
+    }
+}
+
+fn is_hub_id(text: &str) -> bool {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && !name.contains("..")
+    };
+    text.split_once('/')
+        .is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+fn is_offline() -> bool {
+    env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| matches!(&*value.to_ascii_lowercase(), "1" | "true" | "yes" | "on"))
+}
+
+fn timeout(variable: &str, default_seconds: u64) -> Duration {
+    let seconds = env::var(variable).ok().and_then(|value| value.parse().ok());
+    Duration::from_secs(
+        seconds
+            .filter(|&seconds| seconds > 0)
+            .unwrap_or(default_seconds),
+    )
+}
+
+fn download(id: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
+    let timeouts = Timeouts {
+        answer: timeout("HF_HUB_ETAG_TIMEOUT", 10),
+        data: timeout("HF_HUB_DOWNLOAD_TIMEOUT", 60),
+    };
+    let remote = Remote::new(id, timeouts)?;
+    let config = remote.fetch("main", files::CONFIG, &|_| ())?;
+    let snapshot = config
+        .and_then(|config| Snapshot::holding(&config))
+        .ok_or_else(|| Error::UnknownModel { id: id.into() })?;
+    Config::read(snapshot.dir())?;
+
+    // The rest comes from the same commit, even if the model changes meanwhile.
+    let fetch = |file: &str, progress: &dyn Fn(Progress)| -> Result<bool> {
+        let found = remote.fetch(snapshot.commit(), file, progress)?.is_some();
+        if !found {
+            snapshot.note_absent(file);
+        }
+        Ok(found)
+    };
+    let lacking = |file: &str, cure| Error::Download {
+        id: id.into(),
+        file: file.into(),
+        cause: "the model has no such file".into(),
+        cure,
+    };
+    for file in [
+        files::GENERATION_CONFIG,
+        files::TOKENIZER_CONFIG,
+        files::SPECIAL_TOKENS,
+        files::CHAT_TEMPLATE,
+    ] {
+        fetch(file, &|_| ())?;
+    }
+    if !fetch(files::TOKENIZER, &|_| ())? {
+        return Err(lacking(
+            files::TOKENIZER,
+            "save the model again with transformers, and pass that folder",
+        ));
+    }
+
+    snapshot.discard_if_damaged(files::WEIGHTS);
+    if fetch(files::WEIGHTS, progress)? {
+        return Ok(snapshot.into_dir());
+    }
+    fetch(files::SHARD_INDEX, &|_| ())?;
+    let index = ShardIndex::read(snapshot.dir())?.ok_or_else(|| {
+        lacking(
+            files::WEIGHTS,
+            "choose a version with safetensors weights, not .bin or GGUF",
+        )
+    })?;
+    let mut earlier_bytes = 0_u64;
+    for shard in index.shards() {
+        let overall = |shard: Progress| {
+            let known_bytes = earlier_bytes.saturating_add(shard.total_bytes);
+            progress(Progress {
+                done_bytes: earlier_bytes + shard.done_bytes,
+                total_bytes: known_bytes.max(index.total_bytes.unwrap_or(0)),
+            });
+        };
+        snapshot.discard_if_damaged(shard);
+        if !fetch(shard, &overall)? {
+            return Err(lacking(
+                shard,
+                "its index lists that shard, so tell the model's owner",
+            ));
+        }
+        earlier_bytes += snapshot
+            .dir()
+            .join(shard)
+            .metadata()
+            .map_or(0, |file| file.len());
+    }
+    progress(Progress {
+        done_bytes: earlier_bytes,
+        total_bytes: earlier_bytes,
+    });
+    Ok(snapshot.into_dir())
+}

@@ -1,0 +1,151 @@
+//! The sizes and structs that the host and the kernels agree on. See `kernels/prelude.hip`.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Program;
+use crate::model::Config;
+use crate::model::checkpoint::DType;
+
+/// Matrices are padded with zeros to a multiple of this both ways, so every tile is whole.
+const MATRIX_MULTIPLE: usize = 64;
+
+/// A model's sizes. A *pitch* is a size with its padding.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::model) struct Sizes {
+    pub weight_type: DType,
+    pub hidden: usize,
+    pub hidden_pitch: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub head_pitch: usize,
+    /// Of the query, key and value heads side by side.
+    pub joined_pitch: usize,
+    /// Of attention's output.
+    pub attended_pitch: usize,
+    pub mlp_pitch: usize,
+    pub vocab: usize,
+    pub vocab_pitch: usize,
+    pub epsilon: f32,
+}
+
+impl Sizes {
+    pub fn new(config: &Config, weight_type: DType) -> Self {
+        let pitch = |size: usize| size.next_multiple_of(MATRIX_MULTIPLE);
+        Self {
+            weight_type,
+            hidden: config.hidden_size,
+            hidden_pitch: pitch(config.hidden_size),
+            heads: config.heads,
+            kv_heads: config.kv_heads,
+            head_size: config.head_size,
+            head_pitch: config.head_size.next_multiple_of(8),
+            joined_pitch: pitch((config.heads + 2 * config.kv_heads) * config.head_size),
+            attended_pitch: pitch(config.heads * config.head_size),
+            mlp_pitch: pitch(config.intermediate_size),
+            vocab: config.vocab_size,
+            vocab_pitch: pitch(config.vocab_size),
+            epsilon: config.norm_epsilon,
+        }
+    }
+
+    /// The query, key and value heads together.
+    pub fn joined_heads(&self) -> usize {
+        self.heads + 2 * self.kv_heads
+    }
+
+    /// The elements that one token takes in one layer's cache.
+    pub fn cached_per_token(&self) -> usize {
+        self.kv_heads * 2 * self.head_pitch
+    }
+
+    pub(super) fn cache_index(
+        &self,
+        slot: u32,
+        kv_head: usize,
+        capacity: u32,
+        position: u32,
+    ) -> usize {
+        let head = slot as usize * self.kv_heads + kv_head;
+        (head * capacity as usize + position as usize) * 2 * self.head_pitch
+    }
+
+    pub(super) fn score_scale(&self) -> f32 {
+        (self.head_size as f32).sqrt().recip()
+    }
+
+    pub(super) fn define(&self, program: Program) -> Program {
+        program
+            .define("WEIGHT_TYPE", self.weight_type as u8)
+            .define("HIDDEN", self.hidden)
+            .define("HIDDEN_PITCH", self.hidden_pitch)
+            .define("HEADS", self.heads)
+            .define("KV_HEADS", self.kv_heads)
+            .define("HEAD_SIZE", self.head_size)
+            .define("HEAD_PITCH", self.head_pitch)
+            .define("JOINED_PITCH", self.joined_pitch)
+            .define("ATTENDED_PITCH", self.attended_pitch)
+            .define("VOCAB", self.vocab)
+            .define("VOCAB_PITCH", self.vocab_pitch)
+            .define("EPSILON", format!("{:e}f", self.epsilon))
+            .define("SCORE_SCALE", format!("{:e}f", self.score_scale()))
+    }
+}
+
+/// What the host asks of one row of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::model) struct RowRequest {
+    pub slot: u32,
+    pub position: u32,
+    pub token: u32,
+}
+
+impl RowRequest {
+    pub(super) const NONE: u32 = u32::MAX;
+    pub const PAD: Self = Self::next_of(Self::NONE);
+
+    /// The token that the device last chose for `slot`.
+    pub const fn next_of(slot: u32) -> Self {
+        Self {
+            slot,
+            position: Self::NONE,
+            token: 0,
+        }
+    }
+}
+
+/// One row of a step, as `embed` describes it to the other kernels.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::model) struct Row {
+    pub slot: u32,
+    pub position: u32,
+    /// `position + 1`, or 0 in a pad row.
+    pub length: u32,
+    /// Positions below this were written by earlier steps.
+    pub settled: u32,
+}
+
+/// What the device knows of a sequence.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::model) struct Sequence {
+    pub token: u32,
+    pub position: u32,
+    pub seed: u64,
+    /// 0 is greedy.
+    pub temperature: f32,
+    pub top_p: f32,
+    /// 0 keeps all.
+    pub top_k: u32,
+    pub unused: u32,
+}
+
+/// The token chosen for a row.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::model) struct Choice {
+    pub token: u32,
+    pub logprob: f32,
+}

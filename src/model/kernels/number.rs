@@ -1,0 +1,115 @@
+//! The twins' arithmetic: the stored number types, and a vectorised dot product.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+/// A stored number type, with the conversions of `Number` in `kernels/prelude.hip`.
+pub(super) trait Number: Pod + Send + Sync {
+    fn widen(self) -> f32;
+    fn narrow(value: f32) -> Self;
+}
+
+impl Number for f32 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+
+    fn narrow(value: f32) -> Self {
+        value
+    }
+}
+
+impl Number for bf16 {
+    /// A shift, which vectorises; `to_f32` branches on NaN.
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+impl Number for f16 {
+    /// Moves the bits into an f32 and rebiases the exponent by a product, which vectorises.
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        let bits = u32::from(self.to_bits());
+        let magnitude = f32::from_bits((bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23);
+        let special = if bits & 0x7c00 == 0x7c00 {
+            0xff << 23
+        } else {
+            0
+        };
+        f32::from_bits(magnitude.to_bits() | special | (bits & 0x8000) << 16)
+    }
+
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value.clamp(Self::MIN.into(), Self::MAX.into()))
+    }
+}
+
+/// Evaluates `$body` with `$name` standing for the Rust type of a `DType`.
+macro_rules! with_number {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        match $dtype {
+            $crate::model::checkpoint::DType::Bf16 => {
+                type $name = half::bf16;
+                $body
+            }
+            $crate::model::checkpoint::DType::F16 => {
+                type $name = half::f16;
+                $body
+            }
+            $crate::model::checkpoint::DType::F32 => {
+                type $name = f32;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_number;
+
+/// The dot product of two slices whose length is a multiple of 8, summed in a fixed order.
+pub(super) fn dot<N: Number>(stored: &[N], x: &[f32]) -> f32 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn wide<N: Number>(stored: &[N], x: &[f32]) -> f32 {
+            dot_in_lanes(stored, x)
+        }
+        // SAFETY: the processor has AVX2.
+        return unsafe { wide(stored, x) };
+    }
+    dot_in_lanes(stored, x)
+}
+
+#[inline(always)]
+fn dot_in_lanes<N: Number>(stored: &[N], x: &[f32]) -> f32 {
+    const LANES: usize = 32;
+    let ((blocks, rest), (x_blocks, x_rest)) =
+        (stored.as_chunks::<LANES>(), x.as_chunks::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (block, x) in blocks.iter().zip(x_blocks) {
+        for lane in 0..LANES {
+            sums[lane] += block[lane].widen() * x[lane];
+        }
+    }
+    let tail = rest.iter().zip(x_rest).map(|(a, b)| a.widen() * b);
+    sums.iter().sum::<f32>() + tail.sum::<f32>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_widens_exactly() {
+        for value in (0..=u16::MAX).map(f16::from_bits) {
+            let (ours, exact) = (value.widen(), value.to_f32());
+            assert!(ours.to_bits() == exact.to_bits() || (ours.is_nan() && exact.is_nan()));
+        }
+    }
+}

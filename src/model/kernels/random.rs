@@ -1,0 +1,49 @@
+//! `kernels/randomise.hip`, and the counter-based generator of `kernels/prelude.hip`.
+
+use rayon::prelude::*;
+
+use super::number::{Number, with_number};
+use super::{Sizes, Source};
+use crate::cpu::Call;
+use crate::model::checkpoint::DType;
+
+/// SplitMix64's finaliser.
+fn scramble(x: u64) -> u64 {
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+/// The value at `counter` of the stream that `seed` names.
+pub(super) fn random_bits(seed: u64, counter: u64) -> u32 {
+    let step = counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (scramble(scramble(seed).wrapping_add(step)) >> 32) as u32
+}
+
+pub(super) fn source(sizes: Sizes) -> Source {
+    Source {
+        entry: "randomise",
+        files: &[include_str!("../../../kernels/randomise.hip")],
+        threads: 256,
+        input: DType::F32,
+        defines: Vec::new(),
+        overlap: false,
+        twin: Box::new(move |call| with_number!(sizes.weight_type, W => twin::<W>(call))),
+    }
+}
+
+fn twin<W: Number>(call: &Call) {
+    let [rows, columns, pitch]: [usize; 3] = [1, 2, 3].map(|position| call.value(position));
+    let (seed, bound): (u64, f32) = (call.value(4), call.value(5));
+    // SAFETY: the launch passes the shape of the matrix that it names.
+    let weights = unsafe { call.slice_mut::<W>(0, rows * pitch) };
+    weights
+        .par_chunks_mut(pitch)
+        .enumerate()
+        .for_each(|(row, weights)| {
+            for (column, weight) in weights[..columns].iter_mut().enumerate() {
+                let draw = random_bits(seed, (row * columns + column) as u64) as i32;
+                *weight = W::narrow(draw as f32 / (1u32 << 31) as f32 * bound);
+            }
+        });
+}

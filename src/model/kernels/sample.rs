@@ -1,0 +1,163 @@
+//! `kernels/sample.hip`. The twins sort where the kernels select.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::random::random_bits;
+use super::{Choice, Row, Sequence, Sizes, Source};
+use crate::cpu::Call;
+use crate::model::checkpoint::DType;
+
+const FILES: &[&str] = &[include_str!("../../../kernels/sample.hip")];
+const PICK_THREADS: usize = 256;
+const PER_THREAD: usize = 8;
+const KEY_SCALE: f32 = (1 << 25) as f32;
+const LAST_KEY: u32 = (1 << 30) - 1;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Cutoff {
+    best: f32,
+    key: u32,
+}
+
+/// The blocks that `pick` gives each row.
+pub(in crate::model) fn pick_blocks(sizes: Sizes) -> usize {
+    sizes.vocab.div_ceil(PICK_THREADS * PER_THREAD)
+}
+
+pub(super) fn cutoff_source(sizes: Sizes) -> Source {
+    Source {
+        entry: "cutoff",
+        files: FILES,
+        threads: (sizes.vocab / PER_THREAD)
+            .next_power_of_two()
+            .clamp(64, 1024),
+        input: DType::F32,
+        defines: vec![("CUTOFF", 1)],
+        overlap: true,
+        twin: Box::new(move |call| cutoff(sizes, call)),
+    }
+}
+
+pub(super) fn pick_source(sizes: Sizes) -> Source {
+    Source {
+        entry: "pick",
+        files: FILES,
+        threads: PICK_THREADS,
+        input: DType::F32,
+        defines: vec![("CUTOFF", 0), ("PER_THREAD", PER_THREAD)],
+        overlap: true,
+        twin: Box::new(move |call| pick(sizes, call)),
+    }
+}
+
+fn rank_key(logit: f32, best: f32, temperature: f32) -> u32 {
+    let scaled = (best - logit) * (KEY_SCALE / temperature);
+    if scaled < (LAST_KEY + 1) as f32 {
+        scaled as u32
+    } else {
+        LAST_KEY + 1
+    }
+}
+
+fn best_of(logits: &[f32]) -> f32 {
+    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+/// The live rows, each with its position in the step and its logits.
+fn live<'a>(
+    sizes: Sizes,
+    rows: &'a [Row],
+    logits: &'a [f32],
+) -> impl Iterator<Item = (usize, Row, &'a [f32])> {
+    let all = rows
+        .iter()
+        .zip(logits.chunks(sizes.vocab_pitch))
+        .enumerate();
+    all.map(move |(index, (row, logits))| (index, *row, &logits[..sizes.vocab]))
+        .filter(|(_, row, _)| row.length > 0)
+}
+
+fn cutoff(sizes: Sizes, call: &Call) {
+    let count = call.grid().x as usize;
+    // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
+    let (rows, logits, cutoffs) = unsafe {
+        (
+            call.slice::<Row>(0, count),
+            call.slice::<f32>(2, count * sizes.vocab_pitch),
+            call.slice_mut::<Cutoff>(3, count),
+        )
+    };
+    for (index, row, logits) in live(sizes, rows, logits) {
+        // SAFETY: a live row names one of the sequences.
+        let sequence = unsafe { call.pointer::<Sequence>(1).add(row.slot as usize).read() };
+        if sequence.temperature == 0.0 {
+            continue;
+        }
+        let best = best_of(logits);
+        let keys = logits
+            .iter()
+            .map(|logit| rank_key(*logit, best, sequence.temperature));
+        let mut keys: Vec<u32> = keys.filter(|key| *key <= LAST_KEY).collect();
+        keys.sort_unstable();
+        let kth = (sequence.top_k as usize)
+            .checked_sub(1)
+            .and_then(|k| keys.get(k));
+        let mut limit = kth.copied().unwrap_or(LAST_KEY);
+        if sequence.top_p < 1.0 {
+            keys.retain(|key| *key <= limit);
+            let mass = |key: &u32| (-f64::from(*key) / f64::from(KEY_SCALE)).exp();
+            let mut left = keys.iter().map(mass).sum::<f64>() * f64::from(sequence.top_p);
+            let reaches = |key: &&u32| {
+                left -= mass(key);
+                left <= 0.0
+            };
+            limit = keys.iter().find(reaches).copied().unwrap_or(limit);
+        }
+        cutoffs[index] = Cutoff { best, key: limit };
+    }
+}
+
+fn pick(sizes: Sizes, call: &Call) {
+    let (count, has_cutoffs) = (call.grid().y as usize, call.value::<u32>(3) != 0);
+    // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
+    let (rows, logits, cutoffs, choices) = unsafe {
+        (
+            call.slice::<Row>(0, count),
+            call.slice::<f32>(1, count * sizes.vocab_pitch),
+            call.slice::<Cutoff>(2, count),
+            call.slice_mut::<Choice>(5, count),
+        )
+    };
+    for (index, row, logits) in live(sizes, rows, logits) {
+        // SAFETY: a live row names one of the sequences, and no other row names the same.
+        let sequence = unsafe { &mut *call.pointer::<Sequence>(4).add(row.slot as usize) };
+        let (temperature, Cutoff { best, key }) = (sequence.temperature, cutoffs[index]);
+        let mut leader = (f32::NEG_INFINITY, 0);
+        for (token, &logit) in (0u32..).zip(logits) {
+            let mut score = logit;
+            if temperature > 0.0 {
+                if has_cutoffs && rank_key(logit, best, temperature) > key {
+                    continue;
+                }
+                let bits = random_bits(
+                    sequence.seed,
+                    u64::from(row.position) << 32 | u64::from(token),
+                );
+                let uniform = ((bits as f32 + 0.5) / (1u64 << 32) as f32).min(1f32.next_down());
+                score -= temperature * (-(-uniform).ln_1p()).ln();
+            }
+            if score > leader.0 {
+                leader = (score, token);
+            }
+        }
+        let (token, peak) = (leader.1, best_of(logits));
+        let total: f64 = logits
+            .iter()
+            .map(|logit| f64::from((logit - peak).exp()))
+            .sum();
+        let logprob = logits[token as usize] - peak - total.ln() as f32;
+        choices[index] = Choice { token, logprob };
+        (sequence.token, sequence.position) = (token, row.position + 1);
+    }
+}

@@ -1,0 +1,102 @@
+//! Gets host bytes to the device in stream order, without holding on to the caller's memory.
+//!
+//! They go through a ring of pinned memory, and the host waits only when it is a whole ring ahead
+//! of the device. A few bytes travel as a kernel's arguments, unless a copy is known to cost less.
+
+use std::sync::Arc;
+
+use super::{Queue, Stream};
+use crate::Result;
+use crate::backend::RawLaunch;
+use crate::kernel::{Builtins, WRITE_BYTES};
+use crate::memory::{Block, Mark};
+
+const SEGMENTS: usize = 8;
+const SEGMENT_BYTES: usize = 1 << 20;
+/// Small, so that successive parameter writes share a cache line and a page.
+const PIECE_ALIGNMENT: usize = 16;
+
+pub(super) struct Ring {
+    block: Arc<Block>,
+    /// For each segment that was left, the point after its last copy.
+    left_at: [Option<Mark>; SEGMENTS],
+    segment: usize,
+    used_bytes: usize,
+}
+
+impl Ring {
+    /// Returns the address of `bytes` that no queued copy reads. At most one segment.
+    fn reserve(&mut self, stream: &Stream, bytes: usize) -> Result<usize> {
+        if self.used_bytes + bytes > SEGMENT_BYTES {
+            self.left_at[self.segment] = Some(stream.timeline().mark_now()?);
+            let next = (self.segment + 1) % SEGMENTS;
+            self.left_at[next].iter().try_for_each(Mark::wait)?;
+            (self.segment, self.used_bytes) = (next, 0);
+        }
+        let address = self.block.address + self.segment * SEGMENT_BYTES + self.used_bytes;
+        self.used_bytes += bytes.next_multiple_of(PIECE_ALIGNMENT);
+        Ok(address)
+    }
+}
+
+impl Stream {
+    /// Writes the start of a block that this stream uses now, whether or not a step is recording.
+    pub(crate) fn upload(&self, block: &Block, bytes: &[u8]) -> Result<()> {
+        assert!(bytes.len() <= block.bytes);
+        self.upload_at(&mut *self.lock_queue()?, block.address, bytes)
+    }
+
+    /// `address` must start `bytes.len()` bytes of a block that lists this stream as a user.
+    pub(super) fn upload_at(&self, queue: &mut Queue, address: usize, bytes: &[u8]) -> Result<()> {
+        let prefers_ring = queue.staging.is_some() && self.driver().rules().copies_beat_launches;
+        if bytes.len() <= WRITE_BYTES && !prefers_ring {
+            return self.upload_as_argument(queue, address, bytes);
+        }
+        for (index, piece) in bytes.chunks(SEGMENT_BYTES).enumerate() {
+            let staged = self.ring(queue)?.reserve(self, piece.len())?;
+            // SAFETY: the ring's block is host memory, and nothing else uses the reserved range.
+            unsafe {
+                std::ptr::copy_nonoverlapping(piece.as_ptr(), staged as *mut u8, piece.len())
+            };
+            let (raw, to) = (self.timeline().raw, address + index * SEGMENT_BYTES);
+            // SAFETY: both blocks list this stream as a user, and the ring is never a destination.
+            unsafe { self.driver().upload(raw, to, staged, piece.len()) }?;
+            self.queued(queue);
+        }
+        Ok(())
+    }
+
+    /// The stream's ring, made on first use.
+    pub(super) fn ring<'q>(&self, queue: &'q mut Queue) -> Result<&'q mut Ring> {
+        let ring = match queue.staging.take() {
+            Some(ring) => ring,
+            None => {
+                let block = Block::pinned(self.context(), SEGMENTS * SEGMENT_BYTES)?;
+                self.adopt(&block, None)?;
+                self.timeline().stock_events()?;
+                Ring {
+                    block,
+                    left_at: Default::default(),
+                    segment: 0,
+                    used_bytes: 0,
+                }
+            }
+        };
+        Ok(queue.staging.insert(ring))
+    }
+
+    fn upload_as_argument(&self, queue: &mut Queue, address: usize, bytes: &[u8]) -> Result<()> {
+        let mut payload = [0; WRITE_BYTES];
+        payload[..bytes.len()].copy_from_slice(bytes);
+        let launch = RawLaunch {
+            function: &self.0.builtins.write.0.function,
+            dims: Builtins::dims(bytes.len()),
+            args: &[&address.to_ne_bytes(), &bytes.len().to_ne_bytes(), &payload],
+            overlap: false,
+        };
+        // SAFETY: these are the kernel's arguments, and it writes only the range that was given.
+        unsafe { self.driver().launch(self.timeline().raw, &launch) }?;
+        self.queued(queue);
+        Ok(())
+    }
+}
