@@ -1,0 +1,196 @@
+"""Writes tests/fixtures: tiny checkpoints, and what transformers makes of them.
+
+    pip install torch "transformers>=5.27"
+    python scripts/make_references.py [llama qwen3 smollm2-135m-instruct ...]
+
+With no names it writes everything, and downloads the two SmolLM2 models. Decoding is
+greedy, in float32, with no repetition penalty, and stops after an end token.
+"""
+
+import argparse
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from tiny_models import TINY_MODELS, Tiny, random_model, write_model, write_tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
+REAL_MODELS = {
+    "smollm2-135m-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m-instruct": "HuggingFaceTB/SmolLM2-360M-Instruct",
+}
+# A tiny model's seed is the first whose every greedy choice wins by this much.
+LEAST_MARGIN = 0.03
+STORY = (
+    "The lighthouse stood at the end of a long spit of sand, and the keeper walked "
+    "out to it every evening before the tide came in. She carried a can of oil, a "
+    "loaf of bread and a notebook in which she wrote down the weather, the ships "
+    "that passed and the birds that rested on the rail. In the first winter there "
+    "were few ships and many storms. The wind took the tiles from the roof of the "
+    "shed, and the sea moved the path so often that she marked it with stones. In "
+    "the second winter a fishing boat lost its mast near the rocks, and the crew "
+    "steered by the light until morning. They came back in the spring with timber "
+    "and nails, mended the shed, and stayed to eat. After that the village began to "
+    "send its children out on calm days to learn how the lens was cleaned, how the "
+    "wick was trimmed and how the clockwork that turned the lamp was wound. One of "
+    "them, a quiet boy who counted the stairs each time he climbed them, asked why "
+    "the beam could be seen so far away when the flame was so small. The keeper "
+    "took a piece of chalk, drew the rings of the lens on the floor, and showed him "
+    "how each ring bent the light until all of it travelled the same way. He thought "
+    "about this for a long time, and then he asked whether the same could be done "
+    "with sound, so that ships might find the harbour in a fog."
+)
+CONVERSATION = [
+    {"role": "system", "content": " Answer in French. "},
+    {"role": "user", "content": 'Is 3 < 4 & "é" a letter?'},
+    {"role": "assistant", "content": "<think>Both.</think>\nOui."},
+    {"role": "user", "content": "Merci 🙂\nAnd 12 + 30?"},
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    kind: Literal["chat", "raw"]
+    prompt: str
+    new_tokens: int
+
+
+def longest_prefix(tokenizer: Any, text: str, tokens: int) -> str:
+    prefixes = (text[:end].rstrip() for end in range(len(text), 0, -1))
+    return next(p for p in prefixes if len(tokenizer(p).input_ids) <= tokens)
+
+
+def cases_for(tokenizer: Any) -> list[Case]:
+    return [
+        Case("short", "raw", longest_prefix(tokenizer, "The lighthouse stood", 5), 8),
+        Case("chat", "chat", "Explain how a lighthouse works.", 32),
+        Case("raw", "raw", "At the café in Zürich, 東京 and 🌊 came up because", 32),
+        Case("edge", "raw", longest_prefix(tokenizer, STORY, 245), 24),
+    ]
+
+
+def chat_tokens(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    encoded = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True
+    )
+    return list(encoded["input_ids"])
+
+
+def prompt_tokens(tokenizer: Any, case: Case) -> list[int]:
+    if case.kind == "chat":
+        return chat_tokens(tokenizer, [{"role": "user", "content": case.prompt}])
+    return list(tokenizer(case.prompt).input_ids)
+
+
+def greedy(model: Any, prompt: list[int]) -> Iterator[tuple[int, float, float]]:
+    """Yields each token, its log-probability and its margin over the runner-up."""
+    fed, cache = prompt, None
+    while True:
+        output = model(torch.tensor([fed]), cache=cache, use_cache=True)
+        best = output.logits[0, -1].log_softmax(-1).topk(2)
+        token = int(best.indices[0])
+        yield token, float(best.values[0]), float(best.values[0] - best.values[1])
+        fed, cache = [token], output.cache
+
+
+def is_decisive(model: Any, tokenizer: Any, case: Case, ends: list[int]) -> bool:
+    """Whether the case runs to its full length, with varied tokens and no near tie."""
+    seen = set()
+    steps = greedy(model, prompt_tokens(tokenizer, case))
+    for token, _, margin in itertools.islice(steps, case.new_tokens):
+        if token in ends or margin < LEAST_MARGIN:
+            return False
+        seen.add(token)
+    return len(seen) >= 0.5 * case.new_tokens
+
+
+def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
+    ends = model.generation_config.eos_token_id
+    prompt = prompt_tokens(tokenizer, case)
+    steps = []
+    for step in itertools.islice(greedy(model, prompt), case.new_tokens):
+        steps.append(step)
+        if step[0] in (ends if isinstance(ends, list) else [ends]):
+            break
+    tokens = [token for token, _, _ in steps]
+    if case.name == "edge" and not len(prompt) < 256 < len(prompt) + len(tokens) - 8:
+        raise SystemExit("the edge case does not cross position 256: change STORY")
+    return {
+        "name": case.name,
+        "kind": case.kind,
+        "prompt": case.prompt,
+        "prompt_tokens": prompt,
+        "tokens": tokens,
+        "logprobs": [round(logprob, 5) for _, logprob, _ in steps],
+        "margins": [round(margin, 5) for _, _, margin in steps],
+        "text": tokenizer.decode(tokens, skip_special_tokens=True),
+    }
+
+
+def write_reference(source: str, path: Path, more_cases: list[Case]) -> None:
+    tokenizer: Any = AutoTokenizer.from_pretrained(source)
+    model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    cases = cases_for(tokenizer) + more_cases
+    reference = {
+        "transformers": transformers.__version__,
+        "rope_frequencies": model.model.rotary_emb.inv_freq.tolist(),
+        "conversation": CONVERSATION,
+        "conversation_tokens": chat_tokens(tokenizer, CONVERSATION),
+        "cases": [run_case(model, tokenizer, case) for case in cases],
+    }
+    # One line to a key, so that a change of reference reads well as a diff.
+    text = json.dumps(reference, ensure_ascii=False, indent=1)
+    lines = [line.strip() for line in text.split("\n")]
+    joined = "".join(f"\n{line}" if line.startswith('"') else line for line in lines)
+    path.write_text(joined + "\n", encoding="utf-8")
+
+
+def write_tiny(tiny: Tiny) -> None:
+    folder = FIXTURES / tiny.name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    write_tokenizer(tiny, STORY, folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    cases = cases_for(tokenizer)
+    candidates = (random_model(tiny, seed) for seed in itertools.count())
+    model = next(
+        model
+        for model in candidates
+        if all(is_decisive(model, tokenizer, case, tiny.end_tokens) for case in cases)
+    )
+    write_model(tiny, model, folder)
+    write_reference(str(folder), folder / "reference.json", [])
+
+
+def main() -> None:
+    tiny_models = {tiny.name: tiny for tiny in TINY_MODELS}
+    known = [*tiny_models, *REAL_MODELS]
+    parser = argparse.ArgumentParser(description="Writes tests/fixtures.")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}")
+    names = parser.parse_args().names or known
+    if unknown := set(names) - set(known):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+
+    torch.set_grad_enabled(False)
+    # One thread sums in one order, whatever the machine's core count.
+    torch.set_num_threads(1)
+    for name in names:
+        if name in tiny_models:
+            write_tiny(tiny_models[name])
+        else:
+            sky = Case("sky", "chat", "Why is the sky blue?", 64)
+            more_cases = [sky] if name == "smollm2-135m-instruct" else []
+            write_reference(REAL_MODELS[name], FIXTURES / f"{name}.json", more_cases)
+        print(f"wrote {name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

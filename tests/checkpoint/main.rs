@@ -1,0 +1,10 @@
+//! Checkpoints, tokenizers and the hub, through the public API. None of it needs a device.
+
+mod config;
+mod fixture;
+#[cfg(feature = "hub")]
+mod hub;
+#[cfg(feature = "hub")]
+mod mock_hub;
+mod tokenizer;
+mod weights;

@@ -1,0 +1,267 @@
+//! Tokens, chat templates and streamed text, against what transformers gives.
+
+use std::path::Path;
+
+use hipgraph::model::{Checkpoint, Message, Result, Tokenizer};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use crate::fixture::{self, Scratch, assert_refused, read_json};
+
+const SETTINGS: &str = "tokenizer_config.json";
+
+fn tokenizer(dir: &Path) -> Tokenizer {
+    Checkpoint::open(dir).unwrap().tokenizer().unwrap()
+}
+
+fn ids(json: &Value) -> Vec<u32> {
+    serde_json::from_value(json.clone()).unwrap()
+}
+
+fn streamed(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
+    let mut stream = tokenizer.stream();
+    let mut pieces: Vec<_> = tokens
+        .iter()
+        .map(|&token| stream.push(token).unwrap())
+        .collect();
+    pieces.push(stream.finish().unwrap());
+    pieces
+}
+
+/// What `template` makes of one message, less any special tokens.
+fn rendered(template: &str) -> Result<String> {
+    let tokenizer = Scratch::of("llama")
+        .write("chat_template.jinja", template)
+        .tokenizer()?;
+    tokenizer.decode(&tokenizer.encode_chat(&[Message::user("<é>")])?)
+}
+
+fn assert_matches_reference(tokenizer: &Tokenizer, path: &Path) {
+    let reference = read_json(path);
+    for case in reference["cases"].as_array().unwrap() {
+        let prompt = case["prompt"].as_str().unwrap();
+        let encoded = match case["kind"] == "chat" {
+            true => tokenizer.encode_chat(&[Message::user(prompt)]),
+            false => tokenizer.encode(prompt),
+        };
+        assert_eq!(
+            encoded.unwrap(),
+            ids(&case["prompt_tokens"]),
+            "{path:?} {prompt}"
+        );
+        let tokens = ids(&case["tokens"]);
+        assert_eq!(tokenizer.decode(&tokens).unwrap(), case["text"], "{path:?}");
+        assert_eq!(
+            streamed(tokenizer, &tokens).concat(),
+            case["text"],
+            "{path:?}"
+        );
+    }
+
+    let message = |json: &Value| {
+        let text = json["content"].as_str().unwrap();
+        match json["role"].as_str().unwrap() {
+            "system" => Message::system(text),
+            "user" => Message::user(text),
+            _ => Message::assistant(text),
+        }
+    };
+    let messages: Vec<_> = reference["conversation"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(message)
+        .collect();
+    assert_eq!(
+        tokenizer.encode_chat(&messages).unwrap(),
+        ids(&reference["conversation_tokens"]),
+        "{path:?}"
+    );
+}
+
+#[test]
+fn each_family_gives_the_tokens_and_text_that_transformers_gives() {
+    for dir in fixture::NAMES.map(fixture::path) {
+        assert_matches_reference(&tokenizer(&dir), &dir.join("reference.json"));
+    }
+}
+
+#[cfg(feature = "hub")]
+#[test]
+#[ignore = "downloads two SmolLM2 models, 1 GB in all"]
+fn smollm2_gives_the_tokens_and_text_that_transformers_gives() {
+    for name in ["SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"] {
+        let dir = hipgraph::model::locate(&format!("HuggingFaceTB/{name}"), |_| ()).unwrap();
+        let reference = fixture::path(&format!("{}.json", name.to_lowercase()));
+        assert_matches_reference(&tokenizer(&dir), &reference);
+    }
+}
+
+#[test]
+fn a_stream_gives_whole_characters_as_they_complete() {
+    for name in ["llama", "mistral"] {
+        let tokenizer = tokenizer(&fixture::path(name));
+        let text = "東京 and  🌊 the café sea";
+
+        let pieces = streamed(&tokenizer, &tokenizer.encode(text).unwrap());
+
+        assert_eq!(pieces.concat(), text);
+        assert_eq!(
+            pieces.last().unwrap(),
+            "",
+            "{name} held text back to the end"
+        );
+    }
+}
+
+#[test]
+fn streamed_pieces_of_any_tokens_join_to_the_decoded_text() {
+    for name in ["llama", "mistral", "qwen2"] {
+        let checkpoint = Checkpoint::open(fixture::path(name)).unwrap();
+        let tokenizer = checkpoint.tokenizer().unwrap();
+        let any_token = (0..checkpoint.config().vocab_size as u32).prop_map(|token| vec![token]);
+        let spelled = "[ é東🌊a]{1,2}".prop_map(|text| tokenizer.encode(&text).unwrap());
+        let runs = prop::collection::vec(prop_oneof![2 => any_token, 1 => spelled], 0..16);
+        proptest!(|(runs in runs)| {
+            let tokens = runs.concat();
+            let whole = tokenizer.decode(&tokens).unwrap();
+            prop_assert_eq!(streamed(&tokenizer, &tokens).concat(), whole);
+        });
+    }
+}
+
+#[test]
+fn a_token_past_the_vocabulary_is_refused_both_ways() {
+    let scratch = Scratch::of("llama").edit(SETTINGS, |json| {
+        json["added_tokens_decoder"] = json!({"320": {"content": "<new>"}})
+    });
+    let tokenizer = scratch.tokenizer().unwrap();
+
+    assert_refused(tokenizer.encode("a<new>"), &["token id 320", "vocabulary"]);
+    assert_refused(tokenizer.decode(&[5, 999]), &["token id 999"]);
+    assert_refused(tokenizer.stream().push(u32::MAX), &["vocabulary of 320"]);
+}
+
+#[test]
+fn truncation_left_over_from_training_is_not_applied() {
+    let truncating = Scratch::of("llama").edit("tokenizer.json", |json| {
+        json["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
+    });
+
+    assert_eq!(
+        truncating
+            .tokenizer()
+            .unwrap()
+            .encode("12345")
+            .unwrap()
+            .len(),
+        5
+    );
+}
+
+#[test]
+fn the_tokenizer_is_needed_only_when_asked_for() {
+    let checkpoint = Scratch::of("llama").remove("tokenizer.json");
+    assert_refused(
+        checkpoint.open().unwrap().tokenizer(),
+        &["tokenizer.json is missing"],
+    );
+
+    let damaged = Scratch::of("llama").write("tokenizer.json", "{\"model\": ");
+    assert_refused(
+        damaged.open().unwrap().tokenizer(),
+        &["tokenizer.json", "not a valid"],
+    );
+}
+
+#[test]
+fn a_model_with_no_template_takes_raw_prompts_and_says_so() {
+    let tokenizer = Scratch::of("llama").remove(SETTINGS).tokenizer().unwrap();
+
+    assert_refused(
+        tokenizer.encode_chat(&[Message::user("Hi")]),
+        &["raw prompt"],
+    );
+    assert_eq!(
+        tokenizer.decode(&tokenizer.encode("Hi").unwrap()).unwrap(),
+        "Hi"
+    );
+}
+
+#[test]
+fn special_tokens_may_come_from_the_older_file() {
+    let scratch = Scratch::of("llama")
+        .write(
+            "special_tokens_map.json",
+            r#"{"unk_token": {"content": "<|endoftext|>"}}"#,
+        )
+        .write(
+            "chat_template.jinja",
+            "{{ bos_token + unk_token + eos_token }}",
+        );
+
+    assert_eq!(
+        scratch
+            .tokenizer()
+            .unwrap()
+            .encode_chat(&[Message::user("")])
+            .unwrap(),
+        [1, 0, 2]
+    );
+}
+
+#[test]
+fn a_template_file_wins_and_may_come_from_a_windows_editor() {
+    assert_eq!(
+        rendered("\u{feff}{% if true %}\r\na\r\nb\r\n{% endif %}\r\n").unwrap(),
+        "a\nb\n"
+    );
+}
+
+#[test]
+fn tojson_writes_what_python_writes() {
+    for (template, expected) in [
+        (
+            "{{ messages | tojson }}",
+            r#"[{"role": "user", "content": "<é>"}]"#,
+        ),
+        (
+            "{{ {'b': [1, none]} | tojson(indent=1) }}",
+            "{\n \"b\": [\n  1,\n  null\n ]\n}",
+        ),
+        (
+            "{{ 'é🌊' | tojson(ensure_ascii=true) }}",
+            r#""\u00e9\ud83c\udf0a""#,
+        ),
+    ] {
+        assert_eq!(rendered(template).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_template_can_ask_for_the_date() {
+    let today = || jiff::Zoned::now().strftime("%d %b %Y").to_string();
+    let before = today();
+
+    let date = rendered("{{ strftime_now('%d %b %Y') }}").unwrap();
+
+    assert!(date == before || date == today(), "{date}");
+}
+
+#[test]
+fn a_template_s_own_refusal_reaches_the_caller() {
+    let tokenizer = tokenizer(&fixture::path("mistral"));
+
+    let twice = tokenizer.encode_chat(&[Message::user("a"), Message::user("b")]);
+
+    assert_refused(twice, &[SETTINGS, "roles must alternate"]);
+    assert_refused(tokenizer.encode_chat(&[]), &["no messages"]);
+}
+
+#[test]
+fn a_broken_or_endless_template_is_an_error() {
+    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    for template in ["{% if %}", endless] {
+        assert_refused(rendered(template), &["chat_template.jinja"]);
+    }
+}

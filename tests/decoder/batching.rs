@@ -1,0 +1,121 @@
+//! Many sequences at once, and where each one stops.
+
+use hipgraph::Device;
+use hipgraph::model::{Config, Decoder, Finish, Mode, Request, Source};
+
+use crate::harness::{Case, Outcome, cases};
+use crate::references::Reference;
+use crate::{answer, answers, ids, load, tiny};
+
+pub const CASES: &[Case] = cases![Everywhere:
+    sequences_that_join_and_leave_get_what_they_would_alone,
+    a_batch_of_64_passes_through_every_bucket,
+    an_end_token_stops_a_sequence_exactly,
+    a_full_context_stops_a_sequence,
+    an_abandoned_generation_leaves_no_trace,
+    a_long_context_gives_the_same_tokens_whether_read_or_generated,
+];
+
+/// Runs `count` requests of many lengths, each a prefix of a reference.
+fn staggered(device: &Device, family: &str, count: usize, max_batch: usize) -> Outcome<Decoder> {
+    let mut references = Reference::all(&format!("{family}/reference.json"))?;
+    references.retain(|reference| count < 16 || reference.prompt_tokens.len() < 32);
+    let cycled = || references.iter().cycle().take(count);
+    let request = |(index, reference): (usize, &Reference)| {
+        Request::new(
+            reference.prompt_tokens.clone(),
+            1 + index * 5 % reference.tokens.len(),
+        )
+    };
+    let requests: Vec<_> = cycled().enumerate().map(request).collect();
+    let mut decoder = load(device, &tiny(family)?, |options| {
+        options.max_batch = max_batch
+    })?;
+
+    let graph = answers(&mut decoder, &requests)?;
+    for ((tokens, request), reference) in graph.iter().zip(&requests).zip(cycled()) {
+        let (agreed, _) = reference.check(tokens);
+        assert!(agreed < tokens.len() || agreed == request.max_tokens);
+        let last = tokens.iter().position(|token| token.finish.is_some());
+        assert_eq!(last, Some(tokens.len() - 1));
+    }
+    decoder.set_mode(Mode::Eager);
+    assert_eq!(answers(&mut decoder, &requests)?, graph);
+    Ok(decoder)
+}
+
+fn sequences_that_join_and_leave_get_what_they_would_alone(device: &Device) -> Outcome {
+    for family in ["qwen3", "mistral"] {
+        staggered(device, family, 7, 3)?;
+    }
+    Ok(())
+}
+
+fn a_batch_of_64_passes_through_every_bucket(device: &Device) -> Outcome {
+    let stats = staggered(device, "qwen2", 70, 64)?.stats()?;
+    // Decode steps of 64, 32, 16 and 8 rows, and a step for prompts.
+    assert!(stats.counters.captures >= 5, "{stats:?}");
+    assert_eq!(stats.counters.patches, 0);
+    Ok(())
+}
+
+fn random(device: &Device, end_tokens: Vec<u32>, max_context_tokens: usize) -> Outcome<Decoder> {
+    let mut config: Config = tiny("llama")?.config().clone();
+    (config.end_tokens, config.max_context_tokens, config.layers) = (end_tokens, 4096, 1);
+    load(device, Source::Random(&config), |options| {
+        options.max_context_tokens = max_context_tokens
+    })
+}
+
+fn an_end_token_stops_a_sequence_exactly(device: &Device) -> Outcome {
+    let mut request = Request::new([5, 6, 7], 12);
+    (request.temperature, request.seed) = (2.0, 1);
+    let whole = ids(&answer(&mut random(device, vec![], 64)?, &request)?);
+    let stop = whole.iter().position(|id| *id == whole[5]).unwrap();
+
+    // The second takes over the first's slot while a spare step of the first is still queued.
+    let mut unstopped = request.clone();
+    unstopped.stop_at_end_token = false;
+    let both = answers(
+        &mut random(device, vec![whole[5]], 64)?,
+        &[request, unstopped],
+    )?;
+    assert_eq!(ids(&both[0]), whole[..=stop]);
+    assert_eq!(both[0][stop].finish, Some(Finish::EndToken));
+    assert_eq!(ids(&both[1]), whole);
+    assert_eq!(both[1][11].finish, Some(Finish::MaxTokens));
+    Ok(())
+}
+
+fn a_full_context_stops_a_sequence(device: &Device) -> Outcome {
+    let mut decoder = random(device, vec![], 6)?;
+    for (prompt_len, expected) in [(3, 4), (6, 1)] {
+        let tokens = answer(&mut decoder, &Request::new(vec![9; prompt_len], usize::MAX))?;
+        assert_eq!(tokens.len(), expected);
+        assert_eq!(tokens[expected - 1].finish, Some(Finish::ContextFull));
+    }
+    Ok(())
+}
+
+fn an_abandoned_generation_leaves_no_trace(device: &Device) -> Outcome {
+    let (mut decoder, request) = (random(device, vec![], 64)?, Request::new([1, 2], 4));
+    let expected = answer(&mut decoder, &request)?;
+    decoder
+        .generate([Request::new([3, 4, 5], 40)])?
+        .next()
+        .unwrap()?;
+    assert_eq!(answer(&mut decoder, &request)?, expected);
+    Ok(())
+}
+
+/// Decoding splits the context over many blocks, and reading a prompt over few.
+fn a_long_context_gives_the_same_tokens_whether_read_or_generated(device: &Device) -> Outcome {
+    let mut decoder = random(device, vec![], 1100)?;
+    let mut request = Request::new(Vec::from_iter((0..1020).map(|at| at * 7 % 320)), 9);
+    let generated = answer(&mut decoder, &request)?;
+    request.prompt.extend(ids(&generated[..8]));
+    let read = answer(&mut decoder, &request)?[0];
+    assert_eq!(read.id, generated[8].id);
+    assert!((read.logprob - generated[8].logprob).abs() < 0.02);
+    Ok(())
+}

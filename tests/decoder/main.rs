@@ -1,0 +1,55 @@
+//! The decoder through its public API, on every back end. Run from the crate's root.
+
+#[path = "../common/harness.rs"]
+mod harness;
+
+mod batching;
+mod references;
+mod requests;
+mod sampling;
+
+use hipgraph::Device;
+use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Request, Source, Token};
+
+use crate::harness::Outcome;
+
+fn main() -> std::process::ExitCode {
+    harness::run(&[
+        references::CASES,
+        batching::CASES,
+        sampling::CASES,
+        requests::CASES,
+    ])
+}
+
+fn tiny(name: &str) -> Outcome<Checkpoint> {
+    Ok(Checkpoint::open(format!("tests/fixtures/{name}"))?)
+}
+
+fn load<'a>(
+    device: &Device,
+    source: impl Into<Source<'a>>,
+    configure: impl FnOnce(&mut DecoderOptions),
+) -> Outcome<Decoder> {
+    let mut options = DecoderOptions::default();
+    configure(&mut options);
+    Ok(Decoder::new(device, source, &options, |_| ())?)
+}
+
+/// The tokens of each request.
+fn answers(decoder: &mut Decoder, requests: &[Request]) -> Outcome<Vec<Vec<Token>>> {
+    let mut answers = vec![Vec::new(); requests.len()];
+    for token in decoder.generate(requests.to_vec())? {
+        let token = token?;
+        answers[token.request].push(token);
+    }
+    Ok(answers)
+}
+
+fn answer(decoder: &mut Decoder, request: &Request) -> Outcome<Vec<Token>> {
+    Ok(answers(decoder, std::slice::from_ref(request))?.remove(0))
+}
+
+fn ids(tokens: &[Token]) -> Vec<u32> {
+    tokens.iter().map(|token| token.id).collect()
+}
