@@ -1,0 +1,135 @@
+//! An existing cudarc program gains graphs. `Solver` is that program, and knows nothing of
+//! hipgraph; `capture` is all that is added. It needs an NVIDIA GPU.
+
+use std::error::Error;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaSlice, CudaStream, DriverError, LaunchConfig, PushKernelArg,
+};
+use cudarc::nvrtc::Ptx;
+use hipgraph::{Backend, Compiler, Device, Engine, EngineOptions, Foreign};
+use parking_lot::Mutex;
+
+type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
+
+const CELLS: u32 = 4096;
+/// Even, so that a step ends with the two slices in the roles that they started with.
+const LAUNCHES: usize = 200;
+const STEPS: u32 = 100;
+
+const SOURCE: &str = r#"
+// Heat spreads round a ring of cells, and enters at the first.
+extern "C" __global__ void diffuse(float* to, const float* from, unsigned cells) {
+  unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= cells) return;
+  float around = from[(i + cells - 1) % cells] + from[(i + 1) % cells];
+  to[i] = 0.5f * from[i] + 0.25f * around + (i == 0 ? 1.0f : 0.0f);
+}"#;
+
+struct Solver {
+    stream: Arc<CudaStream>,
+    diffuse: CudaFunction,
+    heat: CudaSlice<f32>,
+    spare: CudaSlice<f32>,
+}
+
+impl Solver {
+    fn new(stream: &Arc<CudaStream>, diffuse: &CudaFunction) -> Result<Self> {
+        Ok(Self {
+            stream: stream.clone(),
+            diffuse: diffuse.clone(),
+            heat: stream.alloc_zeros(CELLS as usize)?,
+            spare: stream.alloc_zeros(CELLS as usize)?,
+        })
+    }
+
+    fn step(&mut self) -> Result<(), DriverError> {
+        let cells = CELLS;
+        for _ in 0..LAUNCHES {
+            let mut launch = self.stream.launch_builder(&self.diffuse);
+            launch.arg(&mut self.spare).arg(&self.heat).arg(&cells);
+            // SAFETY: the types are the kernel's, and both slices have `cells` elements.
+            unsafe { launch.launch(LaunchConfig::for_num_elems(cells)) }?;
+            std::mem::swap(&mut self.heat, &mut self.spare);
+        }
+        Ok(())
+    }
+
+    fn read(&self) -> Result<Vec<f32>> {
+        let heat = self.stream.clone_dtoh(&self.heat)?;
+        self.stream.synchronize()?;
+        Ok(heat)
+    }
+}
+
+/// Makes an engine whose `replay(())` does what `solver.step()` does.
+fn capture(device: &Device, solver: Arc<Mutex<Solver>>) -> Result<Engine<()>> {
+    let theirs = solver.lock().stream.clone();
+    // SAFETY: the stream is this device's, its `Arc` keeps it alive, and one thread uses it.
+    let stream = unsafe { device.borrow_stream(theirs.cu_stream().cast(), theirs) }?;
+    let engine = Engine::with_options(&stream, &EngineOptions::default())?;
+    // The graph keeps this closure, and with it the solver's slices and module.
+    let step = Foreign::new("solver", move |_| {
+        solver.lock().step().map_err(hipgraph::Error::other)
+    });
+    // SAFETY: an engine hands a borrowed stream to its foreign calls, and the solver launches on
+    // that one. It touches only its own slices, which it never replaces.
+    engine.capture((), || unsafe { stream.foreign(step, &[]) })?;
+    Ok(engine)
+}
+
+fn time_steps(stream: &CudaStream, mut step: impl FnMut() -> Result<()>) -> Result<Duration> {
+    stream.synchronize()?;
+    let start = Instant::now();
+    (0..STEPS).try_for_each(|_| step())?;
+    stream.synchronize()?;
+    Ok(start.elapsed() / STEPS)
+}
+
+fn run() -> Result<()> {
+    // This comes first because cudarc panics where there is no driver.
+    let device = Device::open(Backend::Cuda, 0)
+        .map_err(|error| format!("this example needs an NVIDIA GPU, and {error}"))?;
+
+    let context = CudaContext::new(0)?;
+    // By default cudarc orders the uses of a slice with events. A capture may not wait for an
+    // event from outside it, so tracking goes off before the first slice is made.
+    // SAFETY: every slice is made, used and freed on one stream, which orders them.
+    unsafe { context.disable_event_tracking() };
+    // cudarc's default stream is the null stream, which cannot be captured.
+    let stream = context.new_stream()?;
+    // A cubin, unlike PTX, loads even where NVRTC is newer than the driver.
+    let cubin = Compiler::new(&device.info().arch)?.compile(SOURCE)?;
+    let module = context.load_module(Ptx::from_binary(cubin.bytes().to_vec()))?;
+    let diffuse = module.load_function("diffuse")?;
+
+    let mut eager = Solver::new(&stream, &diffuse)?;
+    let eager_time = time_steps(&stream, || Ok(eager.step()?))?;
+
+    let solver = Arc::new(Mutex::new(Solver::new(&stream, &diffuse)?));
+    let engine = capture(&device, solver.clone())?;
+    let graph_time = time_steps(&stream, || Ok(engine.replay(())?))?;
+
+    let (expected, found) = (eager.read()?, solver.lock().read()?);
+    assert!(expected[0] > 1.0, "no heat entered the ring");
+    assert!(found == expected, "replay differs from eager");
+    let replays = engine.stats()?.counters.replays;
+    assert_eq!(replays, u64::from(STEPS), "{:?}", engine.stats_by_bucket()?);
+    println!("cudarc on 1 GPU, {}", device.info().name);
+    println!("{STEPS} replays of {LAUNCHES} launches equal eager");
+    println!("a step takes {eager_time:.1?} eagerly and {graph_time:.1?} replayed");
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
