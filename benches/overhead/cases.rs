@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hipgraph::{Backend, Device, Engine, Error, Result};
 
-use crate::allocations;
+use crate::heap;
 use crate::raw::{Graph, PINNED_SLOTS, Raw, Write};
 use crate::table::{Outcome, row};
 use crate::timing::{medians, time};
@@ -63,11 +63,11 @@ impl Bench {
             }
             for _ in 0..COUNTED_REPLAYS {
                 self.synchronize()?;
-                heap_calls += allocations::count(replay)?;
+                heap_calls += heap_calls_in(replay)?;
             }
             self.work.verify(&engine, 1)?;
         }
-        if allocations::count(|| self.work.engine(1, 1).map(drop))? == 0 {
+        if heap_calls_in(|| self.work.engine(1, 1).map(drop))? == 0 {
             return Err(Error::other("the allocator's count misses even a capture"));
         }
         let case = "replay, heap allocations and frees";
@@ -220,6 +220,11 @@ impl Bench {
             None => self.work.stream.synchronize(),
         }
     }
+}
+
+fn heap_calls_in(body: impl FnOnce() -> Result<()>) -> Result<u64> {
+    let before = heap::calls();
+    body().map(|()| heap::calls() - before)
 }
 
 fn growth(what: &str, [shortest, _, longest]: [u32; 3], costs: &[f64]) {

@@ -4,9 +4,11 @@
 //! Both add into one buffer, which must end up as the host computes it: a mismatch is a failure. A
 //! missed target is only reported. `--quick` uses small sizes, to try a very slow device.
 
-mod allocations;
 mod cases;
 mod driver;
+#[expect(dead_code, reason = "only calls are counted here")]
+#[path = "../../tests/common/heap.rs"]
+mod heap;
 #[path = "../../examples/shared/library.rs"]
 mod library;
 mod raw;
@@ -21,6 +23,9 @@ use std::{env, thread};
 use hipgraph::{Device, Result};
 
 use cases::Bench;
+
+#[global_allocator]
+static HEAP: heap::Counting = heap::Counting;
 
 /// Before HIP 7.12, a raw instantiation recurses once for each node.
 const STACK_BYTES: usize = 128 << 20;

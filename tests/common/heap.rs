@@ -1,4 +1,5 @@
 //! An allocator that counts. A target that wants the counts installs it with `#[global_allocator]`.
+//! A driver's own `malloc` is not seen.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -19,6 +20,14 @@ unsafe impl GlobalAlloc for Counting {
         LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         // SAFETY: the caller owes the same.
         unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
+        CALLS.set(CALLS.get() + 1);
+        // The sum wraps, so this also serves a block that shrinks.
+        LIVE_BYTES.fetch_add(bytes.wrapping_sub(layout.size()), Relaxed);
+        // SAFETY: the caller owes the same.
+        unsafe { System.realloc(pointer, layout, bytes) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
