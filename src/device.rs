@@ -242,6 +242,7 @@ impl Device {
 }
 
 /// Refuses what would invalidate the driver's capture, which is open during a foreign call.
+#[inline]
 pub(crate) fn outside_capture(action: &'static str) -> Result<()> {
     if CAPTURING.get() {
         let cure = "a foreign call may only queue work, so do this before it";

@@ -42,6 +42,15 @@ impl<K: Hash + Eq> Cache<K> {
         (self.cached.peek(bucket)).or_else(|| self.uncached.peek(bucket))
     }
 
+    /// Finds a cached bucket, and makes it the most recent. Usually it already is.
+    #[inline]
+    pub fn hit(&mut self, bucket: &K) -> Option<&mut Slot> {
+        if (self.cached.peek_mru()).is_some_and(|(latest, _)| latest == bucket) {
+            return self.cached.iter_mut().next().map(|(_, slot)| slot);
+        }
+        self.cached.get_mut(bucket)
+    }
+
     pub fn slots(&self) -> impl Iterator<Item = (&K, &Slot)> {
         self.cached.iter().chain(&self.uncached)
     }

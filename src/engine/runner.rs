@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::history::History;
 use super::{EagerReason, EngineOptions, Plan, StepTime};
 use crate::graph::{Capturer, Graph, Patching};
+use crate::stream::Scope;
 use crate::{Error, Result, Stream};
 
 pub(super) struct Runner {
@@ -60,8 +61,38 @@ impl Runner {
         history.last_used = self.clock;
     }
 
-    /// Runs the step that `graph` stands for, exactly once. The thread is in a scope, unless the
-    /// graph is built and has no breaks.
+    /// Runs the step that `graph` stands for, with its patched parameters as they are now.
+    ///
+    /// Between two tokens the host's caches go cold, so the usual case costs what it touches. Keep
+    /// it short, and the rest out of line.
+    #[inline]
+    pub fn replay(&mut self, graph: &mut Graph, history: &mut History) -> Result<()> {
+        graph.refresh()?;
+        let plan = self.decide(Some(graph), Some(history), || true);
+        if plan != Plan::Replay || graph.has_breaks() || graph.is_dirty() || self.times(history) {
+            return self.replay_in_scope(plan, graph, history);
+        }
+        // One exec goes to the driver in one call, so other threads need not be kept off the stream.
+        self.touch(history);
+        launch(plan, graph, history)
+    }
+
+    #[cold]
+    fn replay_in_scope(
+        &mut self,
+        plan: Plan,
+        graph: &mut Graph,
+        history: &mut History,
+    ) -> Result<()> {
+        let _scope = Scope::enter(&self.stream)?;
+        self.touch(history);
+        let start = self.start_timing(plan, history)?;
+        self.execute(graph, history)?;
+        self.stop_timing(start, history);
+        Ok(())
+    }
+
+    /// Runs the step that `graph` stands for, exactly once. The thread is in a scope.
     #[inline]
     pub fn execute(&mut self, graph: &mut Graph, history: &mut History) -> Result<()> {
         let plan = self.decide(Some(graph), Some(history), || true);
@@ -77,10 +108,7 @@ impl Runner {
                 _ => graph.issue_eagerly(),
             };
         }
-        graph.launch()?;
-        history.stats.counters.replays += 1;
-        history.stats.counters.hits += u64::from(plan == Plan::Replay);
-        Ok(())
+        launch(plan, graph, history)
     }
 
     /// Builds the execs, or returns why the step must be eager.
@@ -130,11 +158,16 @@ impl Runner {
         }
     }
 
+    #[inline]
+    fn times(&self, history: &History) -> bool {
+        self.keep_faster && history.is_on_trial()
+    }
+
     /// Starts the clock, with the device idle, if this step is one that `keep_faster` times.
     #[inline]
     pub fn start_timing(&self, plan: Plan, history: &History) -> Result<Option<Instant>> {
         let counts = matches!(plan, Plan::Replay | Plan::Eager(EagerReason::Timing));
-        if !(self.keep_faster && counts && history.is_on_trial()) {
+        if !(counts && self.times(history)) {
             return Ok(None);
         }
         self.stream.timeline().mark().wait()?;
@@ -151,6 +184,14 @@ impl Runner {
             history.add_time(StepTime { call, completion });
         }
     }
+}
+
+#[inline]
+fn launch(plan: Plan, graph: &mut Graph, history: &mut History) -> Result<()> {
+    graph.launch()?;
+    history.stats.counters.replays += 1;
+    history.stats.counters.hits += u64::from(plan == Plan::Replay);
+    Ok(())
 }
 
 /// After a failure that eager launches would not share, rests the bucket and goes on.

@@ -60,25 +60,10 @@ impl<K: Hash + Eq> State<K> {
 
     #[inline]
     pub fn replay(&mut self, bucket: &K) -> Result<()> {
-        let runner = &mut self.runner;
-        let Slot { graphs, history } = self
-            .cache
-            .cached
-            .get_mut(bucket)
-            .ok_or(Error::NotCaptured)?;
-        let graph = &mut graphs[0];
-        graph.refresh()?;
-        let plan = runner.decide(Some(graph), Some(history), || true);
-        // One exec goes to the driver in one call, so other threads need not be kept off the stream.
-        let _scope = match plan {
-            Plan::Replay if !graph.has_breaks() && !graph.is_dirty() => None,
-            _ => Some(Scope::enter(&runner.stream)?),
+        let Some(Slot { graphs, history }) = self.cache.hit(bucket) else {
+            return Err(Error::NotCaptured);
         };
-        runner.touch(history);
-        let start = runner.start_timing(plan, history)?;
-        runner.execute(graph, history)?;
-        runner.stop_timing(start, history);
-        Ok(())
+        self.runner.replay(&mut graphs[0], history)
     }
 
     pub fn run<T>(&mut self, bucket: K, step: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Graph;
-use super::exec::{Exec, Piece, Source};
+use super::exec::{Exec, Piece, Pieces, Source};
 use crate::backend::{CAPTURING, Driver, Raw};
 use crate::stream::{Action, Op, Purpose, with_raw};
 use crate::{Error, Result, Stream};
@@ -89,7 +89,7 @@ impl Graph {
         let taken = capturer.private.take();
         capturer.generation += 1;
         let on = private.unwrap_or(self.stream.timeline().raw);
-        let mut pieces = Vec::new();
+        let mut pieces = Pieces::new();
         if let Err(error) = self.build_pieces(on, &mut pieces) {
             self.stream.retire(pieces);
             return Err(self.diagnose(error, private.is_none()));
@@ -100,7 +100,7 @@ impl Graph {
         Ok(())
     }
 
-    fn build_pieces(&mut self, on: Raw, pieces: &mut Vec<Piece>) -> Result<()> {
+    fn build_pieces(&mut self, on: Raw, pieces: &mut Pieces) -> Result<()> {
         let mut start = 0;
         for end in 0..=self.launches() {
             let next = self.recording.ops.get(end);

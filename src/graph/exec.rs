@@ -6,6 +6,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Graph;
 use crate::backend::{Driver, Raw};
 use crate::stream::{Action, Op, with_raw};
@@ -15,6 +17,9 @@ use crate::{Result, Stream};
 const HEADROOM_BYTES: usize = 16 << 20;
 /// Reports put one patch at up to 5.7 KiB (ROCm/rocm-systems issue 10713).
 const HEADROOM_BYTES_PER_PATCH: usize = 8 << 10;
+
+/// A step with no breaks is one piece.
+pub(super) type Pieces = SmallVec<[Piece; 1]>;
 
 pub(super) enum Piece {
     Exec(Exec),

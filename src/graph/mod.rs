@@ -17,7 +17,7 @@ pub(crate) use arena::Arena;
 pub(crate) use capture::Capturer;
 pub(crate) use compare::Changes;
 pub(crate) use exec::Patching;
-use exec::Piece;
+use exec::{Piece, Pieces};
 
 use crate::memory::Block;
 use crate::stream::{Action, Echo, LocalKind, Packing, Purpose, Recording};
@@ -29,7 +29,7 @@ pub(crate) struct Graph {
     /// Empty until `run` has hit, and whenever anything else changes the recording's launches.
     echo: Echo,
     /// `None` until it is built, and after anything that the execs cannot follow.
-    pieces: Option<Vec<Piece>>,
+    pieces: Option<Pieces>,
     /// The operations whose nodes are out of date.
     dirty: Vec<usize>,
     scratch_bytes: usize,
@@ -92,6 +92,13 @@ impl Graph {
     /// Takes in the patched parameters, after checking that its inputs still hold what they did.
     #[inline]
     pub fn refresh(&mut self) -> Result<()> {
+        if self.recording.leased.is_empty() && self.recording.bindings.is_empty() {
+            return Ok(());
+        }
+        self.refresh_inputs()
+    }
+
+    fn refresh_inputs(&mut self) -> Result<()> {
         let recording = &mut self.recording;
         if recording
             .leased

@@ -60,7 +60,7 @@ pub(crate) struct Events {
 pub(crate) struct Timeline {
     pub id: u64,
     pub raw: Raw,
-    driver: Arc<dyn Driver>,
+    pub driver: Arc<dyn Driver>,
     wait_mode: WaitMode,
     /// The epoch that the next event will close.
     open_epoch: AtomicU64,

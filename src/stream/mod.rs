@@ -156,8 +156,9 @@ impl Stream {
         self.0.device.context()
     }
 
+    #[inline]
     pub(crate) fn driver(&self) -> &Arc<dyn Driver> {
-        &self.context().driver
+        &self.0.timeline.driver
     }
 
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {

@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::argument::{Kind, Source};
 use super::range::Valid;
@@ -29,7 +30,7 @@ const SLOT_ALIGNMENT: usize = 16;
 pub(super) struct Block {
     any_dirty: AtomicBool,
     pub open_forks: AtomicUsize,
-    dirty_pages: Mutex<Vec<Arc<Page>>>,
+    dirty_pages: Mutex<SmallVec<[Arc<Page>; 2]>>,
     /// The page that new parameters go to, and how much of it is taken.
     filling: Mutex<(Weak<Page>, usize)>,
 }
@@ -63,6 +64,7 @@ impl Slot {
         Ok(&self.span)
     }
 
+    #[inline]
     fn range(&self) -> Range<usize> {
         self.span.offset..self.span.offset + self.span.bytes
     }
@@ -72,6 +74,7 @@ impl Slot {
     }
 
     /// Lets `edit` change the shadow, and sends the result with the next launch.
+    #[inline]
     fn write(&self, edit: impl FnOnce(&mut [u8])) -> Result<()> {
         if self.block.open_forks.load(SeqCst) > 0 {
             return Err(Error::invalid(
@@ -93,6 +96,7 @@ impl Slot {
     }
 }
 
+#[inline]
 pub(super) fn settable() -> Result<()> {
     outside_step(
         "set a parameter",

@@ -17,25 +17,50 @@ const SEGMENT_BYTES: usize = 1 << 20;
 const PIECE_ALIGNMENT: usize = 16;
 
 pub(super) struct Ring {
-    block: Arc<Block>,
+    _block: Arc<Block>,
+    address: usize,
+    /// Whether even a few bytes go this way.
+    takes_all: bool,
     /// For each segment that was left, the point after its last copy.
-    left_at: [Option<Mark>; SEGMENTS],
+    left_at: Box<[Option<Mark>; SEGMENTS]>,
     segment: usize,
     used_bytes: usize,
 }
 
 impl Ring {
+    #[cold]
+    fn new(stream: &Stream) -> Result<Self> {
+        let block = Block::pinned(stream.context(), SEGMENTS * SEGMENT_BYTES)?;
+        stream.adopt(&block, None)?;
+        stream.timeline().stock_events()?;
+        Ok(Self {
+            address: block.address,
+            _block: block,
+            takes_all: stream.driver().rules().copies_beat_launches,
+            left_at: Box::default(),
+            segment: 0,
+            used_bytes: 0,
+        })
+    }
+
     /// Returns the address of `bytes` that no queued copy reads. At most one segment.
+    #[inline]
     fn reserve(&mut self, stream: &Stream, bytes: usize) -> Result<usize> {
         if self.used_bytes + bytes > SEGMENT_BYTES {
-            self.left_at[self.segment] = Some(stream.timeline().mark_now()?);
-            let next = (self.segment + 1) % SEGMENTS;
-            self.left_at[next].iter().try_for_each(Mark::wait)?;
-            (self.segment, self.used_bytes) = (next, 0);
+            self.next_segment(stream)?;
         }
-        let address = self.block.address + self.segment * SEGMENT_BYTES + self.used_bytes;
+        let address = self.address + self.segment * SEGMENT_BYTES + self.used_bytes;
         self.used_bytes += bytes.next_multiple_of(PIECE_ALIGNMENT);
         Ok(address)
+    }
+
+    #[cold]
+    fn next_segment(&mut self, stream: &Stream) -> Result<()> {
+        self.left_at[self.segment] = Some(stream.timeline().mark_now()?);
+        let next = (self.segment + 1) % SEGMENTS;
+        self.left_at[next].iter().try_for_each(Mark::wait)?;
+        (self.segment, self.used_bytes) = (next, 0);
+        Ok(())
     }
 }
 
@@ -47,8 +72,9 @@ impl Stream {
     }
 
     /// `address` must start `bytes.len()` bytes of a block that lists this stream as a user.
+    #[inline]
     pub(super) fn upload_at(&self, queue: &mut Queue, address: usize, bytes: &[u8]) -> Result<()> {
-        let prefers_ring = queue.staging.is_some() && self.driver().rules().copies_beat_launches;
+        let prefers_ring = queue.staging.as_ref().is_some_and(|ring| ring.takes_all);
         if bytes.len() <= WRITE_BYTES && !prefers_ring {
             return self.upload_as_argument(queue, address, bytes);
         }
@@ -67,22 +93,12 @@ impl Stream {
     }
 
     /// The stream's ring, made on first use.
+    #[inline]
     pub(super) fn ring<'q>(&self, queue: &'q mut Queue) -> Result<&'q mut Ring> {
-        let ring = match queue.staging.take() {
-            Some(ring) => ring,
-            None => {
-                let block = Block::pinned(self.context(), SEGMENTS * SEGMENT_BYTES)?;
-                self.adopt(&block, None)?;
-                self.timeline().stock_events()?;
-                Ring {
-                    block,
-                    left_at: Default::default(),
-                    segment: 0,
-                    used_bytes: 0,
-                }
-            }
-        };
-        Ok(queue.staging.insert(ring))
+        match &mut queue.staging {
+            Some(ring) => Ok(ring),
+            none => Ok(none.insert(Ring::new(self)?)),
+        }
     }
 
     fn upload_as_argument(&self, queue: &mut Queue, address: usize, bytes: &[u8]) -> Result<()> {
