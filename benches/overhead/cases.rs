@@ -1,14 +1,16 @@
 //! The measurements and their targets.
 
 use std::cell::Cell;
+use std::cmp::min_by;
 use std::time::Duration;
 
 use hipgraph::{Backend, Device, Engine, Error, Result};
 
+use crate::estimate::Estimate;
 use crate::heap;
 use crate::raw::{Graph, PINNED_SLOTS, Raw, Write};
 use crate::table::{Outcome, row};
-use crate::timing::{medians, time};
+use crate::timing::{Contender, median, medians, rounds, time};
 use crate::work::Work;
 
 const REPLAY_ADDS_NS: f64 = 1000.0;
@@ -19,8 +21,8 @@ const GROWTH_RATIO: f64 = 1.5;
 /// "No slower", with room for noise.
 const EQUAL_RATIO: f64 = 1.1;
 
-/// The time given to each row.
-const BUDGET: Duration = Duration::from_millis(500);
+/// Steps queued back to back: the first few warm up, and the rest are timed.
+const BURST: (usize, usize) = (3, 5);
 const COUNTED_REPLAYS: u32 = 10;
 const SHORT_STEP_LAUNCHES: u32 = 10;
 
@@ -28,25 +30,39 @@ pub struct Bench {
     /// `None` on the CPU.
     raw: Option<Raw>,
     work: Work,
+    /// The time given to each row.
+    budget: Duration,
 }
 
 type Step = fn(&Work, &Engine<u32>, u32, u32) -> Result<()>;
 
-/// What the stream is doing when the timed step is queued.
+/// How a timed step follows others of its kind, as in a loop.
 #[derive(Clone, Copy)]
-enum Start {
-    /// Nothing: the host has just waited for a whole step, and its caches may have gone cold.
-    Idle,
-    /// The same step, queued just before.
-    Busy,
+enum Pace {
+    BackToBack,
+    /// The host has waited for the whole of the last step, and its caches may have gone cold.
+    AfterWait,
+}
+
+/// Nanoseconds in each round: the engine's, and the raw driver's if there is one.
+struct Pair(Vec<f64>, Option<Vec<f64>>);
+
+impl Pair {
+    fn excess(&self) -> Estimate {
+        Estimate::of_excess(&self.0, self.1.as_deref())
+    }
+
+    fn medians(&self) -> (f64, Option<f64>) {
+        (median(&self.0), self.1.as_deref().map(median))
+    }
 }
 
 impl Bench {
-    pub fn new(device: &Device) -> Result<Self> {
+    pub fn new(device: &Device, budget: Duration) -> Result<Self> {
         let work = Work::new(device)?;
         let on_gpu = device.info().backend != Backend::Cpu;
         let raw = on_gpu.then(|| Raw::new(&work)).transpose()?;
-        Ok(Self { raw, work })
+        Ok(Self { raw, work, budget })
     }
 
     /// What `replay` adds to a raw graph launch, in time and in calls to the allocator.
@@ -55,10 +71,14 @@ impl Bench {
         for launches in sizes {
             let engine = self.work.engine(1, launches)?;
             let replay = || self.work.replay(&engine, 0, launches);
-            for (start, stream) in [(Start::Idle, "an idle"), (Start::Busy, "a busy")] {
-                let (ns, raw) = self.beside_raw_replay(start, launches, replay)?;
-                let added = raw.map(|raw| Outcome::Time(ns - raw, REPLAY_ADDS_NS));
-                let case = format!("replay adds on {stream} stream, {launches} launches");
+            for (pace, how) in [
+                (Pace::BackToBack, "back to back"),
+                (Pace::AfterWait, "after a wait"),
+            ] {
+                let pair = self.beside_raw_replay(pace, launches, replay)?;
+                let (ns, raw) = pair.medians();
+                let added = raw.map(|_| Outcome::Time(pair.excess(), REPLAY_ADDS_NS));
+                let case = format!("replay adds {how}, {launches} launches");
                 row(&case, Some(ns), raw, added.unwrap_or(Outcome::Unjudged));
             }
             for _ in 0..COUNTED_REPLAYS {
@@ -81,12 +101,12 @@ impl Bench {
         for launches in sizes {
             let engine = self.work.engine(0, launches)?;
             let run = || self.work.run(&engine, 0, launches);
-            let (ns, raw) = self.beside_raw_replay(Start::Idle, launches, run)?;
+            let pair = self.beside_raw_replay(Pace::AfterWait, launches, run)?;
             self.work.verify(&engine, 1)?;
-            let cost = (ns - raw.unwrap_or(0.0)) / f64::from(launches);
+            let ((ns, raw), cost) = (pair.medians(), pair.excess().per(launches));
             let case = format!("a hit in run adds per launch, {launches} launches");
             row(&case, Some(ns), raw, Outcome::Time(cost, RUN_NS_PER_LAUNCH));
-            costs.push(cost);
+            costs.push(cost.median);
         }
         growth("run", sizes, &costs);
         Ok(())
@@ -94,7 +114,7 @@ impl Bench {
 
     /// `capture`, closure and all, against a raw capture, instantiation and upload.
     pub fn capture(&self, sizes: [u32; 3]) -> Result<()> {
-        let (mut costs, mut raw_costs) = (Vec::new(), Vec::new());
+        let [mut costs, mut raw_costs, mut own_costs] = [const { Vec::new() }; 3];
         for launches in sizes {
             let (engine, captures) = (self.work.engine(0, launches)?, Cell::new(0));
             // Each side destroys its graph before the other's turn, and outside the timing.
@@ -105,27 +125,30 @@ impl Bench {
                 engine.invalidate(0)?;
                 self.work.stream.synchronize().map(|()| elapsed)
             };
-            let (ns, raw) = match &self.raw {
-                None => (medians(BUDGET, [&ours])?[0], None),
+            let pair = match &self.raw {
+                None => self.alone(&ours)?,
                 Some(raw) => {
                     let theirs = || {
                         let mut graph = None;
                         self.host_time(|| raw.capture(launches).map(|new| graph = Some(new)))
                     };
-                    let [ns, raw] = medians(BUDGET, [&ours, &theirs])?;
-                    (ns, Some(raw))
+                    let [ours, theirs] = rounds(self.budget, [&ours, &theirs])?;
+                    Pair(ours, Some(theirs))
                 }
             };
+            let (ns, raw) = pair.medians();
             self.work.verify(&engine, captures.get())?;
             let ratio = raw.map(|raw| Outcome::Ratio(ns / raw, CAPTURE_RATIO));
             let case = format!("capture, {launches} launches");
             row(&case, Some(ns), raw, ratio.unwrap_or(Outcome::Unjudged));
             costs.push(ns / f64::from(launches));
             raw_costs.extend(raw.map(|raw| raw / f64::from(launches)));
+            own_costs.push(pair.excess().per(launches).median);
         }
         growth("capture", sizes, &costs);
         if !raw_costs.is_empty() {
             growth("raw capture", sizes, &raw_costs);
+            growth("what capture adds", sizes, &own_costs);
         }
         Ok(())
     }
@@ -140,7 +163,10 @@ impl Bench {
                 let hit = |turn| self.host_time(|| step(work, engine, turn * stride, launches));
                 Ok((0..few).map(hit).sum::<Result<Duration>>()? / few)
             };
-            let [ns, base] = medians(BUDGET, [&|| round(&full, many / few), &|| round(&small, 1)])?;
+            let [ns, base] = medians(
+                self.budget,
+                [&|| round(&full, many / few), &|| round(&small, 1)],
+            )?;
             let case = format!("a hit in {name}, {many} cached buckets against {few}");
             row(
                 &case,
@@ -170,7 +196,7 @@ impl Bench {
         // SAFETY: a burst starts on an idle stream, and has fewer values than there are slots.
         let theirs =
             || burst(&|| unsafe { graph.replay(Write::Kernel, work.next_value(launches)) });
-        let [ns, base] = medians(BUDGET, [&ours, &theirs])?;
+        let [ns, base] = medians(self.budget, [&ours, &theirs])?;
         let case = "a finished step, against a write by a kernel";
         row(
             case,
@@ -184,28 +210,47 @@ impl Bench {
     /// The host time of `step`, and of a raw replay with whichever parameter write is cheaper.
     fn beside_raw_replay(
         &self,
-        start: Start,
+        pace: Pace,
         launches: u32,
         step: impl Fn() -> Result<()>,
-    ) -> Result<(f64, Option<f64>)> {
-        let timed = |step: &dyn Fn() -> Result<()>| match start {
-            Start::Idle => self.host_time(step),
-            Start::Busy => self.host_time(step).and_then(|_| time(step)),
-        };
-        let ours = || timed(&step);
+    ) -> Result<Pair> {
+        let ours = || self.paced(pace, &step);
         let Some(raw) = &self.raw else {
-            return Ok((medians(BUDGET, [&ours])?[0], None));
+            return self.alone(&ours);
         };
         // A graph each, so that no exec is launched more often than the engine's.
         let (first, second) = (raw.capture(launches)?, raw.capture(launches)?);
         let theirs = |graph: &Graph, write| {
-            // SAFETY: each timing starts from an idle stream, and sends at most two values.
-            timed(&|| unsafe { graph.replay(write, self.work.next_value(launches)) })
+            // SAFETY: each turn starts from an idle stream, and sends at most a burst of values.
+            let step = || unsafe { graph.replay(write, self.work.next_value(launches)) };
+            self.paced(pace, &step)
         };
         let by_kernel = || theirs(&first, Write::Kernel);
         let by_copy = || theirs(&second, Write::Copy);
-        let [ns, by_kernel, by_copy] = medians(BUDGET, [&ours, &by_kernel, &by_copy])?;
-        Ok((ns, Some(by_kernel.min(by_copy))))
+        let [ours, by_kernel, by_copy] = rounds(self.budget, [&ours, &by_kernel, &by_copy])?;
+        let cheaper = min_by(by_kernel, by_copy, |a, b| median(a).total_cmp(&median(b)));
+        Ok(Pair(ours, Some(cheaper)))
+    }
+
+    fn alone(&self, ours: Contender) -> Result<Pair> {
+        rounds(self.budget, [ours]).map(|[ours]| Pair(ours, None))
+    }
+
+    /// One turn of a contender, and the host time of its typical step.
+    fn paced(&self, pace: Pace, step: &dyn Fn() -> Result<()>) -> Result<Duration> {
+        self.synchronize()?;
+        match pace {
+            Pace::AfterWait => step().and_then(|()| self.host_time(step)),
+            Pace::BackToBack => {
+                (0..BURST.0).try_for_each(|_| step())?;
+                let mut times = [Duration::ZERO; BURST.1];
+                for elapsed in &mut times {
+                    *elapsed = time(step)?;
+                }
+                times.sort_unstable();
+                Ok(times[BURST.1 / 2])
+            }
+        }
     }
 
     /// Times `body` from an idle stream, so that it never waits for room in the queue.

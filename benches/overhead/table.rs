@@ -2,11 +2,13 @@
 
 use hipgraph::DeviceInfo;
 
+use crate::estimate::Estimate;
+
 /// A figure, with the limit that it should keep to.
 #[derive(Clone, Copy)]
 pub enum Outcome {
-    /// Nanoseconds, and what they should stay under.
-    Time(f64, f64),
+    /// A time, and the nanoseconds that it should stay under.
+    Time(Estimate, f64),
     /// A ratio, and the most that it should be.
     Ratio(f64, f64),
     /// A count that should be zero.
@@ -17,31 +19,37 @@ pub enum Outcome {
 
 pub fn header(device: &DeviceInfo) {
     println!("{} ({}, {})", device.name, device.backend, device.arch);
-    println!(
-        "Medians. A step includes its parameter write, and starts on an idle stream by default.\n"
-    );
+    println!("Medians, with 95% intervals. A step includes its parameter write.");
+    println!("If an interval holds its target, give the rows longer with `--seconds`.\n");
     line(["case", "engine", "baseline", "result", "target", "verdict"]);
 }
 
 /// `engine` and `baseline` are in nanoseconds.
 pub fn row(case: &str, engine: Option<f64>, baseline: Option<f64>, outcome: Outcome) {
-    let (result, target, met) = match outcome {
-        Outcome::Time(ns, limit) => (time(ns), format!("< {}", time(limit)), Some(ns < limit)),
+    let judge = |met| if met { "met" } else { "MISSED" }.to_owned();
+    let (result, target, verdict) = match outcome {
+        Outcome::Time(Estimate { median, low, high }, limit) => {
+            let verdict = match (low..=high).contains(&limit) {
+                true => "unclear".into(),
+                false => judge(median < limit),
+            };
+            let verdict = format!("{verdict} ({} to {})", time(low), time(high));
+            (time(median), format!("< {}", time(limit)), verdict)
+        }
         Outcome::Ratio(ratio, limit) => (
             format!("{ratio:.2}x"),
             format!("<= {limit:.2}x"),
-            Some(ratio <= limit),
+            judge(ratio <= limit),
         ),
-        Outcome::Count(count) => (count.to_string(), "0".into(), Some(count == 0)),
-        Outcome::Unjudged => (String::new(), String::new(), None),
+        Outcome::Count(count) => (count.to_string(), "0".into(), judge(count == 0)),
+        Outcome::Unjudged => Default::default(),
     };
     let [engine, baseline] = [engine, baseline].map(|ns| ns.map(time).unwrap_or_default());
-    let verdict = met.map_or("", |met| if met { "met" } else { "MISSED" });
-    line([case, &engine, &baseline, &result, &target, verdict]);
+    line([case, &engine, &baseline, &result, &target, &verdict]);
 }
 
 fn line([case, engine, baseline, result, target, verdict]: [&str; 6]) {
-    let text = format!("{case:<52}{engine:>11}{baseline:>11}{result:>11}{target:>11}  {verdict}");
+    let text = format!("{case:<60}{engine:>11}{baseline:>11}{result:>11}{target:>11}  {verdict}");
     println!("{}", text.trim_end());
 }
 

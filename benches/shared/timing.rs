@@ -15,9 +15,22 @@ pub fn time(body: impl FnOnce() -> Result<()>) -> Result<Duration> {
     body().map(|()| start.elapsed())
 }
 
-/// Each contender's median in nanoseconds, over the rounds that fit in `budget` after one that
-/// warms up.
+/// Each contender's median in nanoseconds, over [`rounds`].
 pub fn medians<const N: usize>(budget: Duration, contenders: [Contender; N]) -> Result<[f64; N]> {
+    Ok(rounds(budget, contenders)?.map(|times| median(&times)))
+}
+
+pub fn median(values: &[f64]) -> f64 {
+    let mut values = values.to_vec();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// Each contender's nanoseconds in each of the rounds that fit in `budget`, after one that warms up.
+pub fn rounds<const N: usize>(
+    budget: Duration,
+    contenders: [Contender; N],
+) -> Result<[Vec<f64>; N]> {
     for contender in contenders {
         contender()?;
     }
@@ -30,11 +43,8 @@ pub fn medians<const N: usize>(budget: Duration, contenders: [Contender; N]) -> 
         // Alternate rounds go backwards, so that none always comes after the same other.
         for turn in 0..N {
             let index = if round % 2 == 0 { turn } else { (N - turn) % N };
-            times[index].push(contenders[index]()?);
+            times[index].push(contenders[index]()?.as_nanos() as f64);
         }
     }
-    Ok(times.map(|mut times: Vec<Duration>| {
-        times.sort_unstable();
-        times[times.len() / 2].as_nanos() as f64
-    }))
+    Ok(times)
 }
