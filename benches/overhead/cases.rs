@@ -9,7 +9,7 @@ use hipgraph::{Backend, Device, Engine, Error, Result};
 use crate::estimate::Estimate;
 use crate::heap;
 use crate::raw::{Graph, PINNED_SLOTS, Raw, Write};
-use crate::table::{Outcome, row};
+use crate::table::{Outcome, ratio_row, row};
 use crate::timing::{Contender, median, medians, rounds, time};
 use crate::work::Work;
 
@@ -168,12 +168,7 @@ impl Bench {
                 [&|| round(&full, many / few), &|| round(&small, 1)],
             )?;
             let case = format!("a hit in {name}, {many} cached buckets against {few}");
-            row(
-                &case,
-                Some(ns),
-                Some(base),
-                Outcome::Ratio(ns / base, EQUAL_RATIO),
-            );
+            ratio_row(&case, ns, base, EQUAL_RATIO);
         }
         work.verify(&small, few)?;
         work.verify(&full, many)
@@ -198,12 +193,7 @@ impl Bench {
             || burst(&|| unsafe { graph.replay(Write::Kernel, work.next_value(launches)) });
         let [ns, base] = medians(self.budget, [&ours, &theirs])?;
         let case = "a finished step, against a write by a kernel";
-        row(
-            case,
-            Some(ns),
-            Some(base),
-            Outcome::Ratio(ns / base, EQUAL_RATIO),
-        );
+        ratio_row(case, ns, base, EQUAL_RATIO);
         work.verify(&engine, 1)
     }
 
@@ -275,10 +265,5 @@ fn heap_calls_in(body: impl FnOnce() -> Result<()>) -> Result<u64> {
 fn growth(what: &str, [shortest, _, longest]: [u32; 3], costs: &[f64]) {
     let (first, last) = (costs[0], costs[2]);
     let case = format!("{what} per launch, {longest} launches against {shortest}");
-    row(
-        &case,
-        Some(last),
-        Some(first),
-        Outcome::Ratio(last / first, GROWTH_RATIO),
-    );
+    ratio_row(&case, last, first, GROWTH_RATIO);
 }

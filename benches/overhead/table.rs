@@ -48,6 +48,12 @@ pub fn row(case: &str, engine: Option<f64>, baseline: Option<f64>, outcome: Outc
     line([case, &engine, &baseline, &result, &target, &verdict]);
 }
 
+/// A row whose result is `engine` over `baseline`, which should be at most `limit`.
+pub fn ratio_row(case: &str, engine: f64, baseline: f64, limit: f64) {
+    let outcome = Outcome::Ratio(engine / baseline, limit);
+    row(case, Some(engine), Some(baseline), outcome);
+}
+
 fn line([case, engine, baseline, result, target, verdict]: [&str; 6]) {
     let text = format!("{case:<60}{engine:>11}{baseline:>11}{result:>11}{target:>11}  {verdict}");
     println!("{}", text.trim_end());
