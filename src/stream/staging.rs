@@ -16,6 +16,7 @@ const SEGMENT_BYTES: usize = 1 << 20;
 /// Small, so that successive parameter writes share a cache line and a page.
 const PIECE_ALIGNMENT: usize = 16;
 
+/// Keeps its own copies of the address and the rule, so that a replay follows no pointer for them.
 pub(super) struct Ring {
     _block: Arc<Block>,
     address: usize,
