@@ -54,7 +54,7 @@ impl Backend {
         }
         Ok(match self {
             Self::Cpu => Arc::new(cpu::Cpu::new()),
-            _ => Arc::new(gpu::Gpu::open(self, ordinal)?),
+            _ => gpu::open(self, ordinal)?,
         })
     }
 

@@ -114,7 +114,7 @@ impl CaptureInfo {
 
 /// The calls whose signatures, structs or constants differ between vendors. Handles follow the
 /// rule of [`Driver`](crate::backend::Driver).
-pub(crate) trait Vendor: Send + Sync {
+pub(crate) trait Vendor: Clone + Send + Sync {
     fn rules(&self) -> Rules;
     fn host_flags(&self) -> c_uint;
     /// The driver's words for a status. Also clears any record of it that the driver keeps.

@@ -3,9 +3,9 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
 
-use super::Runtime;
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
 use super::library::{Problem, Search, function_table};
+use super::{AnyVendor, Runtime};
 use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules, status};
 
 const ATTRIBUTE_WARP_SIZE: c_int = 10;
@@ -76,7 +76,12 @@ pub fn search() -> Search<Runtime> {
     Search::new(Backend::Cuda, candidates, missing, |library| {
         let lookup = |name: &str| library.address(name);
         let (api, vendor) = (Api::load(&lookup, 1)?, Cuda::load(&lookup, 0)?);
-        Ok(Runtime::new(Backend::Cuda, api, Box::new(vendor), None))
+        Ok(Runtime::new(
+            Backend::Cuda,
+            api,
+            AnyVendor::Cuda(vendor),
+            None,
+        ))
     })
 }
 
@@ -128,6 +133,7 @@ impl Vendor for Cuda {
         Ok(context)
     }
 
+    #[inline]
     fn current(&self) -> Status<Option<usize>> {
         let mut context = 0;
         // SAFETY: the call writes one handle.
@@ -187,6 +193,7 @@ impl Vendor for Cuda {
         unsafe { call!(self.copy, to, from, bytes, stream) }
     }
 
+    #[inline]
     unsafe fn upload(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Status {
         // SAFETY: the caller vouches for both ranges.
         unsafe { call!(self.upload, to, from, bytes, stream) }

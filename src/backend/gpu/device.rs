@@ -11,8 +11,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use smallvec::SmallVec;
 
-use super::Runtime;
-use super::api::{self, Api, Failure, Status, call};
+use super::api::{self, Api, Failure, Status, Vendor, call};
 use crate::backend::{
     Backend, DeviceInfo, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status,
 };
@@ -26,31 +25,32 @@ static HIP_GATE: RwLock<()> = RwLock::new(());
 const SHALLOW_GRAPH_NODES: usize = 256;
 const STACK_BYTES_PER_NODE: usize = 4096;
 
-pub(crate) struct Gpu {
-    runtime: &'static Runtime,
+/// Has its own copies of the function tables, so that a call follows no pointer to reach them.
+pub(super) struct Gpu<V> {
+    api: Api,
+    vendor: V,
     context: usize,
     info: DeviceInfo,
     lost: OnceLock<String>,
 }
 
 /// Makes the thread's previous context current again, also when a foreign call panics.
-struct Restore(&'static Runtime, usize);
+struct Restore<'a, V: Vendor>(&'a V, usize);
 
-impl Drop for Restore {
+impl<V: Vendor> Drop for Restore<'_, V> {
     fn drop(&mut self) {
         // If that context has gone, staying on ours is all that can be done.
-        let _ = self.0.vendor.set_current(self.1);
+        let _ = self.0.set_current(self.1);
     }
 }
 
-impl Gpu {
-    pub fn open(backend: Backend, ordinal: usize) -> Result<Self> {
-        let runtime = super::runtime(backend).get()?;
+impl<V: Vendor> Gpu<V> {
+    pub fn open(backend: Backend, api: &Api, vendor: &V, ordinal: usize) -> Result<Self> {
         let open = || -> Status<Self> {
             let mut name = [0u8; 256];
             let (text, device) = (name.as_mut_ptr().cast(), ordinal as c_int);
             // SAFETY: the call writes at most 255 bytes, so the last stays zero.
-            unsafe { call!(runtime.api.device_name, text, 255, device) }?;
+            unsafe { call!(api.device_name, text, 255, device) }?;
             let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
             let mut info = DeviceInfo {
                 backend,
@@ -62,31 +62,32 @@ impl Gpu {
                 max_shared_bytes: 0,
                 overlaps_launches: false,
             };
-            runtime.vendor.describe(&runtime.api, &mut info)?;
+            vendor.describe(api, &mut info)?;
             if info.name.is_empty() {
                 info.name.clone_from(&info.arch);
             }
             Ok(Self {
-                runtime,
-                context: runtime.vendor.context(device)?,
+                api: api.clone(),
+                vendor: vendor.clone(),
+                context: vendor.context(device)?,
                 info,
                 lost: OnceLock::new(),
             })
         };
-        open().map_err(|failure| runtime.error(failure))
+        open().map_err(|failure| driver_error(vendor, failure))
     }
 
     #[inline]
     fn enter<T>(&self, body: impl FnOnce(&Api) -> Status<T>) -> Result<T> {
         self.check_alive()?;
-        let vendor = &self.runtime.vendor;
+        let vendor = &self.vendor;
         let outcome = vendor.current().and_then(|before| {
             let mut _restore = None;
             if before != Some(self.context) {
                 vendor.set_current(self.context)?;
-                _restore = before.map(|context| Restore(self.runtime, context));
+                _restore = before.map(|context| Restore(vendor, context));
             }
-            body(&self.runtime.api)
+            body(&self.api)
         });
         outcome.map_err(|failure| self.error(failure))
     }
@@ -101,10 +102,10 @@ impl Gpu {
     #[cold]
     fn error(&self, failure: Failure) -> Error {
         if !status::is_fatal(failure.status) {
-            return self.runtime.error(failure);
+            return driver_error(&self.vendor, failure);
         }
         let Failure { call, status } = failure;
-        let message = self.runtime.vendor.explain(status);
+        let message = self.vendor.explain(status);
         let cause = format!("{call} reported {message} (status {status})");
         let cause = self.lost.get_or_init(|| cause).clone();
         Error::DeviceLost { cause }
@@ -113,6 +114,14 @@ impl Gpu {
     fn instantiate_here(&self, graph: Raw) -> Result<Raw> {
         // SAFETY: the graph is live, and the call writes one handle.
         self.fetch(|api, exec| unsafe { call!(api.instantiate, exec, graph, 0) })
+    }
+}
+
+fn driver_error(vendor: &impl Vendor, Failure { call, status }: Failure) -> Error {
+    Error::Driver {
+        call,
+        status,
+        message: vendor.explain(status),
     }
 }
 
@@ -129,13 +138,13 @@ fn pointers(launch: &RawLaunch<'_>) -> SmallVec<[*mut c_void; 32]> {
     each.map(|arg| arg.as_ptr().cast_mut().cast()).collect()
 }
 
-impl Driver for Gpu {
+impl<V: Vendor> Driver for Gpu<V> {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
     fn rules(&self) -> Rules {
-        self.runtime.vendor.rules()
+        self.vendor.rules()
     }
 
     fn capture_gate(&self) -> Option<&RwLock<()>> {
@@ -160,7 +169,7 @@ impl Driver for Gpu {
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<usize> {
-        let flags = self.runtime.vendor.host_flags();
+        let flags = self.vendor.host_flags();
         self.fetch(|api, address| match space {
             // SAFETY: the call writes one address.
             Space::Device => unsafe { call!(api.malloc, address, bytes) },
@@ -267,14 +276,14 @@ impl Driver for Gpu {
         Ok(Limits {
             max_threads: attribute(api::FUNCTION_MAX_THREADS)?,
             max_dynamic_shared_bytes: dynamic,
-            argument_bytes: self.enter(|_| self.runtime.vendor.prepare(function, dynamic))?,
+            argument_bytes: self.enter(|_| self.vendor.prepare(function, dynamic))?,
         })
     }
 
     unsafe fn launch(&self, stream: Raw, launch: &RawLaunch<'_>) -> Result<()> {
         let (function, mut pointers) = (handle(launch.function), pointers(launch));
         let args = pointers.as_mut_ptr();
-        let (vendor, dims) = (&self.runtime.vendor, launch.dims);
+        let (vendor, dims) = (&self.vendor, launch.dims);
         self.enter(|api| {
             if launch.overlap
                 // SAFETY: the caller vouches for the launch, and `pointers` outlives the call.
@@ -304,12 +313,12 @@ impl Driver for Gpu {
 
     unsafe fn copy(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
-        self.enter(|_| unsafe { self.runtime.vendor.copy(stream, to, from, bytes) })
+        self.enter(|_| unsafe { self.vendor.copy(stream, to, from, bytes) })
     }
 
     unsafe fn upload(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
-        self.enter(|_| unsafe { self.runtime.vendor.upload(stream, to, from, bytes) })
+        self.enter(|_| unsafe { self.vendor.upload(stream, to, from, bytes) })
     }
 
     fn capture_begin(&self, stream: Raw) -> Result<()> {
@@ -319,7 +328,7 @@ impl Driver for Gpu {
 
     fn capture_last_node(&self, stream: Raw) -> Result<Raw> {
         self.enter(|_| {
-            let info = self.runtime.vendor.capture_info(stream)?;
+            let info = self.vendor.capture_info(stream)?;
             if info.status != api::CAPTURE_ACTIVE || info.count != 1 {
                 return Err(Failure {
                     call: "stream capture",
@@ -372,7 +381,7 @@ impl Driver for Gpu {
 
     fn exec_patch(&self, exec: Raw, node: Raw, launch: &RawLaunch<'_>) -> Result<()> {
         let (function, mut pointers) = (handle(launch.function), pointers(launch));
-        let (vendor, args) = (&self.runtime.vendor, pointers.as_mut_ptr());
+        let (vendor, args) = (&self.vendor, pointers.as_mut_ptr());
         // SAFETY: a patch keeps the function and argument sizes of a launch that was captured.
         self.enter(|_| unsafe { vendor.patch(exec, node, function, launch, args) })
     }

@@ -4,9 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::Path;
 use std::ptr::null_mut;
 
-use super::Runtime;
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
 use super::library::{Lookup, Problem, Search, function_table};
+use super::{AnyVendor, Runtime};
 use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules};
 
 /// Before 6.3 an exec in flight is not reference-counted and a failed capture poisons the process.
@@ -78,7 +78,7 @@ pub fn search() -> Search<Runtime> {
 }
 
 fn load(lookup: Lookup<'_>, folder: Option<&Path>) -> Result<Runtime, Problem> {
-    let vendor = Box::new(Hip::load(lookup, 0)?);
+    let vendor = AnyVendor::Hip(Hip::load(lookup, 0)?);
     let runtime = Runtime::new(Backend::Hip, Api::load(lookup, 0)?, vendor, folder);
     if runtime.version < OLDEST_VERSION {
         return Err(Problem {
@@ -162,6 +162,7 @@ impl Vendor for Hip {
         Ok(ordinal as usize)
     }
 
+    #[inline]
     fn current(&self) -> Status<Option<usize>> {
         let mut ordinal = 0;
         // SAFETY: the call writes one integer.
@@ -188,6 +189,7 @@ impl Vendor for Hip {
         None
     }
 
+    #[inline]
     unsafe fn copy(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Status {
         // SAFETY: the caller vouches for both ranges.
         unsafe { call!(self.copy, to, from, bytes, COPY_DEFAULT, stream) }

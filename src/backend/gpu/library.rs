@@ -148,6 +148,7 @@ macro_rules! function_table {
         $($field:ident: [$($symbol:ident),+] ($($arg:ty),*) -> $output:ty;)*
     }) => {
         $(#[$doc])*
+        #[derive(Clone)]
         pub(crate) struct $table {
             $(pub $field: $crate::backend::gpu::library::Call<
                 unsafe extern "C" fn($($arg),*) -> $output,

@@ -1,4 +1,4 @@
-//! GPUs: one [`Driver`](super::Driver) over a HIP or a CUDA function table, loaded at run time.
+//! GPUs: one [`Driver`] over a HIP or a CUDA function table, loaded at run time.
 
 mod api;
 mod cuda;
@@ -11,27 +11,32 @@ pub(super) mod rtc;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use api::{Api, Failure, Vendor, call};
-pub(super) use device::Gpu;
+use device::Gpu;
 use library::Search;
 
-use super::{Backend, status};
-use crate::{Error, Result};
+use super::{Backend, Driver, status};
+use crate::Result;
 
 /// A vendor's runtime library, with every function resolved.
 pub(super) struct Runtime {
     backend: Backend,
     api: Api,
-    vendor: Box<dyn Vendor>,
+    vendor: AnyVendor,
     version: c_int,
     /// Where it was found, unless the loader's own path supplied it.
     folder: Option<PathBuf>,
 }
 
+enum AnyVendor {
+    Hip(hip::Hip),
+    Cuda(cuda::Cuda),
+}
+
 impl Runtime {
-    fn new(backend: Backend, api: Api, vendor: Box<dyn Vendor>, folder: Option<&Path>) -> Self {
+    fn new(backend: Backend, api: Api, vendor: AnyVendor, folder: Option<&Path>) -> Self {
         let mut version = 0;
         // SAFETY: the call writes one integer and needs no device. A failure leaves version 0.
         unsafe { (api.version.function)(&mut version) };
@@ -52,13 +57,20 @@ impl Runtime {
         }
     }
 
-    fn error(&self, Failure { call, status }: Failure) -> Error {
-        Error::Driver {
-            call,
-            status,
-            message: self.vendor.explain(status),
+    fn explain(&self, status: c_int) -> String {
+        match &self.vendor {
+            AnyVendor::Hip(hip) => hip.explain(status),
+            AnyVendor::Cuda(cuda) => cuda.explain(status),
         }
     }
+}
+
+pub(super) fn open(backend: Backend, ordinal: usize) -> Result<Arc<dyn Driver>> {
+    let Runtime { api, vendor, .. } = runtime(backend).get()?;
+    Ok(match vendor {
+        AnyVendor::Hip(hip) => Arc::new(Gpu::open(backend, api, hip, ordinal)?),
+        AnyVendor::Cuda(cuda) => Arc::new(Gpu::open(backend, api, cuda, ordinal)?),
+    })
 }
 
 pub(super) fn runtime(backend: Backend) -> &'static Search<Runtime> {
@@ -82,7 +94,7 @@ pub(super) fn device_count(backend: Backend) -> Result<usize> {
         _ => cuda::no_device(),
     };
     if let Err(Failure { call, status }) = counted {
-        let message = runtime.vendor.explain(status);
+        let message = runtime.explain(status);
         if status != status::NO_DEVICE {
             problem.cause += &format!(" ({call}: {message}, status {status})");
         }
