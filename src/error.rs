@@ -220,6 +220,8 @@ impl Error {
         Self::Other(error.into())
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::InvalidArgument(message.into())
     }

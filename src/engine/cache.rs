@@ -3,6 +3,7 @@
 use std::hash::Hash;
 
 use lru::LruCache;
+use smallvec::SmallVec;
 
 use super::history::History;
 use super::{Counters, EngineOptions};
@@ -13,7 +14,7 @@ const REMEMBERED: usize = 1024;
 
 pub(super) struct Slot {
     /// The latest first. There is a second when a loop alternates between two sets of buffers.
-    pub graphs: Vec<Graph>,
+    pub graphs: SmallVec<[Graph; 1]>,
     pub history: History,
 }
 
@@ -48,6 +49,12 @@ impl<K: Hash + Eq> Cache<K> {
         if (self.cached.peek_mru()).is_some_and(|(latest, _)| latest == bucket) {
             return self.cached.iter_mut().next().map(|(_, slot)| slot);
         }
+        self.promote(bucket)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn promote(&mut self, bucket: &K) -> Option<&mut Slot> {
         self.cached.get_mut(bucket)
     }
 
@@ -61,7 +68,7 @@ impl<K: Hash + Eq> Cache<K> {
         known.unwrap_or_else(|| {
             self.buckets_seen += 1;
             Slot {
-                graphs: Vec::new(),
+                graphs: SmallVec::new(),
                 history: History::new(self.buckets_seen),
             }
         })

@@ -139,6 +139,7 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::NotCaptured`]; [`Error::Stale`]; [`Error::InvalidLaunch`] for a patched grid. None
     /// of the step has run after these. Also any error of a break.
+    #[inline]
     pub fn replay(&self, bucket: K) -> Result<()> {
         self.locked(|state| state.replay(&bucket))
     }

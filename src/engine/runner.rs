@@ -70,7 +70,7 @@ impl Runner {
         graph.refresh()?;
         let plan = self.decide(Some(graph), Some(history), || true);
         if plan != Plan::Replay || graph.has_breaks() || graph.is_dirty() || self.times(history) {
-            return self.replay_in_scope(plan, graph, history);
+            return self.replay_in_scope(graph, history);
         }
         // One exec goes to the driver in one call, so other threads need not be kept off the stream.
         self.touch(history);
@@ -78,12 +78,9 @@ impl Runner {
     }
 
     #[cold]
-    fn replay_in_scope(
-        &mut self,
-        plan: Plan,
-        graph: &mut Graph,
-        history: &mut History,
-    ) -> Result<()> {
+    #[inline(never)]
+    fn replay_in_scope(&mut self, graph: &mut Graph, history: &mut History) -> Result<()> {
+        let plan = self.decide(Some(graph), Some(history), || true);
         let _scope = Scope::enter(&self.stream)?;
         self.touch(history);
         let start = self.start_timing(plan, history)?;

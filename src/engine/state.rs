@@ -52,7 +52,7 @@ impl<K: Hash + Eq> State<K> {
             if state.runner.enabled {
                 state.runner.build(&mut graph, &mut slot.history)?;
             }
-            slot.graphs = vec![graph];
+            slot.graphs = smallvec::smallvec![graph];
             state.settle(slot);
             Ok(value)
         })

@@ -98,6 +98,8 @@ impl Graph {
         self.refresh_inputs()
     }
 
+    #[cold]
+    #[inline(never)]
     fn refresh_inputs(&mut self) -> Result<()> {
         let recording = &mut self.recording;
         if recording
@@ -121,6 +123,16 @@ impl Graph {
             self.dirty.is_empty(),
             "an exec is patched before it is launched"
         );
+        match self.pieces.as_deref() {
+            // SAFETY: no node is dirty, so the exec holds the recording's present values.
+            Some([Piece::Exec(exec)]) => unsafe { self.stream.issue_exec(exec.raw()) },
+            _ => self.launch_pieces(),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn launch_pieces(&mut self) -> Result<()> {
         for piece in self.pieces.as_ref().expect("the graph is built") {
             match piece {
                 // SAFETY: no node is dirty, so the exec holds the recording's present values.

@@ -11,7 +11,6 @@ use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use super::argument::{Kind, Source};
 use super::range::Valid;
@@ -30,9 +29,31 @@ const SLOT_ALIGNMENT: usize = 16;
 pub(super) struct Block {
     any_dirty: AtomicBool,
     pub open_forks: AtomicUsize,
-    dirty_pages: Mutex<SmallVec<[Arc<Page>; 2]>>,
+    dirty_pages: Mutex<DirtyPages>,
     /// The page that new parameters go to, and how much of it is taken.
     filling: Mutex<(Weak<Page>, usize)>,
+}
+
+/// A stack that keeps its top, which is usually all of it, off the heap.
+#[derive(Default)]
+struct DirtyPages {
+    top: Option<Arc<Page>>,
+    rest: Vec<Arc<Page>>,
+}
+
+impl DirtyPages {
+    #[inline]
+    fn push(&mut self, page: Arc<Page>) {
+        if let Some(below) = self.top.replace(page) {
+            self.bury(below);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn bury(&mut self, page: Arc<Page>) {
+        self.rest.push(page);
+    }
 }
 
 struct Page {
@@ -113,14 +134,14 @@ impl Stream {
             return Ok(());
         }
         let mut pages = block.dirty_pages.lock();
-        while let Some(page) = pages.last() {
+        while let Some(page) = &pages.top {
             {
                 let mut shadow = page.shadow.lock();
                 let range = shadow.dirty.clone().unwrap_or_default();
                 self.upload_at(queue, page.address + range.start, &shadow.bytes[range])?;
                 shadow.dirty = None;
             }
-            pages.pop();
+            pages.top = pages.rest.pop();
         }
         block.any_dirty.store(false, Release);
         Ok(())
@@ -207,12 +228,14 @@ impl<T: Pod> Param<T> {
     ///
     /// # Errors
     /// [`Error::OutOfRange`]; [`Error::InsideStep`]; [`Error::InvalidArgument`] with a fork open.
+    #[inline]
     pub fn set(&self, value: T) -> Result<()> {
         settable()?;
         self.valid.check(&value)?;
         self.store(value)
     }
 
+    #[inline]
     fn store(&self, value: T) -> Result<()> {
         (self.slot).write(|bytes| bytes.copy_from_slice(bytemuck::bytes_of(&value)))
     }

@@ -44,15 +44,18 @@ impl Ring {
         })
     }
 
-    /// Returns the address of `bytes` that no queued copy reads. At most one segment.
     #[inline]
-    fn reserve(&mut self, stream: &Stream, bytes: usize) -> Result<usize> {
-        if self.used_bytes + bytes > SEGMENT_BYTES {
-            self.next_segment(stream)?;
-        }
+    fn has_room(&self, bytes: usize) -> bool {
+        self.used_bytes + bytes <= SEGMENT_BYTES
+    }
+
+    /// Returns the address of `bytes` that no queued copy reads.
+    #[inline]
+    fn reserve(&mut self, bytes: usize) -> usize {
+        assert!(self.has_room(bytes));
         let address = self.address + self.segment * SEGMENT_BYTES + self.used_bytes;
         self.used_bytes += bytes.next_multiple_of(PIECE_ALIGNMENT);
-        Ok(address)
+        address
     }
 
     #[cold]
@@ -79,18 +82,37 @@ impl Stream {
         if bytes.len() <= WRITE_BYTES && !prefers_ring {
             return self.upload_as_argument(queue, address, bytes);
         }
+        match &mut queue.staging {
+            Some(ring) if ring.has_room(bytes.len()) && !bytes.is_empty() => {
+                self.send(ring, address, bytes)?;
+                self.queued(queue);
+                Ok(())
+            }
+            _ => self.upload_in_pieces(queue, address, bytes),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn upload_in_pieces(&self, queue: &mut Queue, address: usize, bytes: &[u8]) -> Result<()> {
         for (index, piece) in bytes.chunks(SEGMENT_BYTES).enumerate() {
-            let staged = self.ring(queue)?.reserve(self, piece.len())?;
-            // SAFETY: the ring's block is host memory, and nothing else uses the reserved range.
-            unsafe {
-                std::ptr::copy_nonoverlapping(piece.as_ptr(), staged as *mut u8, piece.len())
-            };
-            let (raw, to) = (self.timeline().raw, address + index * SEGMENT_BYTES);
-            // SAFETY: both blocks list this stream as a user, and the ring is never a destination.
-            unsafe { self.driver().upload(raw, to, staged, piece.len()) }?;
+            let ring = self.ring(queue)?;
+            if !ring.has_room(piece.len()) {
+                ring.next_segment(self)?;
+            }
+            self.send(ring, address + index * SEGMENT_BYTES, piece)?;
             self.queued(queue);
         }
         Ok(())
+    }
+
+    #[inline]
+    fn send(&self, ring: &mut Ring, to: usize, piece: &[u8]) -> Result<()> {
+        let staged = ring.reserve(piece.len());
+        // SAFETY: the ring's block is host memory, and nothing else uses the reserved range.
+        unsafe { std::ptr::copy_nonoverlapping(piece.as_ptr(), staged as *mut u8, piece.len()) };
+        // SAFETY: both blocks list this stream as a user, and the ring is never a destination.
+        unsafe { (self.driver()).upload(self.timeline().raw, to, staged, piece.len()) }
     }
 
     /// The stream's ring, made on first use.
@@ -102,6 +124,7 @@ impl Stream {
         }
     }
 
+    #[inline(never)]
     fn upload_as_argument(&self, queue: &mut Queue, address: usize, bytes: &[u8]) -> Result<()> {
         let mut payload = [0; WRITE_BYTES];
         payload[..bytes.len()].copy_from_slice(bytes);

@@ -48,8 +48,14 @@ fn with_step<T>(body: impl FnOnce(&mut Step) -> T) -> Option<T> {
 pub(crate) fn outside_step(action: &'static str, cure: &'static str) -> Result<()> {
     match with_step(|_| ()) {
         None => Ok(()),
-        Some(()) => noting_failure(|| Err(Error::InsideStep { action, cure })),
+        Some(()) => refuse(action, cure),
     }
+}
+
+#[cold]
+#[inline(never)]
+fn refuse(action: &'static str, cure: &'static str) -> Result<()> {
+    noting_failure(|| Err(Error::InsideStep { action, cure }))
 }
 
 /// Makes way for an action that needs everything before it to have been queued.
@@ -157,10 +163,16 @@ impl Stream {
     pub(super) fn lock_queue(&self) -> Result<MutexGuard<'_, Queue>> {
         outside_capture("use a stream")?;
         let queue = self.0.queue.lock();
-        if queue.claimed && with_step(|step| step.stream.is(self)) != Some(true) {
+        if queue.claimed && !self.is_in_this_threads_step() {
             return Err(Error::StreamBusy);
         }
         Ok(queue)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn is_in_this_threads_step(&self) -> bool {
+        with_step(|step| step.stream.is(self)) == Some(true)
     }
 }
 

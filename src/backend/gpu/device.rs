@@ -79,14 +79,21 @@ impl<V: Vendor> Gpu<V> {
 
     #[inline]
     fn enter<T>(&self, body: impl FnOnce(&Api) -> Status<T>) -> Result<T> {
+        let is_ours = |current| current == Some(self.context);
+        if self.lost.get().is_some() || !self.vendor.current().is_ok_and(is_ours) {
+            return self.switch_for(body);
+        }
+        body(&self.api).map_err(|failure| self.error(failure))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn switch_for<T>(&self, body: impl FnOnce(&Api) -> Status<T>) -> Result<T> {
         self.check_alive()?;
         let vendor = &self.vendor;
         let outcome = vendor.current().and_then(|before| {
-            let mut _restore = None;
-            if before != Some(self.context) {
-                vendor.set_current(self.context)?;
-                _restore = before.map(|context| Restore(vendor, context));
-            }
+            vendor.set_current(self.context)?;
+            let _restore = before.map(|context| Restore(vendor, context));
             body(&self.api)
         });
         outcome.map_err(|failure| self.error(failure))
