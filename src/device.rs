@@ -7,12 +7,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use parking_lot::Mutex;
 
 use crate::backend::cpu::{Cpu, Faults};
-use crate::backend::{CAPTURING, Driver, Function, Raw};
-use crate::kernel::{Builtins, Home, default_cache_folder};
-use crate::memory::{Block, Context, Origin, Span};
+use crate::backend::{Driver, Function, Raw};
+use crate::kernel::{Builtins, LoadedCode, default_cache_folder};
+use crate::memory::{Block, Context, Origin, Owner, Span};
+use crate::sync::thread::outside_capture;
+use crate::sync::{Mutex, Rank};
 use crate::{
     Backend, Buffer, CodeObject, Compiler, DeviceInfo, Error, Kernel, MemoryInfo, Module, Program,
     Result, WaitMode,
@@ -46,9 +47,9 @@ impl Default for DeviceOptions {
 /// Clones share everything. Opening the same card twice gives two devices that share nothing, and
 /// each refuses the other's buffers and kernels.
 #[derive(Clone)]
-pub struct Device(Arc<Inner>);
+pub struct Device(Arc<DeviceInner>);
 
-struct Inner {
+struct DeviceInner {
     context: Arc<Context>,
     compiler: Option<Compiler>,
     builtins: Mutex<Option<Builtins>>,
@@ -104,10 +105,10 @@ impl Device {
             Backend::Cpu => WaitMode::Block,
             _ => WaitMode::Yield,
         });
-        Self(Arc::new(Inner {
+        Self(Arc::new(DeviceInner {
             context: Context::new(driver, wait_mode, options.max_idle_bytes),
             compiler,
-            builtins: Mutex::new(None),
+            builtins: Mutex::new(Rank::Builtins, None),
         }))
     }
 
@@ -182,9 +183,9 @@ impl Device {
         owner: impl Send + Sync + 'static,
     ) -> Result<Kernel> {
         self.needs_gpu("borrow a function handle")?;
-        let home = Home::new(&self.0.context, Box::new(owner));
+        let code = LoadedCode::new(&self.0.context, owner);
         Kernel::new(
-            home,
+            code,
             name,
             Function::Gpu(Raw(function as usize)),
             None,
@@ -213,7 +214,7 @@ impl Device {
                 "{pointer:p} cannot address {len} elements; pass an aligned, non-null device pointer"
             )));
         }
-        let origin = Origin::Borrowed(Some(Box::new(owner)));
+        let origin = Origin::Borrowed(Some(Owner::new(Box::new(owner))));
         let block = Block::new(&self.0.context, address, bytes, origin);
         Ok(Buffer::new(Span::of(block, bytes)))
     }
@@ -239,16 +240,6 @@ impl Device {
         let builtins = Builtins::new(&self.compile(Builtins::program())?)?;
         Ok(slot.insert(builtins).clone())
     }
-}
-
-/// Refuses what would invalidate the driver's capture, which is open during a foreign call.
-#[inline]
-pub(crate) fn outside_capture(action: &'static str) -> Result<()> {
-    if CAPTURING.get() {
-        let cure = "a foreign call may only queue work, so do this before it";
-        return Err(Error::InsideStep { action, cure });
-    }
-    Ok(())
 }
 
 impl fmt::Debug for Device {

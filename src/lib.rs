@@ -38,8 +38,12 @@ mod kernel;
 mod memory;
 #[cfg(feature = "model")]
 pub mod model;
+mod param;
+mod queue;
+mod record;
 mod self_test;
 mod stream;
+mod sync;
 
 pub use backend::{Backend, DeviceInfo, Dim3, Probe, cpu};
 pub use device::{Device, DeviceOptions};
@@ -50,11 +54,10 @@ pub use engine::{
 pub use error::{Difference, Error, Result};
 pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
 pub use memory::{Buffer, MemoryInfo, WaitMode};
+pub use param::{Param, ParamArray, Patched};
+pub use record::{Arg, ByValue, Foreign, ForeignCall};
 pub use self_test::{SelfTest, SelfTestCheck};
-pub use stream::{
-    Arg, ByValue, Event, Foreign, ForeignCall, Fork, Launch, Param, ParamArray, Patched,
-    PinnedBuffer, Rect, Stream, Ticket,
-};
+pub use stream::{Event, Fork, Launch, PinnedBuffer, Rect, Stream, Ticket};
 
 /// The Rust blocks of the manual run as doctests.
 #[cfg(doctest)]

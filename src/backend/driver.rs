@@ -1,6 +1,5 @@
 //! What the engine needs from a back end: HIP's calls, one to one, with typed errors.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use parking_lot::RwLock;
@@ -26,12 +25,6 @@ pub(crate) mod status {
     pub fn is_fatal(code: i32) -> bool {
         matches!(code, 214 | 700 | 702 | 710 | 714..=719)
     }
-}
-
-thread_local! {
-    /// Set while this thread has a driver capture open. Allocating, freeing or polling would
-    /// invalidate it, so clean-up waits for a later call.
-    pub(crate) static CAPTURING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// A driver's handle to a stream, event, module, function, graph, node or exec.

@@ -9,9 +9,7 @@ mod probe;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use driver::{
-    CAPTURING, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status,
-};
+pub(crate) use driver::{Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status};
 pub(crate) use gpu::rtc::Rtc;
 pub use probe::Probe;
 

@@ -1,167 +1,186 @@
-//! The graphs by bucket, least recently used first out, and the histories of those that are gone.
+//! An engine's entries and arena, shared with its device so that an allocation which fails can take
+//! memory back from them.
+//!
+//! The lock is never held over an allocation or a user's code. A call borrows the entry that it
+//! works on, and nothing can evict that one meanwhile.
 
-use std::hash::Hash;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use lru::LruCache;
-use smallvec::SmallVec;
+use super::EngineOptions;
+use super::arena::Arena;
+use super::entries::Entries;
+use super::entry::{BucketId, Entry};
+use crate::Result;
+use crate::memory::{Block, Reclaim, Urgency};
+use crate::queue::Queue;
+use crate::record::Purpose;
+use crate::sync::{Guard, Mutex, Rank};
 
-use super::history::History;
-use super::{Counters, EngineOptions};
-use crate::graph::Graph;
-
-/// How many uncached buckets keep a history, unless the cache itself is larger.
-const REMEMBERED: usize = 1024;
-
-pub(super) struct Slot {
-    /// The latest first. There is a second when a loop alternates between two sets of buffers.
-    pub graphs: SmallVec<[Graph; 1]>,
-    pub history: History,
+thread_local! {
+    /// The cache of the engine whose `run` this thread is in. It is only ever compared.
+    static RUNNING: std::cell::Cell<*const Cache> = const { std::cell::Cell::new(std::ptr::null()) };
 }
 
-pub(super) struct Cache<K> {
-    pub cached: LruCache<K, Slot>,
-    uncached: LruCache<K, Slot>,
-    forgotten: Counters,
-    buckets_seen: u64,
-    max_entries: usize,
-    pub max_bytes: Option<usize>,
+pub(super) struct Cache {
+    entries: Mutex<Entries>,
+    pub frozen: AtomicBool,
+    /// How many times it has evicted because the device was full.
+    pub shortages: AtomicU64,
+    /// Whether the arena has been replaced since the graphs last followed it.
+    pub arena_moved: AtomicBool,
 }
 
-impl<K: Hash + Eq> Cache<K> {
-    pub fn new(options: &EngineOptions) -> Self {
-        Self {
-            cached: LruCache::unbounded(),
-            uncached: LruCache::unbounded(),
-            forgotten: Counters::default(),
-            buckets_seen: 0,
-            max_entries: options.max_entries,
-            max_bytes: options.max_bytes,
-        }
+impl Cache {
+    pub fn new(queue: &Queue, options: &EngineOptions) -> Result<Arc<Self>> {
+        let reserved =
+            (options.scratch_bytes > 0).then(|| new_scratch(queue, options.scratch_bytes));
+        let entries = Entries::new(options, Arena::new(reserved.transpose()?));
+        let cache = Arc::new(Self {
+            entries: Mutex::new(Rank::Cache, entries),
+            frozen: false.into(),
+            shortages: 0.into(),
+            arena_moved: false.into(),
+        });
+        queue.context().add_reclaimer(Arc::downgrade(&cache) as _);
+        Ok(cache)
     }
 
-    pub fn peek(&self, bucket: &K) -> Option<&Slot> {
-        (self.cached.peek(bucket)).or_else(|| self.uncached.peek(bucket))
-    }
-
-    /// Finds a cached bucket, and makes it the most recent. Usually it already is.
     #[inline]
-    pub fn hit(&mut self, bucket: &K) -> Option<&mut Slot> {
-        if (self.cached.peek_mru()).is_some_and(|(latest, _)| latest == bucket) {
-            return self.cached.iter_mut().next().map(|(_, slot)| slot);
-        }
-        self.promote(bucket)
+    pub fn lock(&self) -> Guard<'_, Entries> {
+        self.entries.lock()
     }
 
-    #[cold]
-    #[inline(never)]
-    fn promote(&mut self, bucket: &K) -> Option<&mut Slot> {
-        self.cached.get_mut(bucket)
+    #[inline]
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.load(SeqCst)
     }
 
-    pub fn slots(&self) -> impl Iterator<Item = (&K, &Slot)> {
-        self.cached.iter().chain(&self.uncached)
-    }
-
-    /// Removes a bucket's slot, to be put back after its step.
-    pub fn take(&mut self, bucket: &K) -> Slot {
-        let known = (self.cached.pop(bucket)).or_else(|| self.uncached.pop(bucket));
-        known.unwrap_or_else(|| {
-            self.buckets_seen += 1;
-            Slot {
-                graphs: SmallVec::new(),
-                history: History::new(self.buckets_seen),
-            }
+    /// Lends out the entry that `take` removes.
+    #[inline]
+    pub fn lend(&self, take: impl FnOnce(&mut Entries) -> Option<Box<Entry>>) -> Option<Lent<'_>> {
+        let entry = take(&mut self.lock())?;
+        Some(Lent {
+            cache: self,
+            entry: Some(entry),
+            has_new_graph: false,
         })
     }
 
-    pub fn put(&mut self, bucket: K, slot: Slot) {
-        if !slot.graphs.is_empty() {
-            self.cached.put(bucket, slot);
-            return;
-        }
-        self.uncached.put(bucket, slot);
-        if self.uncached.len() > self.remembered()
-            && let Some((_, oldest)) = self.uncached.pop_lru()
-        {
-            self.forgotten.add(&oldest.history.stats.counters);
-        }
+    /// Lends out a bucket's entry, which is made if there is none.
+    pub fn entry(&self, id: BucketId) -> Lent<'_> {
+        let lent = self.lend(|entries| Some(entries.take(id)));
+        lent.expect("`take` always has an entry")
     }
 
-    fn remembered(&self) -> usize {
-        REMEMBERED.max(self.max_entries)
+    /// The arena for a graph with `bytes` of temporaries. If it has to grow, the old block goes first.
+    #[inline]
+    pub fn scratch(&self, queue: &Queue, bytes: usize) -> Result<Option<Arc<Block>>> {
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let mut entries = self.lock();
+        if let Some(block) = entries.arena.fitting(bytes) {
+            return Ok(Some(block.clone()));
+        }
+        // A size that the device could never hold must not cost the other graphs their arena.
+        if bytes <= queue.driver().memory()?.1 {
+            entries.arena.release();
+            self.arena_moved.store(true, SeqCst);
+        }
+        drop(entries);
+        let block = new_scratch(queue, bytes)?;
+        self.lock().arena.set_grown(block.clone());
+        Ok(Some(block))
     }
 
-    /// Whether `run` should make a graph for an uncached bucket.
-    ///
-    /// Plain LRU misses on every step of a cycle that is longer than the cache. So a bucket that
-    /// returns displaces only a graph that has been idle since that bucket's last step.
-    pub fn admits(&self, history: Option<&History>, scratch_bytes: usize) -> bool {
-        let Some((_, victim)) = self.cached.peek_lru() else {
+    /// While the result lives, an allocation on this thread may take all that the cache has.
+    pub fn enter_run(&self) -> InRun {
+        RUNNING.set(self);
+        InRun
+    }
+}
+
+fn new_scratch(queue: &Queue, bytes: usize) -> Result<Arc<Block>> {
+    let block = queue.allocate(bytes)?;
+    block.label.get_or_init(|| "scratch".into());
+    Ok(block)
+}
+
+pub(super) struct InRun;
+
+impl Drop for InRun {
+    fn drop(&mut self) {
+        RUNNING.set(std::ptr::null());
+    }
+}
+
+impl Reclaim for Cache {
+    /// Any allocation may evict the graphs that `run` made, unless the engine is frozen. One in this
+    /// engine's own `run` may do so even then, and may also take the arena. It evicts captured
+    /// graphs last, and not if the engine is frozen.
+    fn give_up(&self, urgency: Urgency, count: usize) -> bool {
+        let (is_own_run, is_frozen) = (std::ptr::eq(RUNNING.get(), self), self.is_frozen());
+        let may_evict = match urgency {
+            Urgency::Replaceable => is_own_run || !is_frozen,
+            Urgency::LastResort => is_own_run && !is_frozen,
+        };
+        if !may_evict {
+            return false;
+        }
+        let mut entries = self.lock();
+        if entries.arena.release_if_oversized() || (is_own_run && entries.arena.release()) {
             return true;
-        };
-        let wins = match history.filter(|history| history.last_used > 0) {
-            Some(history) => victim.history.last_used < history.last_used,
-            // Once histories are being lost, a stranger may be part of such a cycle too.
-            None => self.uncached.len() < self.remembered(),
-        };
-        let has_room = || {
-            let (own, scratch) = history.map_or(victim.history.bytes, |history| history.bytes);
-            let growth = own + scratch.saturating_sub(scratch_bytes);
-            let fits = |limit| self.evictable_bytes(&[]) + growth <= limit;
-            self.cached.len() < self.max_entries && self.max_bytes.is_none_or(fits)
-        };
-        wins || has_room()
-    }
-
-    /// Evicts until the limits allow for one more entry, which holds `graphs`.
-    pub fn make_room(&mut self, graphs: &[Graph]) {
-        while self.cached.len() >= self.max_entries
-            || self
-                .max_bytes
-                .is_some_and(|limit| self.evictable_bytes(graphs) > limit)
-        {
-            let Some((bucket, mut slot)) = self.cached.pop_lru() else {
-                return;
-            };
-            tracing::debug!(bucket = slot.history.stats.id, "evicted");
-            slot.graphs.clear();
-            slot.history.stats.counters.evictions += 1;
-            self.put(bucket, slot);
         }
+        let is_victim = |entry: &&Entry| {
+            entry.graphs().all(|graph| match urgency {
+                Urgency::Replaceable => graph.step().origin == Purpose::Run,
+                Urgency::LastResort => graph.may_own_memory(),
+            })
+        };
+        let victims = entries.oldest_first().filter(is_victim).take(count);
+        let victims: Vec<BucketId> = victims.map(Entry::id).collect();
+        victims.iter().for_each(|id| entries.evict(*id));
+        entries.arena.release_if_oversized();
+        self.shortages.fetch_add(victims.len() as u64, SeqCst);
+        !victims.is_empty()
     }
+}
 
-    /// What evicting everything, and dropping `more`, would free.
-    pub fn evictable_bytes(&self, more: &[Graph]) -> usize {
-        let cached = self.cached.iter().flat_map(|(_, slot)| &slot.graphs);
-        Graph::evictable_bytes(cached.chain(more))
+/// An entry that is out of the cache. Dropping this puts it back, even after a panic.
+pub(super) struct Lent<'a> {
+    cache: &'a Cache,
+    entry: Option<Box<Entry>>,
+    /// If set, the limits are enforced when it goes back.
+    pub has_new_graph: bool,
+}
+
+impl Deref for Lent<'_> {
+    type Target = Entry;
+
+    fn deref(&self) -> &Entry {
+        self.entry.as_ref().expect("only `drop` takes the entry")
     }
+}
 
-    /// Drops a bucket's graphs and verdicts. Says whether it was cached.
-    pub fn invalidate(&mut self, bucket: &K) -> bool {
-        if let Some(slot) = self.uncached.peek_mut(bucket) {
-            slot.history.pardon();
+impl DerefMut for Lent<'_> {
+    fn deref_mut(&mut self) -> &mut Entry {
+        self.entry.as_mut().expect("only `drop` takes the entry")
+    }
+}
+
+impl Drop for Lent<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let mut entries = self.cache.lock();
+        entries.put(self.entry.take().expect("only `drop` takes the entry"));
+        if self.has_new_graph {
+            let arena_bytes = entries.arena.bytes();
+            entries.enforce_limits();
+            (self.cache.arena_moved).fetch_or(entries.arena.bytes() != arena_bytes, SeqCst);
         }
-        let entry = self.cached.pop_entry(bucket);
-        entry.map(|entry| self.discard(entry)).is_some()
-    }
-
-    pub fn invalidate_all(&mut self) {
-        (self.uncached.iter_mut()).for_each(|(_, slot)| slot.history.pardon());
-        while let Some(entry) = self.cached.pop_lru() {
-            self.discard(entry);
-        }
-    }
-
-    fn discard(&mut self, (bucket, mut slot): (K, Slot)) {
-        tracing::debug!(bucket = slot.history.stats.id, "invalidated");
-        slot.graphs.clear();
-        slot.history.pardon();
-        self.put(bucket, slot);
-    }
-
-    pub fn totals(&self) -> Counters {
-        let mut totals = self.forgotten.clone();
-        (self.slots()).for_each(|(_, slot)| totals.add(&slot.history.stats.counters));
-        totals
+        entries.arena.release_if_unused();
     }
 }

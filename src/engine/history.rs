@@ -4,24 +4,33 @@ use std::time::Duration;
 
 use super::{BucketStats, EagerReason, StepTime};
 
-/// A bucket rests for this many steps at first, and twice as long after each relapse.
-const FIRST_REST: u32 = 4;
-const LONGEST_REST: u32 = 4096;
-/// A capture or a heavy patch adds this much strain, and a cheap hit takes one away.
-const STRAIN_PER_SETBACK: u32 = 4;
-const STRAIN_LIMIT: u32 = 3 * STRAIN_PER_SETBACK;
-const TRIAL_STEPS: usize = 7;
+/// A bucket backs off for this many steps at first, and twice as long after each relapse.
+const FIRST_BACK_OFF: u32 = 4;
+const LONGEST_BACK_OFF: u32 = 4096;
+/// A capture or a heavy patch adds this much penalty, and a cheap hit takes one away.
+const PENALTY_PER_SETBACK: u32 = 4;
+const PENALTY_LIMIT: u32 = 3 * PENALTY_PER_SETBACK;
+/// `keep_faster` times this many steps each way.
+const TIMED_STEPS: usize = 7;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct GraphSize {
+    /// What only the graph keeps alive, apart from scratch.
+    pub own_bytes: usize,
+    pub scratch_bytes: usize,
+}
 
 #[derive(Default)]
 pub(super) struct History {
     pub stats: BucketStats,
     /// The engine's clock at the bucket's last step; 0 if it has had none.
     pub last_used: u64,
-    /// What its last graph needed, apart from scratch, and the scratch.
-    pub bytes: (usize, usize),
-    rest: Option<(EagerReason, u32)>,
-    rest_length: u32,
-    strain: u32,
+    /// Of its last graph, if the engine has a byte limit.
+    pub graph_size: GraphSize,
+    /// While it is backing off: why, and for how many more steps.
+    eager_for: Option<(EagerReason, u32)>,
+    back_off_steps: u32,
+    penalty: u32,
     graph_times: Vec<StepTime>,
     eager_times: Vec<StepTime>,
 }
@@ -36,7 +45,7 @@ impl History {
     /// Why the next step should be eager although it could have a graph.
     #[inline]
     pub fn holds_back(&self) -> Option<EagerReason> {
-        if let Some((reason, _)) = self.rest {
+        if let Some((reason, _)) = self.eager_for {
             return Some(reason);
         }
         match (self.stats.graph_time, self.stats.eager_time) {
@@ -53,37 +62,37 @@ impl History {
         if count.is_power_of_two() {
             tracing::info!(bucket = self.stats.id, %reason, count, "ran eagerly");
         }
-        if let Some((_, steps)) = &mut self.rest {
+        if let Some((_, steps)) = &mut self.eager_for {
             *steps -= 1;
         }
-        self.rest.take_if(|(_, steps)| *steps == 0);
+        self.eager_for.take_if(|(_, steps)| *steps == 0);
     }
 
-    pub fn begin_rest(&mut self, reason: EagerReason) {
-        self.rest_length = (2 * self.rest_length).clamp(FIRST_REST, LONGEST_REST);
-        self.rest = Some((reason, self.rest_length));
+    pub fn back_off(&mut self, reason: EagerReason) {
+        self.back_off_steps = (2 * self.back_off_steps).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF);
+        self.eager_for = Some((reason, self.back_off_steps));
     }
 
-    /// Notes a step that a graph served badly. Too many start a rest.
+    /// Notes a step that a graph served badly. Too many make it back off.
     pub fn setback(&mut self, reason: EagerReason) {
-        self.strain = (self.strain + STRAIN_PER_SETBACK).min(STRAIN_LIMIT);
-        if self.strain == STRAIN_LIMIT {
+        self.penalty = (self.penalty + PENALTY_PER_SETBACK).min(PENALTY_LIMIT);
+        if self.penalty == PENALTY_LIMIT {
             let cause = self.stats.last_change.as_ref().map(ToString::to_string);
             tracing::warn!(bucket = self.stats.id, %reason, cause, "falling back to eager");
-            self.begin_rest(reason);
+            self.back_off(reason);
         }
     }
 
     /// Notes a step that a graph served well.
     pub fn success(&mut self) {
-        self.strain = self.strain.saturating_sub(1);
-        if self.strain == 0 {
-            self.rest_length = 0;
+        self.penalty = self.penalty.saturating_sub(1);
+        if self.penalty == 0 {
+            self.back_off_steps = 0;
         }
     }
 
     /// Forgets every verdict, and keeps the statistics.
-    pub fn pardon(&mut self) {
+    pub fn forget_verdicts(&mut self) {
         let stats = BucketStats {
             graph_time: None,
             eager_time: None,
@@ -96,7 +105,7 @@ impl History {
         };
     }
 
-    pub fn is_on_trial(&self) -> bool {
+    pub fn lacks_times(&self) -> bool {
         self.stats.graph_time.is_none()
     }
 
@@ -106,7 +115,7 @@ impl History {
             Some(EagerReason::Timing) => self.eager_times.push(time),
             _ => self.graph_times.push(time),
         }
-        if self.eager_times.len() == TRIAL_STEPS {
+        if self.eager_times.len() == TIMED_STEPS {
             self.stats.graph_time = Some(median(&self.graph_times));
             self.stats.eager_time = Some(median(&self.eager_times));
         }

@@ -1,26 +1,39 @@
 //! The engine: graphs cached by bucket, and the policy for when to use one.
+//!
+//! This file is the public face. `replay` goes on in [`runner`], `run` in [`run`], and `capture` and
+//! `check` in [`capture`].
 
+mod arena;
 mod bucket;
 mod cache;
+mod capture;
+mod entries;
+mod entry;
 mod history;
+mod keys;
+mod run;
 mod runner;
-mod state;
 mod stats;
 
-use std::cell::RefCell;
 use std::fmt;
 use std::hash::Hash;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::Pod;
-use parking_lot::ReentrantMutex;
 
 pub use bucket::{Bucket, Ladder, Ladders};
-use cache::Slot;
-use state::State;
+use cache::Cache;
+use keys::{Keys, UnusedKeys};
+use runner::Runner;
 pub use stats::{BucketStats, Counters, EagerReason, Plan, Stats, StepTime};
 
-use crate::graph::Graph;
-use crate::stream::outside_step;
+use crate::queue::Queue;
+use crate::record::{Placed, Purpose};
+use crate::stream::OpenStep;
+use crate::sync::thread::{in_capture, noted, outside_capture};
+use crate::sync::{Mutex, Rank, Section, drop_later};
 use crate::{Device, Error, Param, ParamArray, Result, Stream};
 
 /// Settings for [`Engine::with_options`]. Start from `default()` and change fields.
@@ -66,8 +79,29 @@ impl Default for EngineOptions {
 /// [`Error::InsideStep`] when a step calls it. Dropping the engine waits for its stream.
 pub struct Engine<K: Hash + Eq = Bucket> {
     stream: Stream,
-    /// Reentrant, so that a `Drop` which calls back in gets an error and not a deadlock.
-    state: ReentrantMutex<RefCell<State<K>>>,
+    cache: Arc<Cache>,
+    turn: Mutex<Turn<K>>,
+}
+
+/// What a call has to itself.
+struct Turn<K> {
+    keys: Keys<K>,
+    runner: Runner,
+}
+
+/// Calls `body` with `step` in a form that is not generic, and returns what the step did.
+///
+/// That value stays in this frame, so whatever fails it is dropped outside the engine's turn.
+fn with_step<T>(
+    step: impl FnOnce() -> Result<T>,
+    body: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<()>,
+) -> Result<T> {
+    let (mut step, mut value) = (Some(step), None);
+    body(&mut || {
+        value = step.take().map(|step| step()).transpose()?;
+        Ok(())
+    })?;
+    Ok(value.expect("a call that succeeds has called its step once"))
 }
 
 impl<K: Hash + Eq> Engine<K> {
@@ -88,10 +122,17 @@ impl<K: Hash + Eq> Engine<K> {
             let message = "`max_entries` is 0; to do without graphs, call `set_enabled(false)`";
             return Err(Error::invalid(message));
         }
-        crate::device::outside_capture("make an engine")?;
+        outside_capture("make an engine")?;
         Ok(Self {
             stream: stream.clone(),
-            state: ReentrantMutex::new(RefCell::new(State::new(stream, options)?)),
+            cache: Cache::new(&stream.0, options)?,
+            turn: Mutex::new(
+                Rank::Engine,
+                Turn {
+                    keys: Keys::new(),
+                    runner: Runner::new(&stream.0, options),
+                },
+            ),
         })
     }
 
@@ -105,7 +146,7 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::OutOfMemory`].
     pub fn param<T: Pod>(&self, value: T) -> Result<Param<T>> {
-        Param::new(&self.stream, value)
+        self.stream.param(value)
     }
 
     /// A device parameter of `capacity` elements, all `pad` at first.
@@ -113,7 +154,7 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::OutOfMemory`].
     pub fn param_array<T: Pod>(&self, capacity: usize, pad: T) -> Result<ParamArray<T>> {
-        ParamArray::new(&self.stream, capacity, pad)
+        self.stream.param_array(capacity, pad)
     }
 
     /// Records `step` as the graph of `bucket`, in place of any older one. The closure is called
@@ -121,27 +162,44 @@ impl<K: Hash + Eq> Engine<K> {
     ///
     /// Plain arguments are frozen; [`check`](Self::check) finds those that should not be. Buffers
     /// that the step makes and returns hold zeros at first, and every replay writes them again.
-    /// If the driver's capture fails, this still succeeds: [`plan`](Self::plan) then says that
-    /// replays will be eager, and the capture is tried again later.
+    /// If the driver's capture or a foreign call in it fails, this still succeeds:
+    /// [`plan`](Self::plan) then says which, replays are eager, and the capture is tried again later.
     ///
     /// # Errors
     /// The step's own; [`Error::Spoiled`] if it ignored one; [`Error::Frozen`];
     /// [`Error::OverBudget`]; [`Error::OutOfMemory`]; [`Error::StreamStuck`]. The older graph stays.
     pub fn capture<T>(&self, bucket: K, step: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.locked(|state| state.capture(bucket, step))
+        let (mut bucket, mut unused) = (Some(bucket), UnusedKeys::new());
+        with_step(step, |step| {
+            self.in_turn(|Turn { keys, runner }| {
+                if self.cache.is_frozen() {
+                    return Err(Error::Frozen);
+                }
+                let open = OpenStep::open(&runner.queue)?;
+                let recording = capture::record(&open, Purpose::Capture, None, step)?;
+                let id = keys.add(
+                    bucket.take().expect("it is taken once"),
+                    &self.cache,
+                    &mut unused,
+                );
+                runner.capture(&self.cache, id, recording)
+            })
+        })
     }
 
-    /// Queues the step of `bucket`, with its parameters as they are now.
+    /// Queues the last step that `bucket` captured or ran, with its parameters as they are now.
     ///
     /// With no patches and no breaks it does not allocate, log or wait, unless the host is 8 MiB of
-    /// parameters ahead of the device.
+    /// parameters ahead of the device, or a full device has made the engine give up its arena.
     ///
     /// # Errors
-    /// [`Error::NotCaptured`]; [`Error::Stale`]; [`Error::InvalidLaunch`] for a patched grid. None
-    /// of the step has run after these. Also any error of a break.
+    /// [`Error::NotCaptured`]; [`Error::Stale`]; [`Error::InvalidLaunch`] for a patched grid;
+    /// [`Error::OutOfMemory`]. None of the step has run after these. Also any error of a break.
     #[inline]
     pub fn replay(&self, bucket: K) -> Result<()> {
-        self.locked(|state| state.replay(&bucket))
+        self.in_turn(|Turn { keys, runner }| {
+            runner.replay(&self.cache, keys.find(&bucket).ok_or(Error::NotCaptured)?)
+        })
     }
 
     /// Queues `step` exactly once, as a graph where that pays, and returns its result.
@@ -150,11 +208,40 @@ impl<K: Hash + Eq> Engine<K> {
     /// changed arguments are patched, and a changed structure is captured again. So nothing is ever
     /// frozen, and a buffer that you still hold from an earlier step is never overwritten.
     ///
+    /// On a full device the engine gives up its arena and its graphs, and goes eager last. So a step
+    /// that fits eagerly fits here, apart from memory that a break or a foreign call owns.
+    ///
     /// # Errors
     /// The step's own, after what it had recorded was queued; [`Error::OutOfMemory`];
     /// [`Error::StreamStuck`].
     pub fn run<T>(&self, bucket: K, step: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.locked(|state| state.run(bucket, step))
+        let (mut bucket, mut unused) = (Some(bucket), UnusedKeys::new());
+        let id = self.in_turn(|Turn { keys, .. }| {
+            let id = keys.add(
+                bucket.take().expect("it is taken once"),
+                &self.cache,
+                &mut unused,
+            );
+            run::release_breaks(&self.cache, id);
+            Ok(id)
+        })?;
+        with_step(step, |step| {
+            let mut waiting = None;
+            // A `Drop` that panics between the two turns must not cost the step its execution.
+            let first_turn = catch_unwind(AssertUnwindSafe(|| {
+                self.in_turn(|turn| {
+                    turn.runner
+                        .run(&self.cache, id, step)
+                        .map(|left| waiting = left)
+                })
+            }));
+            let second_turn = waiting.map_or(Ok(()), |recording| {
+                self.in_turn(|turn| turn.runner.issue_once(&self.cache, *recording))
+            });
+            first_turn
+                .unwrap_or_else(|panic| resume_unwind(panic))
+                .and(second_turn)
+        })
     }
 
     /// Records `step` again, runs none of it, and compares it with what `replay` would do.
@@ -163,7 +250,12 @@ impl<K: Hash + Eq> Engine<K> {
     /// [`Error::Mismatch`], which names the first launch and argument that differ;
     /// [`Error::NotCaptured`]; the step's own.
     pub fn check<T>(&self, bucket: K, step: impl FnOnce() -> Result<T>) -> Result<()> {
-        self.locked(|state| state.check(&bucket, step))
+        let check = |step: &mut dyn FnMut() -> Result<()>| {
+            self.in_turn(|Turn { keys, runner }| {
+                runner.check(&self.cache, keys.find(&bucket), step)
+            })
+        };
+        with_step(step, check).map(drop)
     }
 
     /// What `run`, or `replay` of a cached bucket, would do next. Changes nothing.
@@ -171,7 +263,10 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::InsideStep`].
     pub fn plan(&self, bucket: K) -> Result<Plan> {
-        self.locked(|state| Ok(state.plan(state.cache.peek(&bucket))))
+        self.in_turn(|Turn { keys, runner }| {
+            let (id, entries) = (keys.find(&bucket), self.cache.lock());
+            Ok(runner.plan(&self.cache, &entries, id.and_then(|id| entries.peek(id))))
+        })
     }
 
     /// Whether `bucket` can be replayed.
@@ -179,7 +274,7 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::InsideStep`].
     pub fn contains(&self, bucket: K) -> Result<bool> {
-        self.locked(|state| Ok(state.cache.cached.contains(&bucket)))
+        Ok(self.with_latest(&bucket, |_| ())?.is_some())
     }
 
     /// Drops the graph of `bucket` without waiting, and says whether it had one.
@@ -187,7 +282,11 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::InsideStep`].
     pub fn invalidate(&self, bucket: K) -> Result<bool> {
-        self.locked(|state| Ok(state.cache.invalidate(&bucket)))
+        self.edit(|turn| {
+            turn.keys
+                .find(&bucket)
+                .is_some_and(|id| self.cache.lock().invalidate(id))
+        })
     }
 
     /// Drops every graph without waiting.
@@ -195,16 +294,17 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::InsideStep`].
     pub fn clear(&self) -> Result<()> {
-        self.edit(|state| state.cache.invalidate_all())
+        self.edit(|_| self.cache.lock().invalidate_all())
     }
 
     /// While frozen, nothing is captured or evicted: `capture` fails, and `run` is eager where it
-    /// would have captured.
+    /// would have captured. Only a `run` that would otherwise fail for memory still evicts, and then
+    /// only graphs that `run` made.
     ///
     /// # Errors
     /// [`Error::InsideStep`].
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
-        self.edit(|state| state.runner.frozen = frozen)
+        self.edit(|_| self.cache.frozen.store(frozen, SeqCst))
     }
 
     /// The off switch. With graphs off, every call keeps its meaning and launches eagerly.
@@ -212,7 +312,7 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::InsideStep`].
     pub fn set_enabled(&self, enabled: bool) -> Result<()> {
-        self.edit(|state| state.runner.enabled = enabled)
+        self.edit(|turn| turn.runner.enabled = enabled)
     }
 
     /// Totals for the whole engine.
@@ -220,12 +320,7 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::InsideStep`].
     pub fn stats(&self) -> Result<Stats> {
-        self.edit(|state| Stats {
-            counters: state.cache.totals(),
-            entries: state.cache.cached.len(),
-            evictable_bytes: state.cache.evictable_bytes(&[]),
-            scratch_bytes: state.arena.bytes(),
-        })
+        self.edit(|_| self.cache.lock().stats())
     }
 
     /// Statistics for the cached buckets, most recent first, and then for up to 1,024 others (or
@@ -237,15 +332,11 @@ impl<K: Hash + Eq> Engine<K> {
     where
         K: Clone,
     {
-        let describe = |(bucket, slot): (&K, &Slot)| {
-            let stats = BucketStats {
-                launches: slot.graphs.first().map_or(0, Graph::launches),
-                pinned_bytes: Graph::pinned_bytes(&slot.graphs),
-                ..slot.history.stats.clone()
-            };
-            (bucket.clone(), stats)
-        };
-        self.edit(|state| state.cache.slots().map(describe).collect())
+        self.edit(|turn| {
+            let (keys, all) = (turn.keys.by_id(), self.cache.lock().stats_by_bucket());
+            let with_key = |stats: BucketStats| Some((K::clone(keys.get(&stats.id)?), stats));
+            all.into_iter().filter_map(with_key).collect()
+        })
     }
 
     /// A picture of the graph of `bucket` for Graphviz, with its kernels and
@@ -254,35 +345,63 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::NotCaptured`].
     pub fn to_dot(&self, bucket: K) -> Result<String> {
-        self.locked(|state| {
-            let slot = state.cache.cached.peek(&bucket).ok_or(Error::NotCaptured)?;
-            Ok(slot.graphs[0].to_dot())
-        })
+        (self.with_latest(&bucket, Placed::to_dot)?).ok_or(Error::NotCaptured)
     }
 
+    /// Waits for this thread's turn. Users' values that `body` lets go of are dropped after it.
     #[inline]
-    fn locked<T>(&self, body: impl FnOnce(&mut State<K>) -> Result<T>) -> Result<T> {
-        let (action, cure) = (
-            "enter an engine",
-            "do it before or after; steps do not nest",
-        );
-        outside_step(action, cure)?;
-        let guard = self.state.lock();
-        let state = guard.try_borrow_mut();
-        body(&mut *state.map_err(|_| Error::InsideStep { action, cure })?)
+    fn in_turn<T>(&self, body: impl FnOnce(&mut Turn<K>) -> Result<T>) -> Result<T> {
+        if Section::is_open() {
+            let cure = "do it before or after; steps do not nest";
+            return Err(noted(Error::InsideStep {
+                action: "enter an engine",
+                cure,
+            }));
+        }
+        let mut turn = self.turn.lock();
+        let outcome = body(&mut turn);
+        drop(turn);
+        outcome
     }
 
-    fn edit<T>(&self, body: impl FnOnce(&mut State<K>) -> T) -> Result<T> {
-        self.locked(|state| Ok(body(state)))
+    fn edit<T>(&self, body: impl FnOnce(&mut Turn<K>) -> T) -> Result<T> {
+        self.in_turn(|turn| Ok(body(turn)))
+    }
+
+    /// Looks at the step that `bucket` would replay, if it has one.
+    fn with_latest<T>(&self, bucket: &K, look: impl FnOnce(&Placed) -> T) -> Result<Option<T>> {
+        self.edit(|turn| {
+            let (id, entries) = (turn.keys.find(bucket)?, self.cache.lock());
+            Some(look(entries.peek(id)?.latest.as_ref()?.step()))
+        })
     }
 }
 
 impl<K: Hash + Eq> Drop for Engine<K> {
-    /// Graphs must be gone before their libraries are, so nothing is left for later.
     fn drop(&mut self) {
-        self.state.get_mut().get_mut().cache.cached.clear();
-        self.stream.timeline().mark().settle();
-        self.stream.context().collect();
+        let shutdown = Shutdown {
+            cache: self.cache.clone(),
+            queue: self.stream.0.clone(),
+        };
+        // It waits, which a thread cannot do while it has a capture open.
+        if in_capture() {
+            drop_later(shutdown);
+        }
+    }
+}
+
+/// Graphs must be gone before their libraries are, so dropping this leaves nothing for later.
+struct Shutdown {
+    cache: Arc<Cache>,
+    queue: Arc<Queue>,
+}
+
+impl Drop for Shutdown {
+    fn drop(&mut self) {
+        let _users_values_last = Section::enter();
+        self.cache.lock().invalidate_all();
+        self.queue.timeline.mark().settle();
+        self.queue.context().collect();
     }
 }
 

@@ -1,18 +1,23 @@
-//! Gets one cached graph onto the device: builds it if need be, patches it, and launches it, or
-//! else runs its recording eagerly and counts why.
+//! Gets a bucket's graph onto the device: builds it if need be, patches it, and launches it, or else
+//! issues its step eagerly and counts why. This is all of `replay`, and the end of `run`.
 
+use std::sync::Arc;
 use std::time::Instant;
 
+use super::cache::Cache;
+use super::entries::Entries;
+use super::entry::{BucketId, Entry};
 use super::history::History;
 use super::{EagerReason, EngineOptions, Plan, StepTime};
-use crate::graph::{Capturer, Graph, Patching};
-use crate::stream::Scope;
-use crate::{Error, Result, Stream};
+use crate::graph::{Bound, BuildError, Capturer, Graph, Patching, Ready};
+use crate::queue::Queue;
+use crate::stream::OpenStep;
+use crate::sync::drop_later;
+use crate::{Error, Result};
 
 pub(super) struct Runner {
-    pub stream: Stream,
+    pub queue: Arc<Queue>,
     pub enabled: bool,
-    pub frozen: bool,
     keep_faster: bool,
     patch_budget: usize,
     capturer: Capturer,
@@ -20,11 +25,10 @@ pub(super) struct Runner {
 }
 
 impl Runner {
-    pub fn new(stream: Stream, options: &EngineOptions) -> Self {
+    pub fn new(queue: &Arc<Queue>, options: &EngineOptions) -> Self {
         Self {
-            stream,
+            queue: queue.clone(),
             enabled: true,
-            frozen: false,
             keep_faster: options.keep_faster,
             patch_budget: options.patch_budget,
             capturer: Capturer::default(),
@@ -32,14 +36,23 @@ impl Runner {
         }
     }
 
+    /// What the next step of a bucket would do.
+    pub fn plan(&self, cache: &Cache, entries: &Entries, entry: Option<&Entry>) -> Plan {
+        let (graph, history) = (
+            entry.and_then(|it| it.graphs().next()),
+            entry.map(|it| &it.history),
+        );
+        match self.decide(cache, graph, history) {
+            Plan::Capture if graph.is_none() && !entries.admits(history) => {
+                Plan::Eager(EagerReason::Overflow)
+            }
+            plan => plan,
+        }
+    }
+
     /// The one decision behind `plan`, `run` and `replay`.
     #[inline]
-    pub fn decide(
-        &self,
-        graph: Option<&Graph>,
-        history: Option<&History>,
-        admitted: impl FnOnce() -> bool,
-    ) -> Plan {
+    fn decide(&self, cache: &Cache, graph: Option<&Graph>, history: Option<&History>) -> Plan {
         if !self.enabled {
             return Plan::Eager(EagerReason::Disabled);
         }
@@ -48,9 +61,8 @@ impl Runner {
         }
         match graph {
             Some(graph) if graph.is_built() => Plan::Replay,
-            _ if self.frozen => Plan::Eager(EagerReason::Frozen),
+            _ if cache.is_frozen() => Plan::Eager(EagerReason::Frozen),
             Some(graph) if graph.needs_warm_up(&self.capturer) => Plan::Eager(EagerReason::WarmUp),
-            None if !admitted() => Plan::Eager(EagerReason::Overflow),
             _ => Plan::Capture,
         }
     }
@@ -61,86 +73,82 @@ impl Runner {
         history.last_used = self.clock;
     }
 
-    /// Runs the step that `graph` stands for, with its patched parameters as they are now.
-    ///
-    /// Between two tokens the host's caches go cold, so the usual case costs what it touches. Keep
-    /// it short, and the rest out of line.
+    /// Queues a bucket's latest step, with its parameters as they are now.
     #[inline]
-    pub fn replay(&mut self, graph: &mut Graph, history: &mut History) -> Result<()> {
-        graph.refresh()?;
-        let plan = self.decide(Some(graph), Some(history), || true);
-        if plan != Plan::Replay || graph.has_breaks() || graph.is_dirty() || self.times(history) {
-            return self.replay_in_scope(graph, history);
-        }
-        // One exec goes to the driver in one call, so other threads need not be kept off the stream.
+    pub fn replay(&mut self, cache: &Cache, id: BucketId) -> Result<()> {
+        let mut entry = cache
+            .lend(|it| it.take_cached(id))
+            .ok_or(Error::NotCaptured)?;
+        let Entry {
+            latest, history, ..
+        } = &mut *entry;
+        let graph = latest.as_mut().ok_or(Error::NotCaptured)?;
+        let scratch = cache.scratch(&self.queue, graph.step().scratch_bytes())?;
+        let mut ready = graph.ready(scratch)?;
         self.touch(history);
-        launch(plan, graph, history)
-    }
 
-    #[cold]
-    #[inline(never)]
-    fn replay_in_scope(&mut self, graph: &mut Graph, history: &mut History) -> Result<()> {
-        let plan = self.decide(Some(graph), Some(history), || true);
-        let _scope = Scope::enter(&self.stream)?;
-        self.touch(history);
+        let plan = self.decide(cache, Some(ready.bound().graph()), Some(history));
+        if plan == Plan::Replay && ready.is_one_call() && !self.is_timing(history) {
+            // Nothing can come between the parts of one call, so other threads may use the stream.
+            return launch(plan, &mut ready, history);
+        }
+        let _step = OpenStep::open(&self.queue)?;
         let start = self.start_timing(plan, history)?;
-        self.execute(graph, history)?;
+        self.execute(cache, &mut ready, history)?;
         self.stop_timing(start, history);
         Ok(())
     }
 
-    /// Runs the step that `graph` stands for, exactly once. The thread is in a scope.
-    #[inline]
-    pub fn execute(&mut self, graph: &mut Graph, history: &mut History) -> Result<()> {
-        let plan = self.decide(Some(graph), Some(history), || true);
+    /// Queues a graph's step exactly once. The thread has a step open.
+    pub fn execute(
+        &mut self,
+        cache: &Cache,
+        ready: &mut Ready<'_>,
+        history: &mut History,
+    ) -> Result<()> {
+        let plan = self.decide(cache, Some(ready.bound().graph()), Some(history));
         let obstacle = match plan {
             Plan::Eager(reason) => Some(reason),
-            Plan::Capture => self.build(graph, history)?,
-            Plan::Replay => self.patch(graph, history)?,
+            Plan::Capture => (self.build(ready.bound(), history).err())
+                .map(|error| fall_back(error, history))
+                .transpose()?,
+            Plan::Replay => self.patch(ready.bound(), history)?,
         };
-        if let Some(reason) = obstacle {
-            history.count_eager(reason);
-            return match reason {
-                EagerReason::WarmUp => graph.issue_as_warm_up(&mut self.capturer),
-                _ => graph.issue_eagerly(),
-            };
+        let Some(reason) = obstacle else {
+            return launch(plan, ready, history);
+        };
+        history.count_eager(reason);
+        match reason {
+            EagerReason::WarmUp => ready.issue_as_warm_up(&mut self.capturer),
+            _ => ready.issue_eagerly(),
         }
-        launch(plan, graph, history)
     }
 
-    /// Builds the execs, or returns why the step must be eager.
     pub fn build(
         &mut self,
-        graph: &mut Graph,
+        bound: &mut Bound<'_>,
         history: &mut History,
-    ) -> Result<Option<EagerReason>> {
+    ) -> Result<(), BuildError> {
         let start = Instant::now();
-        if let Err(error) = graph.build(&mut self.capturer) {
-            return give_up(error, history);
-        }
+        bound.build(&mut self.capturer)?;
         let (time, stats) = (start.elapsed(), &mut history.stats);
         stats.counters.captures += 1;
         stats.counters.capture_time += time;
-        tracing::debug!(
-            bucket = stats.id,
-            launches = graph.launches(),
-            ?time,
-            "captured"
-        );
-        Ok(None)
+        let launches = bound.graph().step().ops().len();
+        tracing::debug!(bucket = stats.id, launches, ?time, "captured");
+        Ok(())
     }
 
     /// Brings the execs up to date, or returns why the step must be eager.
-    #[inline]
     pub fn patch(
         &mut self,
-        graph: &mut Graph,
+        bound: &mut Bound<'_>,
         history: &mut History,
     ) -> Result<Option<EagerReason>> {
-        if !graph.is_dirty() {
+        if !bound.is_stale() {
             return Ok(None);
         }
-        match graph.patch(self.patch_budget) {
+        match bound.patch(self.patch_budget) {
             Ok(Patching::NoHeadroom) => Ok(Some(EagerReason::LowMemory)),
             Ok(Patching::Done { patches, renewals }) => {
                 history.stats.counters.patches += patches as u64;
@@ -148,35 +156,30 @@ impl Runner {
                 tracing::trace!(bucket = history.stats.id, patches, renewals, "patched");
                 Ok(None)
             }
-            Err(error) => {
-                graph.unbuild();
-                give_up(error, history)
-            }
+            Err(error) => fall_back(error.into(), history).map(Some),
         }
     }
 
     #[inline]
-    fn times(&self, history: &History) -> bool {
-        self.keep_faster && history.is_on_trial()
+    fn is_timing(&self, history: &History) -> bool {
+        self.keep_faster && history.lacks_times()
     }
 
     /// Starts the clock, with the device idle, if this step is one that `keep_faster` times.
-    #[inline]
     pub fn start_timing(&self, plan: Plan, history: &History) -> Result<Option<Instant>> {
         let counts = matches!(plan, Plan::Replay | Plan::Eager(EagerReason::Timing));
-        if !(counts && self.times(history)) {
+        if !(counts && self.is_timing(history)) {
             return Ok(None);
         }
-        self.stream.timeline().mark().wait()?;
+        self.queue.timeline.mark().wait()?;
         Ok(Some(Instant::now()))
     }
 
-    #[inline]
     pub fn stop_timing(&self, start: Option<Instant>, history: &mut History) {
         let Some(start) = start else { return };
         let call = start.elapsed();
         // The step has been queued, so a failure here is left for the next call to report.
-        if self.stream.timeline().mark().wait().is_ok() {
+        if self.queue.timeline.mark().wait().is_ok() {
             let completion = start.elapsed();
             history.add_time(StepTime { call, completion });
         }
@@ -184,20 +187,32 @@ impl Runner {
 }
 
 #[inline]
-fn launch(plan: Plan, graph: &mut Graph, history: &mut History) -> Result<()> {
-    graph.launch()?;
+fn launch(plan: Plan, ready: &mut Ready<'_>, history: &mut History) -> Result<()> {
+    ready.launch()?;
     history.stats.counters.replays += 1;
     history.stats.counters.hits += u64::from(plan == Plan::Replay);
     Ok(())
 }
 
-/// After a failure that eager launches would not share, rests the bucket and goes on.
-fn give_up(error: Error, history: &mut History) -> Result<Option<EagerReason>> {
-    if matches!(error, Error::DeviceLost { .. } | Error::StreamStuck { .. }) {
-        return Err(error);
-    }
-    tracing::warn!(bucket = history.stats.id, %error, "no graph; running eagerly");
-    history.stats.last_failure = Some(error.to_string());
-    history.begin_rest(EagerReason::CaptureFailed);
-    Ok(Some(EagerReason::CaptureFailed))
+/// After a failure that eager launches may not share, backs the bucket off and says why it is eager.
+pub(super) fn fall_back(error: BuildError, history: &mut History) -> Result<EagerReason> {
+    let (reason, cause) = match error {
+        BuildError::Refused(error @ (Error::DeviceLost { .. } | Error::StreamStuck { .. })) => {
+            return Err(error);
+        }
+        BuildError::Refused(error) => (EagerReason::CaptureFailed, error.to_string()),
+        BuildError::Foreign(name, error) => {
+            let cause = format!("the foreign call `{name}` failed: {error}");
+            drop_later(error);
+            (EagerReason::StepFailed, cause)
+        }
+    };
+    tracing::warn!(
+        bucket = history.stats.id,
+        cause,
+        "no graph; running eagerly"
+    );
+    history.stats.last_failure = Some(cause);
+    history.back_off(reason);
+    Ok(reason)
 }

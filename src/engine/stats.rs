@@ -40,9 +40,9 @@ pub enum EagerReason {
     WarmUp,
     /// The step read, waited or used another stream.
     HostAction,
-    /// A call in the step failed.
+    /// A call in the step failed, or a foreign call did while it was being captured.
     StepFailed,
-    /// Too little device memory is free to patch safely.
+    /// Too little device memory is free to keep its graph, or to patch it safely.
     LowMemory,
     /// [`EngineOptions::keep_faster`](crate::EngineOptions::keep_faster) is timing it.
     Timing,
@@ -63,7 +63,7 @@ impl fmt::Display for EagerReason {
             Self::WarmUp => "warming up foreign calls",
             Self::HostAction => "the step acted on the host",
             Self::StepFailed => "a call in the step failed",
-            Self::LowMemory => "too little memory to patch",
+            Self::LowMemory => "too little device memory",
             Self::Timing => "being timed",
             Self::Slower => "the graph is slower",
         })
@@ -82,7 +82,7 @@ pub struct Counters {
     pub captures: u64,
     /// The time spent building them, not counting the step's closure.
     pub capture_time: Duration,
-    /// Times that a limit pushed the graph out of the cache.
+    /// Times that a limit or a full device pushed the graph out of the cache.
     pub evictions: u64,
     /// Nodes patched.
     pub patches: u64,
@@ -136,7 +136,7 @@ pub struct BucketStats {
     pub pinned_bytes: usize,
     /// The latest thing that made `run` patch or capture again.
     pub last_change: Option<Difference>,
-    /// The driver's error from the latest capture or patch that failed.
+    /// Why the latest capture or patch failed: the driver's error, or a foreign call's.
     pub last_failure: Option<String>,
     /// Its time as a graph, once `keep_faster` has measured it.
     pub graph_time: Option<StepTime>,

@@ -1,21 +1,39 @@
 //! Builds execs through the driver's stream capture.
 //!
 //! The capture is thread-local, is on a private stream unless the engine's is borrowed, and is open
-//! only while a finished recording is issued into it. The only user code inside is foreign calls.
+//! only while a finished step is issued into it. The only user code inside is foreign calls.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Graph;
-use super::exec::{Exec, Piece, Pieces, Source};
-use crate::backend::{CAPTURING, Driver, Raw};
-use crate::stream::{Action, Op, Purpose, with_raw};
-use crate::{Error, Result, Stream};
+use super::exec::{DriverGraph, Exec, Execs, Piece};
+use super::{Bound, Graph, Ready};
+use crate::backend::{Driver, Raw, RawLaunch};
+use crate::queue::Queue;
+use crate::record::{Action, Op, Placed, Purpose, with_raw};
+use crate::sync::thread::InCapture;
+use crate::sync::{Held, Rank, drop_later};
+use crate::{Error, Result};
+
+/// Why a step has no execs.
+pub(crate) enum BuildError {
+    /// The driver refused, or a foreign call did something that no capture allows.
+    Refused(Error),
+    /// The foreign call of this name, or its warm-up, failed for a reason of its own.
+    Foreign(String, Error),
+}
+
+impl From<Error> for BuildError {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
 
 /// The stream that an engine captures on. No event is ever recorded on a private one.
 #[derive(Default)]
 pub(crate) struct Capturer {
     private: Option<PrivateStream>,
+    /// Changes whenever the private stream is given up.
     generation: u64,
 }
 
@@ -28,15 +46,10 @@ impl Drop for PrivateStream {
 }
 
 impl Capturer {
-    /// Changes whenever the private stream is replaced.
-    pub fn generation(&self) -> u64 {
-        self.generation
-    }
-
-    /// The private stream, or `None` if captures are on `stream` itself.
-    pub(super) fn private_stream(&mut self, stream: &Stream) -> Result<Option<Raw>> {
-        if self.private.is_none() && !stream.timeline().is_borrowed() {
-            let driver = stream.driver();
+    /// The private stream, or `None` if captures are on the engine's own.
+    fn private_stream(&mut self, queue: &Queue) -> Result<Option<Raw>> {
+        if self.private.is_none() && !queue.timeline.is_borrowed() {
+            let driver = queue.driver();
             self.private = Some(PrivateStream(driver.clone(), driver.stream_create()?));
         }
         Ok(self.private.as_ref().map(|private| private.1))
@@ -47,120 +60,166 @@ impl Capturer {
 struct OpenCapture<'a> {
     driver: &'a Arc<dyn Driver>,
     stream: Option<Raw>,
+    _in_capture: InCapture,
 }
 
 impl<'a> OpenCapture<'a> {
     fn begin(driver: &'a Arc<dyn Driver>, stream: Raw) -> Result<Self> {
         driver.capture_begin(stream)?;
-        CAPTURING.set(true);
-        let stream = Some(stream);
-        Ok(Self { driver, stream })
+        Ok(Self {
+            driver,
+            stream: Some(stream),
+            _in_capture: InCapture::enter(),
+        })
     }
 
-    fn end(&mut self) -> Option<Result<Source>> {
-        let graph = self.driver.capture_end(self.stream.take()?);
-        CAPTURING.set(false);
-        Some(graph.map(|graph| Source::new(self.driver, graph)))
+    fn end(mut self) -> Result<DriverGraph> {
+        self.end_once().expect("the capture is open")
+    }
+
+    fn end_once(&mut self) -> Option<Result<DriverGraph>> {
+        let (raw, driver) = (
+            self.driver.capture_end(self.stream.take()?),
+            self.driver.clone(),
+        );
+        Some(raw.map(|raw| DriverGraph { driver, raw }))
     }
 }
 
 impl Drop for OpenCapture<'_> {
     fn drop(&mut self) {
-        self.end();
+        self.end_once();
     }
 }
 
 impl Graph {
+    /// Whether a step that `run` recorded must run once for real before it can be captured.
+    pub fn needs_warm_up(&self, capturer: &Capturer) -> bool {
+        self.step.origin == Purpose::Run
+            && self.step.has_foreign_calls()
+            && self.warmed_on != Some(capturer.generation)
+    }
+}
+
+impl Ready<'_> {
+    /// Runs the step eagerly, with its foreign calls on the capture stream.
+    pub fn issue_as_warm_up(&mut self, capturer: &mut Capturer) -> Result<()> {
+        let capture_stream = capturer.private_stream(&self.bound().graph.step.queue)?;
+        self.issue(capture_stream)?;
+        self.bound().graph.warmed_on = Some(capturer.generation);
+        Ok(())
+    }
+}
+
+impl Bound<'_> {
     /// Captures and instantiates every piece. If any fails, there are none.
-    pub fn build(&mut self, capturer: &mut Capturer) -> Result<()> {
-        self.unbuild();
-        let private = capturer.private_stream(&self.stream)?;
-        if self.recording.purpose == Purpose::Capture && self.warmed_on != Some(capturer.generation)
-        {
-            for Op { action, args } in &mut self.recording.ops {
-                if let Action::Foreign(foreign) = action {
-                    foreign.run_warm_up(&self.stream, private, args, &self.recording.homes)?;
-                }
+    pub fn build(&mut self, capturer: &mut Capturer) -> Result<(), BuildError> {
+        let Graph {
+            execs,
+            step,
+            warmed_on,
+        } = &mut *self.graph;
+        *execs = None;
+        let private = capturer.private_stream(&step.queue)?;
+        if step.origin == Purpose::Capture && *warmed_on != Some(capturer.generation) {
+            for op in 0..step.ops().len() {
+                let failed = step.warm_up(op, private)?;
+                failed.map_err(|error| BuildError::Foreign(step.ops()[op].name().into(), error))?;
             }
-            self.warmed_on = Some(capturer.generation);
+            *warmed_on = Some(capturer.generation);
         }
 
         // A stream on which a capture failed or panicked may be stuck, so only success puts it back.
-        let taken = capturer.private.take();
-        capturer.generation += 1;
-        let on = private.unwrap_or(self.stream.timeline().raw);
-        let mut pieces = Pieces::new();
-        if let Err(error) = self.build_pieces(on, &mut pieces) {
-            self.stream.retire(pieces);
-            return Err(self.diagnose(error, private.is_none()));
-        }
-        capturer.private = taken;
-        capturer.generation -= 1;
-        self.pieces = Some(pieces);
+        let in_use = std::mem::take(capturer);
+        capturer.generation = in_use.generation + 1;
+        let built = capture_pieces(step, private.unwrap_or(step.queue.timeline.raw));
+        *execs = Some(built.map_err(|error| diagnose(&step.queue, error))?);
+        *capturer = in_use;
         Ok(())
     }
+}
 
-    fn build_pieces(&mut self, on: Raw, pieces: &mut Pieces) -> Result<()> {
-        let mut start = 0;
-        for end in 0..=self.launches() {
-            let next = self.recording.ops.get(end);
-            if next.is_some_and(|op| !op.is_break()) {
+fn capture_pieces(step: &mut Placed, stream: Raw) -> Result<Execs, BuildError> {
+    let (mut execs, len) = (Execs::default(), step.ops().len());
+    let mut start = 0;
+    while start < len {
+        let unbroken = step.ops()[start..].iter().take_while(|op| !op.is_break());
+        let end = start + unbroken.count();
+        if start < end {
+            execs
+                .pieces
+                .push(Piece::Exec(capture(step, start..end, stream)?));
+        }
+        execs
+            .pieces
+            .extend((end < len).then_some(Piece::Break(end)));
+        start = end + 1;
+    }
+    Ok(execs)
+}
+
+fn capture(step: &mut Placed, ops: Range<usize>, stream: Raw) -> Result<Exec, BuildError> {
+    let queue = step.queue.clone();
+    let (driver, timeline) = (queue.driver(), &queue.timeline);
+    let mut nodes = Vec::with_capacity(ops.len());
+    let graph = {
+        let _no_events = timeline.is_borrowed().then(|| timeline.hold_events());
+        let _order = Held::in_order(Rank::CaptureGate);
+        let _no_polls = driver.capture_gate().map(|gate| gate.write());
+        let open = OpenCapture::begin(driver, stream)?;
+        let mut after_overlap = false;
+        for index in ops.clone() {
+            let Op {
+                action: Action::Launch(kernel, dims),
+                args,
+            } = &step.ops()[index]
+            else {
+                if let Err(error) = step.capture_foreign(index, stream)? {
+                    return Err(blame(step.ops()[index].name(), error, open));
+                }
+                after_overlap = false;
+                nodes.push(None);
                 continue;
-            }
-            let at_break = next.is_some();
-            if start < end {
-                pieces.push(Piece::Exec(self.capture(on, start..end)?));
-            }
-            pieces.extend(at_break.then_some(Piece::Break(end)));
-            start = end + 1;
+            };
+            with_raw(kernel, *dims, args, step.addresses(), |launch| {
+                let overlap = launch.overlap && after_overlap;
+                // SAFETY: the stream is capturing, so this makes a node and runs nothing.
+                unsafe { driver.launch(stream, &RawLaunch { overlap, ..*launch }) }
+            })?;
+            after_overlap = kernel.may_overlap();
+            nodes.push(Some(driver.capture_last_node(stream)?));
         }
-        Ok(())
-    }
+        open.end()?
+    };
+    Ok(Exec::new(&queue, graph, ops, nodes)?)
+}
 
-    fn capture(&mut self, on: Raw, ops: Range<usize>) -> Result<Exec> {
-        let (stream, homes) = (&self.stream, &self.recording.homes);
-        let (driver, timeline) = (stream.driver(), stream.timeline());
-        let mut nodes = Vec::with_capacity(ops.len());
-        let source = {
-            let _no_events = timeline.is_borrowed().then(|| timeline.hold_events());
-            let _no_polls = driver.capture_gate().map(|gate| gate.write());
-            let mut open = OpenCapture::begin(driver, on)?;
-            let mut after_overlap = false;
-            for Op { action, args } in &mut self.recording.ops[ops.clone()] {
-                let follows_overlap = std::mem::take(&mut after_overlap);
-                nodes.push(match action {
-                    Action::Launch(kernel, dims) => {
-                        with_raw((kernel, *dims), args, homes, follows_overlap, |launch| {
-                            // SAFETY: the stream is capturing, so this makes a node and runs nothing.
-                            unsafe { driver.launch(on, launch) }
-                        })?;
-                        after_overlap = kernel.0.overlap;
-                        Some(driver.capture_last_node(on)?)
-                    }
-                    Action::Foreign(foreign) => {
-                        foreign.invoke(stream, on, args, homes)?;
-                        None
-                    }
-                    Action::ForeignBreak(_) | Action::Break(_) => {
-                        unreachable!("breaks end a piece")
-                    }
-                });
-            }
-            open.end().expect("the capture is open")?
-        };
-        Exec::new(stream, source, ops.start, nodes)
-    }
-
-    /// Tells a failed capture from one that has ruined a stream which the engine cannot replace.
-    fn diagnose(&self, error: Error, borrowed: bool) -> Error {
-        let driver = self.stream.driver();
-        if borrowed && driver.rules().failed_capture_sticks {
-            let probe = driver.stream_synchronize(self.stream.timeline().raw);
-            if matches!(probe, Err(Error::Driver { .. })) {
-                let cause = error.to_string();
-                return Error::StreamStuck { cause };
-            }
+/// A foreign call's error is its own, unless the capture forbade what it tried or was invalidated.
+fn blame(name: &str, error: Error, open: OpenCapture<'_>) -> BuildError {
+    match open.end() {
+        Ok(_) if matches!(error, Error::InsideStep { .. }) => BuildError::Refused(error),
+        Ok(_) => BuildError::Foreign(name.into(), error),
+        Err(refusal) => {
+            tracing::warn!(call = name, %error, "a foreign call failed in an invalidated capture");
+            drop_later(error);
+            BuildError::Refused(refusal)
         }
-        error
     }
+}
+
+/// Tells a failed capture from one that has ruined a stream which the engine cannot replace.
+fn diagnose(queue: &Queue, error: BuildError) -> BuildError {
+    let (driver, timeline) = (queue.driver(), &queue.timeline);
+    if let BuildError::Refused(cause) = &error
+        && timeline.is_borrowed()
+        && driver.rules().failed_capture_sticks
+        && matches!(
+            driver.stream_synchronize(timeline.raw),
+            Err(Error::Driver { .. })
+        )
+    {
+        let cause = cause.to_string();
+        return BuildError::Refused(Error::StreamStuck { cause });
+    }
+    error
 }

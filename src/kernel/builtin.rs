@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{Kernel, Module, Program};
 use crate::Result;
 use crate::backend::Dims;
-use crate::backend::cpu::Call;
+use crate::backend::cpu::{Call, exclusive_transfer};
 
 /// The longest repeating pattern that a fill takes.
 pub(crate) const FILL_PATTERN_BYTES: usize = 64;
@@ -74,8 +74,10 @@ impl Builtins {
 }
 
 fn fill(call: &Call) {
+    let _exclusive = exclusive_transfer();
     let (period, pattern) = (call.value(2), call.value::<[u8; FILL_PATTERN_BYTES]>(3));
-    // SAFETY: the stream passes the length of the buffer that it names.
+    // SAFETY: the stream passes the length of the buffer that it names, and the lock keeps other
+    // transfers off it.
     let to = unsafe { call.slice_mut::<u8>(0, call.value(1)) };
     match period {
         1 => to.fill(pattern[0]),
@@ -86,17 +88,21 @@ fn fill(call: &Call) {
 }
 
 fn copy(call: &Call) {
+    let _exclusive = exclusive_transfer();
     let rows: Rows = call.value(2);
     for row in 0..rows.count {
         let to = call.pointer::<u8>(0).wrapping_add(row * rows.to_pitch);
         let from = call.pointer::<u8>(1).wrapping_add(row * rows.from_pitch);
-        // SAFETY: the stream has checked that every row lies inside its buffer.
+        // SAFETY: the stream has checked that every row lies inside its buffer, and the lock keeps
+        // other transfers off it.
         unsafe { std::ptr::copy(from, to, rows.bytes) };
     }
 }
 
 fn write_bytes(call: &Call) {
-    // SAFETY: the stream passes the length of the range that it names.
+    let _exclusive = exclusive_transfer();
+    // SAFETY: the stream passes the length of the range that it names, and the lock keeps other
+    // transfers off it.
     let to = unsafe { call.slice_mut::<u8>(0, call.value(1)) };
     to.copy_from_slice(&call.value::<[u8; WRITE_BYTES]>(2)[..to.len()]);
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::{Dims, Function, Limits};
-use crate::memory::{Context, Owner, Users};
+use crate::memory::{Context, Owner, Timeline, Users};
 use crate::{Error, Result};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
@@ -14,56 +14,58 @@ const MAX_BLOCK_Z: u32 = 64;
 const MAX_ARGUMENT_BYTES: usize = 4096;
 
 /// What keeps a kernel's code loaded, until the streams that ran it have finished.
-pub(crate) struct Home {
+pub(crate) struct LoadedCode {
     pub context: Arc<Context>,
-    pub users: Users,
+    users: Users,
     owner: Option<Owner>,
 }
 
-impl Home {
-    pub fn new(context: &Arc<Context>, owner: Owner) -> Arc<Self> {
+impl LoadedCode {
+    pub fn new(context: &Arc<Context>, owner: impl Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
             context: context.clone(),
             users: Users::default(),
-            owner: Some(owner),
+            owner: Some(Owner::new(Box::new(owner))),
         })
     }
 }
 
-impl Drop for Home {
+impl Drop for LoadedCode {
     fn drop(&mut self) {
-        self.context.retire(self.users.marks(), self.owner.take());
+        self.context
+            .retired
+            .add(self.users.marks(), self.owner.take());
     }
 }
 
 /// A function that a [`Stream`](crate::Stream) can launch. It keeps its module loaded.
 #[derive(Clone)]
-pub struct Kernel(pub(crate) Arc<KernelInner>);
+pub struct Kernel(pub(super) Arc<KernelInner>);
 
-pub(crate) struct KernelInner {
+pub(super) struct KernelInner {
     name: String,
-    pub function: Function,
-    pub overlap: bool,
+    function: Function,
+    overlap: bool,
     limits: Limits,
-    pub home: Arc<Home>,
+    code: Arc<LoadedCode>,
 }
 
 impl Kernel {
     pub(crate) fn new(
-        home: Arc<Home>,
+        code: Arc<LoadedCode>,
         name: &str,
         function: Function,
         argument_bytes: Option<Vec<usize>>,
         overlap: bool,
     ) -> Result<Self> {
-        let mut limits = home.context.driver.function_limits(&function)?;
+        let mut limits = code.context.driver.function_limits(&function)?;
         limits.argument_bytes = limits.argument_bytes.or(argument_bytes);
         Ok(Self(Arc::new(KernelInner {
             name: name.into(),
             function,
             overlap,
             limits,
-            home,
+            code,
         })))
     }
 
@@ -80,8 +82,32 @@ impl Kernel {
         }
     }
 
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn function(&self) -> &Function {
+        &self.0.function
+    }
+
+    /// Whether it may overlap a neighbour that may too.
+    pub(crate) fn may_overlap(&self) -> bool {
+        self.0.overlap
+    }
+
+    /// Keeps the code loaded for a stream of the device that `context` belongs to.
+    #[inline]
+    pub(crate) fn use_on(&self, context: &Arc<Context>, timeline: &Arc<Timeline>) -> Result<()> {
+        if !Arc::ptr_eq(&self.0.code.context, context) {
+            let reason = "it was loaded on another `Device`; compile it on this stream's device";
+            return Err(self.refuse(reason.into()));
+        }
+        self.0.code.users.add(timeline)
+    }
+
     #[cold]
-    pub(crate) fn refuse(&self, reason: String) -> Error {
+    fn refuse(&self, reason: String) -> Error {
         Error::InvalidLaunch {
             kernel: self.0.name.clone(),
             reason,

@@ -12,7 +12,7 @@ pub(crate) use builtin::{Builtins, FILL_PATTERN_BYTES, Rows, WRITE_BYTES};
 pub(crate) use cache::default_folder as default_cache_folder;
 pub use code::CodeObject;
 pub use compiler::Compiler;
-pub(crate) use launchable::Home;
 pub use launchable::Kernel;
+pub(crate) use launchable::LoadedCode;
 pub use module::Module;
 pub use program::Program;

@@ -6,22 +6,21 @@ use std::ffi::CString;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::launchable::{Home, KernelInner};
+use super::launchable::{KernelInner, LoadedCode};
 use super::{CodeObject, Kernel, Program};
 use crate::backend::cpu::Twin;
 use crate::backend::{Driver, Function, Raw, status};
 use crate::memory::Context;
+use crate::sync::{Mutex, Rank};
 use crate::{Error, Result};
 
 /// The kernels of one program or code object, loaded on a device.
 #[derive(Clone)]
-pub struct Module(Arc<Inner>);
+pub struct Module(Arc<ModuleInner>);
 
-struct Inner {
+struct ModuleInner {
     name: String,
-    home: Arc<Home>,
+    loaded: Arc<LoadedCode>,
     contents: Contents,
     overlap: bool,
     /// A name always gives the same kernel, so that `run` sees the same step.
@@ -34,9 +33,9 @@ enum Contents {
 }
 
 /// Unloads a module when dropped.
-struct Loaded(Arc<dyn Driver>, Raw);
+struct OwnedModule(Arc<dyn Driver>, Raw);
 
-impl Drop for Loaded {
+impl Drop for OwnedModule {
     fn drop(&mut self) {
         let _ = self.0.module_unload(self.1);
     }
@@ -55,23 +54,23 @@ impl Module {
         // SAFETY: the caller vouches for the code.
         let raw = unsafe { context.driver.module_load(code.terminated()) }?;
         let overlaps = context.driver.info().overlaps_launches;
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(ModuleInner {
             name: program.map_or("code object", Program::name).into(),
-            home: Home::new(context, Box::new(Loaded(context.driver.clone(), raw))),
+            loaded: LoadedCode::new(context, OwnedModule(context.driver.clone(), raw)),
             contents: Contents::Gpu(raw, code),
             overlap: overlaps && program.is_some_and(|program| program.overlap),
-            kernels: Mutex::default(),
+            kernels: Mutex::new(Rank::Module, BTreeMap::new()),
         })))
     }
 
     pub(crate) fn of_twins(context: &Arc<Context>, program: Program) -> Self {
-        Self(Arc::new(Inner {
+        Self(Arc::new(ModuleInner {
             name: program.name,
             // What the twins own is then dropped by the host, and not by the stream's worker.
-            home: Home::new(context, Box::new(program.twins.clone())),
+            loaded: LoadedCode::new(context, program.twins.clone()),
             contents: Contents::Cpu(program.twins),
             overlap: false,
-            kernels: Mutex::default(),
+            kernels: Mutex::new(Rank::Module, BTreeMap::new()),
         }))
     }
 
@@ -80,13 +79,15 @@ impl Module {
     /// # Errors
     /// [`Error::KernelNotFound`].
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let Inner { home, overlap, .. } = &*self.0;
+        let ModuleInner {
+            loaded, overlap, ..
+        } = &*self.0;
         let mut kernels = self.0.kernels.lock();
         if let Some(kernel) = kernels.get(name) {
             return Ok(Kernel(kernel.clone()));
         }
         let (function, argument_bytes) = self.find(name)?;
-        let kernel = Kernel::new(home.clone(), name, function, argument_bytes, *overlap)?;
+        let kernel = Kernel::new(loaded.clone(), name, function, argument_bytes, *overlap)?;
         kernels.insert(name.into(), kernel.0.clone());
         Ok(kernel)
     }
@@ -106,7 +107,13 @@ impl Module {
             Contents::Gpu(module, code) => {
                 let cure = "check the spelling, and declare it `extern \"C\" __global__`";
                 let symbol = CString::new(name).map_err(|_| missing(cure))?;
-                match self.0.home.context.driver.module_function(*module, &symbol) {
+                match self
+                    .0
+                    .loaded
+                    .context
+                    .driver
+                    .module_function(*module, &symbol)
+                {
                     Ok(raw) => Ok((Function::Gpu(raw), code.argument_bytes(name))),
                     Err(error) if error.is_status(status::NOT_FOUND) => Err(missing(cure)),
                     Err(error) => Err(error),

@@ -1,16 +1,14 @@
 //! One allocation. Buffers and graphs share it, and the last to let go releases it.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use super::pool::MAX_BYTES;
+use super::sharing::Sharing;
 use super::{ALIGNMENT, Context, Owner, Timeline, Users, size_class};
 use crate::Result;
 use crate::backend::Space;
-
-/// Larger requests cannot succeed, and would overflow when rounded.
-const MAX_BYTES: usize = isize::MAX as usize / 2;
 
 /// Where a block's memory goes back to.
 pub(crate) enum Origin {
@@ -26,12 +24,7 @@ pub(crate) struct Block {
     pub users: Users,
     pub label: OnceLock<Arc<str>>,
     origin: Origin,
-    /// How many families of [`Buffer`](super::Buffer) point here. Graphs do not count.
-    pub(super) handles: AtomicUsize,
-    /// How many times `run` has handed this block out as an output; 0 if it is not one.
-    lease: AtomicU64,
-    /// Set once a graph that `run` does not check again reads the block.
-    reserved: AtomicBool,
+    pub(super) sharing: Sharing,
 }
 
 impl Block {
@@ -43,9 +36,7 @@ impl Block {
             users: Users::default(),
             label: OnceLock::new(),
             origin,
-            handles: 0.into(),
-            lease: 0.into(),
-            reserved: false.into(),
+            sharing: Sharing::default(),
         })
     }
 
@@ -56,7 +47,6 @@ impl Block {
         stream: &Arc<Timeline>,
     ) -> Result<Arc<Self>> {
         let block = Self::from_pool(context, Space::Device, bytes, Some(stream))?;
-        block.users.add(stream)?;
         block.users.ready_after(stream);
         Ok(block)
     }
@@ -84,29 +74,12 @@ impl Block {
         Ok(Self::new(context, address, bytes, Origin::Pool(space)))
     }
 
-    /// Whether no buffer points here, so that only graphs keep the memory.
-    pub fn is_orphan(&self) -> bool {
-        self.handles.load(SeqCst) == 0
-    }
-
-    #[inline]
-    pub fn lease(&self) -> u64 {
-        self.lease.load(SeqCst)
-    }
-
-    /// Notes that `run` is handing the block out with new contents.
-    pub fn renew_lease(&self) {
-        self.lease.fetch_add(1, SeqCst);
-    }
-
-    /// Keeps `run` from handing the block out again.
-    pub fn reserve(&self) {
-        self.reserved.store(true, SeqCst);
-    }
-
-    /// Whether `run` may hand the block out again. Reserving needs a buffer, so the order matters.
-    pub fn is_recyclable(&self) -> bool {
-        self.is_orphan() && !self.reserved.load(SeqCst)
+    /// The distinct blocks among `blocks`.
+    pub fn distinct<'a>(
+        blocks: impl Iterator<Item = &'a Arc<Self>>,
+    ) -> impl Iterator<Item = &'a Arc<Self>> {
+        let mut seen = HashSet::new();
+        blocks.filter(move |block| seen.insert(Arc::as_ptr(block)))
     }
 }
 
@@ -125,20 +98,33 @@ impl Drop for Block {
                 .pool(*space)
                 .give_back(self.address, self.bytes, marks),
             Origin::Driver => {
-                context.retire(marks, Unpooled(context.clone(), self.address, self.bytes))
+                let memory = Unpooled {
+                    context: context.clone(),
+                    address: self.address,
+                    bytes: self.bytes,
+                };
+                context.retired.add(marks, memory);
             }
-            Origin::Borrowed(owner) => context.retire(marks, owner.take()),
+            Origin::Borrowed(owner) => context.retired.add(marks, owner.take()),
         }
     }
 }
 
-/// Frees an unpooled allocation, given by address and size, when dropped.
-struct Unpooled(Arc<Context>, usize, usize);
+/// Frees an unpooled allocation when dropped.
+struct Unpooled {
+    context: Arc<Context>,
+    address: usize,
+    bytes: usize,
+}
 
 impl Drop for Unpooled {
     fn drop(&mut self) {
-        // SAFETY: this exists only as the payload of `retire`, which drops it after the block's
+        // SAFETY: this exists only in the retired list, which drops it after the block's
         // last owner has gone and every stream that used the block has finished with it.
-        unsafe { self.0.pool(Space::Device).free(self.1, self.2) };
+        unsafe {
+            self.context
+                .pool(Space::Device)
+                .free(self.address, self.bytes)
+        };
     }
 }

@@ -3,18 +3,18 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 
-use super::{ALIGNMENT, Block};
+use super::{ALIGNMENT, Block, Moment};
+use crate::sync::thread::noted;
 use crate::{Error, Result};
 
-/// Names a buffer made inside a step: the recording, and the order of allocation within it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Names a buffer made inside a step: the recorder, and the order of allocation within it.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct LocalId {
-    pub recording: u64,
+    pub recorder: Moment,
     pub index: usize,
 }
 
@@ -42,7 +42,7 @@ impl Handle {
     /// Gives the buffer its memory, unless it has some.
     pub fn place(&self, block: Arc<Block>) -> &Arc<Block> {
         self.block.get_or_init(|| {
-            block.handles.fetch_add(1, SeqCst);
+            block.add_handle();
             if let Some(label) = self.label.get() {
                 block.label.get_or_init(|| label.clone());
             }
@@ -54,7 +54,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         if let Some(block) = self.block.get() {
-            block.handles.fetch_sub(1, SeqCst);
+            block.remove_handle();
         }
     }
 }
@@ -89,10 +89,24 @@ impl Span {
     }
 }
 
+/// Refuses a length other than `expected`.
+pub(crate) fn same_length(operation: &'static str, expected: usize, actual: usize) -> Result<()> {
+    if expected != actual {
+        return Err(noted(Error::LengthMismatch {
+            operation,
+            expected,
+            actual,
+        }));
+    }
+    Ok(())
+}
+
 /// Elements of `T` in device memory. Made by a [`Stream`](crate::Stream), aligned to 256 bytes.
 ///
 /// A clone or a view shares the memory. It is released when the last of them is gone, no graph
-/// pins it, and the device has finished with it. Dropping never waits.
+/// pins it, and the device has finished with it. Dropping does not wait for that. It can wait in the
+/// driver, whose free may drain the device, when memory that is unpooled or past the pool's cap goes
+/// back.
 ///
 /// A stream that uses a buffer for the first time waits for its first contents. Order any later
 /// use on two streams with an [`Event`](crate::Event); unordered writes leave unspecified values.

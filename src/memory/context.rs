@@ -1,18 +1,31 @@
-//! What all the resources of one device share: the driver, the pools, and the list of things that
-//! have no owner left but that the device may still be using.
+//! What all the resources of one device share: the driver, the pools, the retired resources, and
+//! the way to find more memory when the driver has none.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
-use super::pool::{Pool, has_passed};
-use super::{Mark, Marks, Timeline, WaitMode};
-use crate::backend::{CAPTURING, Driver, Space, status};
+use super::pool::Pool;
+use super::retired::Retired;
+use super::{Timeline, WaitMode};
+use crate::backend::{Driver, Space, status};
+use crate::sync::{Mutex, Rank};
 use crate::{Error, Result};
 
 const MAX_IDLE_PINNED_BYTES: usize = 64 << 20;
-/// Each time this many more things have been retired, the finished ones are dropped.
-const RETIRED_BATCH: usize = 32;
+
+/// Something that keeps device memory which it could do without: an engine's cache.
+pub(crate) trait Reclaim: Send + Sync {
+    /// Lets go of up to `count` things, and says whether it had any.
+    fn give_up(&self, urgency: Urgency, count: usize) -> bool;
+}
+
+/// Every engine is asked in the first way before any is asked in the second.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// For what the engine can make again by itself.
+    Replaceable,
+    /// For what only the user can make again.
+    LastResort,
+}
 
 /// A device's memory at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +46,8 @@ pub(crate) struct Context {
     pub wait_mode: WaitMode,
     device_pool: Pool,
     pinned_pool: Pool,
-    retired: Mutex<Vec<(Marks, Box<dyn Send>)>>,
+    pub retired: Arc<Retired>,
+    reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
 }
 
 impl Context {
@@ -43,7 +57,8 @@ impl Context {
             pinned_pool: Pool::new(driver.clone(), Space::Pinned, MAX_IDLE_PINNED_BYTES),
             driver,
             wait_mode,
-            retired: Mutex::default(),
+            retired: Retired::new(),
+            reclaimers: Mutex::new(Rank::Reclaimers, Vec::new()),
         })
     }
 
@@ -63,23 +78,67 @@ impl Context {
     ) -> Result<usize> {
         let pool = self.pool(space);
         let cached = pool.reuse(bytes, stream).or_else(|| {
-            self.drop_finished();
+            self.retired.drop_finished();
             pool.reuse(bytes, stream)
         });
         cached.map_or_else(|| self.take_new(space, bytes), Ok)
     }
 
-    /// Takes memory from the driver, with one more try after a trim.
+    /// Takes memory from the driver.
     pub(super) fn take_new(&self, space: Space, bytes: usize) -> Result<usize> {
         let attempt = || match self.pool(space).allocate(bytes) {
             Err(error) if error.is_status(status::OUT_OF_MEMORY) => Ok(None),
             outcome => outcome.map(Some),
         };
-        if let Some(address) = attempt()? {
-            return Ok(address);
+        (self.retry(space, bytes, attempt)?).ok_or_else(|| self.out_of_memory(bytes))
+    }
+
+    /// Does all that an allocation would to make `bytes` available, and says whether they are.
+    pub fn make_available(&self, bytes: usize) -> Result<bool> {
+        let attempt = || {
+            let lacking_bytes = bytes.saturating_sub(self.device_pool.usage().1);
+            let fits = lacking_bytes == 0 || lacking_bytes <= self.driver.memory()?.0;
+            Ok(fits.then_some(()))
+        };
+        Ok(self.retry(Space::Device, bytes, attempt)?.is_some())
+    }
+
+    /// Repeats an attempt to get `bytes`: after a trim, and then as the engines give memory up.
+    fn retry<T>(
+        &self,
+        space: Space,
+        bytes: usize,
+        attempt: impl Fn() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let mut outcome = attempt()?;
+        // The count doubles, so that a large cache takes few rounds.
+        let mut count = 0;
+        while outcome.is_none() && (count == 0 || self.reclaim(space, bytes, count)?) {
+            self.trim()?;
+            outcome = attempt()?;
+            count = usize::max(1, count.saturating_mul(2));
         }
-        self.trim()?;
-        attempt()?.ok_or_else(|| self.out_of_memory(bytes))
+        Ok(outcome)
+    }
+
+    /// Says whether an engine let go of anything. None is asked if that cannot help.
+    fn reclaim(&self, space: Space, bytes: usize, count: usize) -> Result<bool> {
+        if space == Space::Pinned || bytes > self.driver.memory()?.1 {
+            return Ok(false);
+        }
+        let reclaimers = self.reclaimers.lock().clone();
+        let ask = |urgency| {
+            (reclaimers.iter().filter_map(Weak::upgrade)).any(|it| it.give_up(urgency, count))
+        };
+        Ok(ask(Urgency::Replaceable) || ask(Urgency::LastResort))
+    }
+
+    pub fn add_reclaimer(&self, reclaimer: Weak<dyn Reclaim>) {
+        let mut reclaimers = self.reclaimers.lock();
+        if reclaimers.len() == reclaimers.capacity() {
+            reclaimers.retain(|reclaimer| reclaimer.strong_count() > 0);
+        }
+        reclaimers.push(reclaimer);
     }
 
     pub fn out_of_memory(&self, requested_bytes: usize) -> Error {
@@ -89,48 +148,16 @@ impl Context {
         }
     }
 
-    /// Drops `payload` once every mark has passed. Waits for nothing.
-    pub fn retire(&self, marks: Marks, payload: impl Send + 'static) {
-        if !CAPTURING.get() && marks.iter().all(Mark::is_known_done) {
-            // What was retired earlier goes first: an exec before the modules that it names.
-            return self.drop_finished();
-        }
-        let mut retired = self.retired.lock();
-        retired.push((marks, Box::new(payload)));
-        if retired.len().is_multiple_of(RETIRED_BATCH) {
-            drop(retired);
-            self.drop_finished();
-        }
-    }
-
     /// Drops what the device has finished with, and keeps the pools within their caps.
     pub fn collect(&self) {
-        self.drop_finished();
+        self.retired.drop_finished();
         self.device_pool.tidy();
         self.pinned_pool.tidy();
     }
 
-    fn drop_finished(&self) {
-        if CAPTURING.get() {
-            return;
-        }
-        // A payload may retire others, or run a user's `Drop`, so it goes with the lock released.
-        let finished: Vec<_> = (self.retired.lock())
-            .extract_if(.., |(marks, _)| marks.iter().all(has_passed))
-            .collect();
-        drop(finished);
-    }
-
     /// Waits for all that is retired or draining, and gives it back to the driver.
     pub fn trim(&self) -> Result<()> {
-        // Twice, because a graph that goes may retire its modules and borrowed buffers in turn.
-        for _ in 0..2 {
-            let marks: Vec<Mark> = (self.retired.lock().iter())
-                .flat_map(|(marks, _)| marks.clone())
-                .collect();
-            marks.iter().try_for_each(Mark::wait)?;
-            self.drop_finished();
-        }
+        self.retired.trim()?;
         self.device_pool.trim()?;
         self.pinned_pool.trim()
     }

@@ -4,19 +4,24 @@
 mod block;
 mod buffer;
 mod context;
+mod in_flight;
 mod pool;
+mod retired;
+mod sharing;
 mod timeline;
 mod users;
 
 pub(crate) use block::{Block, Origin};
 pub use buffer::Buffer;
-pub(crate) use buffer::{Handle, LocalId, Span};
-pub(crate) use context::Context;
+pub(crate) use buffer::{Handle, LocalId, Span, same_length};
 pub use context::MemoryInfo;
+pub(crate) use context::{Context, Reclaim, Urgency};
 pub(crate) use pool::{ALIGNMENT, size_class};
+pub(crate) use retired::Retiring;
+pub(crate) use sharing::{Charge, Hold, Lease, Ledger, Moment};
 pub use timeline::WaitMode;
 pub(crate) use timeline::{Mark, OwnedEvent, Timeline};
 pub(crate) use users::{Marks, Users};
 
 /// Whatever keeps a borrowed resource valid.
-pub(crate) type Owner = Box<dyn Send + Sync>;
+pub(crate) type Owner = crate::sync::UserValue<Box<dyn Send + Sync>>;

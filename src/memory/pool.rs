@@ -4,33 +4,36 @@
 //! Draining memory goes only to the one stream that used it, whose own order keeps the uses apart.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
+use super::in_flight::InFlight;
 use super::{Mark, Marks, Timeline};
-use crate::backend::{CAPTURING, Driver, Space};
-use crate::{Error, Result};
+use crate::Result;
+use crate::backend::{Driver, Space};
+use crate::sync::{Mutex, Rank, thread};
 
 pub(crate) const ALIGNMENT: usize = 256;
+/// Larger requests cannot succeed, and would overflow when rounded.
+pub(super) const MAX_BYTES: usize = isize::MAX as usize / 2;
 const COARSEST_STEP: usize = 2 << 20;
 
 /// Rounds up to one of eight sizes between powers of two, wasting at most an eighth or 2 MiB.
 pub(crate) fn size_class(bytes: usize) -> usize {
-    let step = (1 << bytes.max(1).ilog2()) / 8;
+    let bytes = bytes.clamp(1, MAX_BYTES);
+    let step = (1 << bytes.ilog2()) / 8;
     let step = usize::clamp(step, ALIGNMENT, COARSEST_STEP);
-    bytes.max(1).next_multiple_of(step)
+    bytes.next_multiple_of(step)
 }
 
 #[derive(Default)]
 struct Class {
     idle: Vec<usize>,
-    draining: VecDeque<(usize, Marks)>,
+    draining: InFlight<usize>,
 }
 
 #[derive(Default)]
-struct State {
+struct Inventory {
     classes: BTreeMap<usize, Class>,
     used_bytes: usize,
     cached_bytes: usize,
@@ -40,7 +43,7 @@ pub(super) struct Pool {
     driver: Arc<dyn Driver>,
     space: Space,
     max_idle_bytes: usize,
-    state: Mutex<State>,
+    inventory: Mutex<Inventory>,
 }
 
 impl Pool {
@@ -49,50 +52,48 @@ impl Pool {
             driver,
             space,
             max_idle_bytes,
-            state: Mutex::default(),
+            inventory: Mutex::new(Rank::Pool, Inventory::default()),
         }
     }
 
     /// Bytes in use, and bytes cached.
     pub fn usage(&self) -> (usize, usize) {
-        let state = self.state.lock();
-        (state.used_bytes, state.cached_bytes)
+        let inventory = self.inventory.lock();
+        (inventory.used_bytes, inventory.cached_bytes)
     }
 
     /// Takes cached memory of exactly `bytes` that `stream`, or the host if there is none, may use.
     pub fn reuse(&self, bytes: usize, stream: Option<&Timeline>) -> Option<usize> {
-        let mut state = self.state.lock();
-        let class = state.classes.get_mut(&bytes)?;
-        let own = |mark: &Mark| stream.is_some_and(|stream| stream.id == mark.timeline.id);
-        let usable = |marks: &Marks| marks.iter().all(|mark| own(mark) || mark.is_known_done());
-        let address = match class.draining.iter().rposition(|(_, marks)| usable(marks)) {
-            Some(index) => class.draining.remove(index)?.0,
+        let mut inventory = self.inventory.lock();
+        let class = inventory.classes.get_mut(&bytes)?;
+        let address = match stream.and_then(|stream| class.draining.take_own(stream)) {
+            Some(address) => address,
             None => {
                 self.drain(class, bytes);
                 class.idle.pop()?
             }
         };
-        state.cached_bytes -= bytes;
-        state.used_bytes += bytes;
+        inventory.cached_bytes -= bytes;
+        inventory.used_bytes += bytes;
         Some(address)
     }
 
     /// Takes new memory from the driver.
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
         let address = self.driver.allocate(self.space, bytes)?;
-        self.state.lock().used_bytes += bytes;
+        self.inventory.lock().used_bytes += bytes;
         Ok(address)
     }
 
     /// Caches an allocation of this pool, which work up to `marks` may still be using.
     pub fn give_back(&self, address: usize, bytes: usize, marks: Marks) {
-        let mut state = self.state.lock();
-        let class = state.classes.entry(bytes).or_default();
-        class.draining.push_back((address, marks));
-        state.used_bytes -= bytes;
-        state.cached_bytes += bytes;
-        if state.cached_bytes > self.max_idle_bytes {
-            drop(state);
+        let mut inventory = self.inventory.lock();
+        let class = inventory.classes.entry(bytes).or_default();
+        class.draining.push(marks, address);
+        inventory.used_bytes -= bytes;
+        inventory.cached_bytes += bytes;
+        if inventory.cached_bytes > self.max_idle_bytes {
+            drop(inventory);
             self.tidy();
         }
     }
@@ -102,7 +103,7 @@ impl Pool {
     /// # Safety
     /// Nothing uses it or will.
     pub unsafe fn free(&self, address: usize, bytes: usize) {
-        self.state.lock().used_bytes -= bytes;
+        self.inventory.lock().used_bytes -= bytes;
         // SAFETY: the caller vouches for it.
         let _ = unsafe { self.driver.free(self.space, address) };
     }
@@ -120,44 +121,34 @@ impl Pool {
     }
 
     fn draining_marks(&self) -> Vec<Mark> {
-        let state = self.state.lock();
-        let draining = state.classes.values().flat_map(|class| &class.draining);
-        draining.flat_map(|(_, marks)| marks).cloned().collect()
+        let inventory = self.inventory.lock();
+        let classes = inventory.classes.values();
+        classes
+            .flat_map(|class| class.draining.marks())
+            .cloned()
+            .collect()
     }
 
     fn drain(&self, class: &mut Class, bytes: usize) {
-        // Asking about a stream once is enough: its later marks cannot have passed either.
-        let mut behind = Vec::new();
-        class.draining.retain(|(address, marks)| {
-            let passed = marks.iter().all(|mark| {
-                let id = mark.timeline.id;
-                let passed = !behind.contains(&id) && has_passed(mark);
-                if !passed && !behind.contains(&id) {
-                    behind.push(id);
-                }
-                passed
-            });
-            if passed {
-                // SAFETY: it has no owner, and every stream that used it has finished with it.
-                unsafe { self.driver.went_idle(*address, bytes) };
-                class.idle.push(*address);
-            }
-            !passed
-        });
+        for address in class.draining.take_finished() {
+            // SAFETY: it has no owner, and every stream that used it has finished with it.
+            unsafe { self.driver.went_idle(address, bytes) };
+            class.idle.push(address);
+        }
     }
 
     /// Frees the largest idle allocations first.
     fn shrink_to(&self, limit_bytes: usize) {
-        if CAPTURING.get() {
+        if thread::in_capture() {
             return;
         }
         let mut surplus = Vec::new();
         {
-            let State {
+            let Inventory {
                 classes,
                 cached_bytes,
                 ..
-            } = &mut *self.state.lock();
+            } = &mut *self.inventory.lock();
             for (&bytes, class) in classes.iter_mut().rev() {
                 self.drain(class, bytes);
                 while *cached_bytes > limit_bytes
@@ -167,18 +158,13 @@ impl Pool {
                     surplus.push(address);
                 }
             }
-            classes.retain(|_, class| class.idle.len() + class.draining.len() > 0);
+            classes.retain(|_, class| !(class.idle.is_empty() && class.draining.is_empty()));
         }
         for address in surplus {
             // SAFETY: idle memory has no owner and no pending use.
             let _ = unsafe { self.driver.free(self.space, address) };
         }
     }
-}
-
-/// A lost device runs nothing more. After any other failure the question stays open.
-pub(super) fn has_passed(mark: &Mark) -> bool {
-    matches!(mark.poll(), Ok(true) | Err(Error::DeviceLost { .. }))
 }
 
 impl Drop for Pool {

@@ -9,10 +9,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use crate::Result;
-use crate::backend::{CAPTURING, Driver, EventUse, Raw};
+use crate::backend::{Driver, EventUse, Raw};
+use crate::sync::{Guard, Mutex, Rank, thread};
 
 /// With this many events outstanding, recording another first recycles those that have passed.
 const BUSY_EVENTS: usize = 16;
@@ -93,7 +92,7 @@ impl Timeline {
             has_work: false.into(),
             exposed: borrowed.is_some().into(),
             closed: false.into(),
-            events: Mutex::default(),
+            events: Mutex::new(Rank::Events, Events::default()),
             borrowed: borrowed.is_some(),
         }))
     }
@@ -148,7 +147,7 @@ impl Timeline {
     }
 
     /// Keeps other threads from recording or polling this stream's events during a capture of it.
-    pub fn hold_events(&self) -> MutexGuard<'_, Events> {
+    pub fn hold_events(&self) -> Guard<'_, Events> {
         self.events.lock()
     }
 
@@ -260,7 +259,7 @@ impl Mark {
     pub fn poll(&self) -> Result<bool> {
         let timeline = &self.timeline;
         if !self.is_known_done()
-            && !CAPTURING.get()
+            && !thread::in_capture()
             && let Some(mut events) = timeline.events.try_lock()
         {
             timeline.event_for(&mut events, self.epoch)?;
@@ -270,6 +269,7 @@ impl Mark {
     }
 
     pub fn wait(&self) -> Result<()> {
+        thread::outside_capture("wait")?;
         let timeline = &self.timeline;
         while !self.poll()? {
             match timeline.wait_mode {
@@ -291,7 +291,11 @@ impl Mark {
 
     /// Waits where an error cannot be reported. If both ways fail, the device runs nothing more.
     pub fn settle(&self) {
-        if !CAPTURING.get() && self.wait().is_err() {
+        assert!(
+            !thread::in_capture(),
+            "a wait is put off until the capture ends"
+        );
+        if self.wait().is_err() {
             let _ = self.timeline.driver.stream_synchronize(self.timeline.raw);
         }
     }

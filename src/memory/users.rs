@@ -5,33 +5,59 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::timeline::WeakMark;
 use super::{Mark, Timeline};
 use crate::Result;
+use crate::sync::{Mutex, Rank};
 
 /// The points that streams must pass before a resource is free.
 pub(crate) type Marks = SmallVec<[Mark; 1]>;
 
-#[derive(Default)]
 pub(crate) struct Users {
     /// The id of a user that has nothing to wait for, so that repeated use takes no lock.
     latest: AtomicU64,
-    state: Mutex<State>,
+    list: Mutex<UserList>,
 }
 
 #[derive(Default)]
-struct State {
+struct UserList {
     users: SmallVec<[User; 1]>,
+    /// When the present contents are ready.
     ready: Option<WeakMark>,
+    /// How many times the resource has been given contents.
+    version: u64,
 }
 
 struct User {
     timeline: Weak<Timeline>,
-    /// Whether its later work is ordered after `ready`.
-    has_waited: bool,
+    /// The version that its later work is ordered after.
+    version: u64,
+}
+
+impl UserList {
+    fn user(&mut self, timeline: &Arc<Timeline>) -> &mut User {
+        let is_it = |user: &User| user.timeline.as_ptr() == Arc::as_ptr(timeline);
+        let index = self.users.iter().position(is_it).unwrap_or_else(|| {
+            self.users.retain(|user| user.timeline.strong_count() > 0);
+            self.users.push(User {
+                timeline: Arc::downgrade(timeline),
+                version: 0,
+            });
+            self.users.len() - 1
+        });
+        &mut self.users[index]
+    }
+}
+
+impl Default for Users {
+    fn default() -> Self {
+        Self {
+            latest: 0.into(),
+            list: Mutex::new(Rank::Users, UserList::default()),
+        }
+    }
 }
 
 impl Users {
@@ -39,42 +65,35 @@ impl Users {
     /// ready.
     #[inline]
     pub fn add(&self, timeline: &Arc<Timeline>) -> Result<()> {
-        if self.latest.load(Acquire) == timeline.id {
-            return Ok(());
-        }
-        let State { users, ready } = &mut *self.state.lock();
-        let is_it = |user: &User| user.timeline.as_ptr() == Arc::as_ptr(timeline);
-        if !users.iter().any(|user| is_it(user) && user.has_waited) {
-            if let Some(ready) = ready.as_ref().and_then(WeakMark::upgrade) {
-                timeline.wait_for(&ready)?;
+        while self.latest.load(Acquire) != timeline.id {
+            let mut list = self.list.lock();
+            let version = list.version;
+            if list.user(timeline).version == version {
+                self.latest.store(timeline.id, Release);
+                break;
             }
-            users.retain(|user| !is_it(user) && user.timeline.strong_count() > 0);
-            users.push(User {
-                timeline: Arc::downgrade(timeline),
-                has_waited: true,
-            });
+            let ready = list.ready.as_ref().and_then(WeakMark::upgrade);
+            drop(list);
+            ready.map_or(Ok(()), |ready| timeline.wait_for(&ready))?;
+            self.list.lock().user(timeline).version = version;
         }
-        self.latest.store(timeline.id, Release);
         Ok(())
     }
 
-    /// Says that the resource is ready once `timeline` has done what it holds now: the work of the
-    /// memory's last owner, and whatever gives it its first contents.
+    /// Says that `timeline` uses the resource, and that it is ready once that stream has done what
+    /// it holds now: the work of the memory's last owner, and whatever gives it its first contents.
     pub fn ready_after(&self, timeline: &Arc<Timeline>) {
-        let mut state = self.state.lock();
-        state.ready = Some(timeline.mark().downgrade());
-        for user in &mut state.users {
-            user.has_waited = user.timeline.as_ptr() == Arc::as_ptr(timeline);
-        }
-        if self.latest.load(Acquire) != timeline.id {
-            self.latest.store(0, Release);
-        }
+        let mut list = self.list.lock();
+        list.ready = Some(timeline.mark().downgrade());
+        list.version += 1;
+        list.user(timeline).version = list.version;
+        self.latest.store(timeline.id, Release);
     }
 
     /// The present end of each user's work.
     pub fn marks(&self) -> Marks {
-        let state = self.state.lock();
-        let timelines = state.users.iter().filter_map(|it| it.timeline.upgrade());
+        let list = self.list.lock();
+        let timelines = list.users.iter().filter_map(|it| it.timeline.upgrade());
         let marks = timelines.map(|timeline| timeline.mark());
         marks.filter(|mark| !mark.is_known_done()).collect()
     }

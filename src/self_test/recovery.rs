@@ -21,7 +21,7 @@ pub(super) fn check(device: &Device, kernels: &Kernels) -> Result<()> {
         unsafe { stream.foreign(failing_once(), &[]) }?;
         launch(2)
     })?;
-    if engine.plan(())? != Plan::Eager(EagerReason::CaptureFailed) {
+    if engine.plan(())? != Plan::Eager(EagerReason::StepFailed) {
         return Err(Error::other("the failure of a capture went unnoticed"));
     }
     engine.replay(())?;

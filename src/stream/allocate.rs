@@ -1,13 +1,11 @@
-//! Making buffers, and reaching them by address.
-
-use std::sync::Arc;
+//! Making buffers and parameters, and reaching buffers by address.
 
 use bytemuck::Pod;
 
 use super::Stream;
-use super::step::noting_failure;
-use crate::memory::{Block, Span};
-use crate::{Buffer, Error, Result};
+use super::step::{Target, with_memory};
+use crate::memory::{Block, Span, same_length};
+use crate::{Buffer, Error, Param, ParamArray, Result};
 
 impl Stream {
     /// A buffer of `len` zeros, from the pool.
@@ -47,9 +45,8 @@ impl Stream {
     /// [`Error::OutOfMemory`].
     pub fn zeros_unpooled<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let bytes = Buffer::<T>::bytes_for(len);
-        let local = self.local(bytes)?;
-        let block = noting_failure(|| Block::unpooled(self.context(), bytes))?;
-        let buffer = Buffer::new(match local {
+        let block = with_memory(|| Block::unpooled(self.0.context(), bytes))?;
+        let buffer = Buffer::new(match self.local(bytes)? {
             Some(span) => {
                 span.handle.place(block.clone());
                 span
@@ -67,7 +64,12 @@ impl Stream {
     /// # Errors
     /// [`Error::Unplaced`] if another step made the buffer and has not placed it.
     pub fn keep<T: Pod>(&self, buffer: &Buffer<T>) -> Result<()> {
-        self.address(buffer).map(drop)
+        let handle = &buffer.span.handle;
+        // Nothing can point to a buffer of this step whose address has not been asked for.
+        match handle.block().is_none() && self.local_bytes(&buffer.span)?.is_some() {
+            true => Ok(()),
+            false => self.address(buffer).map(drop),
+        }
     }
 
     /// Does [`keep`](Self::keep), and returns the buffer's device address. A buffer made inside the
@@ -76,36 +78,54 @@ impl Stream {
     /// # Errors
     /// As for `keep`, and [`Error::OutOfMemory`].
     pub fn address<T: Pod>(&self, buffer: &Buffer<T>) -> Result<*mut T> {
-        let handle = &buffer.span.handle;
-        let missing_bytes = self.route(|mut target| match (handle.local, target.recording()) {
-            _ if handle.block().is_some() => Ok(None),
-            (Some(local), Some(recording)) if local.recording == recording.id => {
-                Ok(Some(recording.locals[local.index].bytes))
-            }
-            _ => Err(Error::Unplaced),
-        })?;
-        if let Some(bytes) = missing_bytes {
-            handle.place(noting_failure(|| self.block(bytes))?);
+        let span = &buffer.span;
+        if let (None, Some(bytes)) = (span.handle.block(), self.local_bytes(span)?) {
+            // If memory is short the step goes eager, which places the buffer.
+            with_memory(|| match span.handle.block() {
+                Some(_) => Ok(()),
+                None => self
+                    .0
+                    .allocate(bytes)
+                    .map(|block| _ = span.handle.place(block)),
+            })?;
         }
-        self.route(|mut target| {
-            let block = handle.block().ok_or(Error::Unplaced)?;
-            self.adopt(block, target.recording())?;
-            if let Some(recording) = target.recording() {
-                recording.hold_if_output(handle);
-                recording.kept.push(block.clone());
+        let start = self.route(|target| match target {
+            Target::Recorder(recorder) => recorder.keep(span),
+            Target::Driver(_) => {
+                let block = span.handle.block().ok_or(Error::Unplaced)?;
+                self.0.use_block(block).map(|()| block.address)
             }
-            Ok((block.address + buffer.span.offset) as *mut T)
-        })
+        })?;
+        Ok((start + span.offset) as *mut T)
     }
 
-    /// Pooled memory that is ready in this stream's order, whether or not a step is recording.
-    pub(crate) fn block(&self, bytes: usize) -> Result<Arc<Block>> {
-        Block::pooled(self.context(), bytes, &self.0.timeline)
+    pub(crate) fn param<T: Pod>(&self, value: T) -> Result<Param<T>> {
+        with_memory(|| self.0.add_param(1, value)).map(Param::new)
+    }
+
+    pub(crate) fn param_array<T: Pod>(&self, capacity: usize, pad: T) -> Result<ParamArray<T>> {
+        same_length(
+            "a parameter array",
+            capacity.min(u32::MAX as usize),
+            capacity,
+        )?;
+        let live = self.param(0)?;
+        let slot = with_memory(|| self.0.add_param(capacity, pad))?;
+        Ok(ParamArray::new(slot, pad, live))
     }
 
     /// A buffer with no memory yet, if a step is recording.
     fn local(&self, bytes: usize) -> Result<Option<Span>> {
-        self.route(|mut target| Ok(target.recording().map(|it| it.add_local(bytes))))
+        self.route(|mut target| Ok(target.recorder().map(|it| it.add_local(bytes))))
+    }
+
+    /// The size of the allocation behind `span`, if the step that is recording made it.
+    fn local_bytes(&self, span: &Span) -> Result<Option<usize>> {
+        self.route(|mut target| {
+            Ok(target
+                .recorder()
+                .and_then(|it| it.local_bytes(&span.handle)))
+        })
     }
 
     fn initialised<T: Pod>(
@@ -116,7 +136,7 @@ impl Stream {
         let bytes = Buffer::<T>::bytes_for(len);
         let buffer = Buffer::new(match self.local(bytes)? {
             Some(span) => span,
-            None => Span::of(self.block(bytes)?, bytes),
+            None => Span::of(self.0.allocate(bytes)?, bytes),
         });
         initialise(&buffer)?;
         if let Some(block) = buffer.span.handle.block() {

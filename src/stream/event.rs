@@ -11,8 +11,9 @@ use bytemuck::Pod;
 
 use super::{Stream, pinned, waiter};
 use crate::backend::EventUse;
-use crate::device::outside_capture;
 use crate::memory::{Block, Mark, OwnedEvent};
+use crate::sync::thread::outside_capture;
+use crate::sync::{Held, Rank};
 use crate::{Error, Result};
 
 fn wait(mark: &Mark) -> Result<()> {
@@ -34,13 +35,15 @@ impl Stream {
     /// # Errors
     /// [`Error::InsideStep`] under `capture`.
     pub fn record_event(&self) -> Result<Event> {
-        self.on_host("record an event", |queue| {
-            let clock = OwnedEvent::new(self.driver(), EventUse::Time)?;
-            self.driver().event_record(clock.raw, self.timeline().raw)?;
-            self.queued(queue);
+        self.on_host("record an event", |issuer| {
+            let clock = OwnedEvent::new(self.0.driver(), EventUse::Time)?;
+            self.0
+                .driver()
+                .event_record(clock.raw, self.0.timeline.raw)?;
+            issuer.note_work();
             Ok(Event {
                 clock,
-                mark: self.timeline().mark_now()?,
+                mark: self.0.timeline.mark_now()?,
                 stream: self.clone(),
             })
         })
@@ -54,7 +57,7 @@ impl Stream {
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.on_host("wait for an event", |_| {
             event.check_device(self)?;
-            self.timeline().wait_for(&event.mark)
+            self.0.timeline.wait_for(&event.mark)
         })
     }
 }
@@ -85,13 +88,14 @@ impl Event {
         earlier.check_device(&self.stream)?;
         earlier.wait()?;
         self.wait()?;
-        let driver = self.stream.driver();
+        let driver = self.stream.0.driver();
+        let _order = Held::in_order(Rank::CaptureGate);
         let _no_capture = driver.capture_gate().map(|gate| gate.read());
         driver.event_elapsed(earlier.clock.raw, self.clock.raw)
     }
 
     fn check_device(&self, stream: &Stream) -> Result<()> {
-        if !Arc::ptr_eq(self.stream.context(), stream.context()) {
+        if !Arc::ptr_eq(self.stream.0.context(), stream.0.context()) {
             let message = "this event belongs to another `Device`; wait for it on the host";
             return Err(Error::invalid(message));
         }

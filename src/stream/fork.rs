@@ -2,21 +2,22 @@
 //!
 //! A graph is always one chain, because on HIP any branch loses the prebuilt dispatch packets.
 
+use std::fmt;
 use std::ops::Deref;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::Stream;
-use super::step::Target;
 use crate::Result;
+use crate::queue::OpenFork;
+use crate::sync::thread::noted;
 
 /// A stream that starts where its parent was at [`Stream::fork`]. Dropping it joins it.
 ///
 /// Eagerly it runs beside its parent. In a recorded step, its work takes its turn in the one chain.
-#[derive(Debug)]
+/// A clone that outlives the join is an ordinary stream, which refuses its parent's parameters.
 pub struct Fork<'a> {
     parent: &'a Stream,
-    /// `None` in a recording, and after the join.
-    side: Option<Stream>,
+    /// `None` in a recorded step.
+    side: Option<(Stream, OpenFork)>,
 }
 
 impl Stream {
@@ -25,23 +26,14 @@ impl Stream {
     /// # Errors
     /// If the driver fails.
     pub fn fork(&self) -> Result<Fork<'_>> {
-        let start = self.route(|target| match target {
-            Target::Recording(_) => Ok(None),
-            Target::Driver(queue) => {
-                self.flush_params(queue)?;
-                self.timeline().mark_now().map(Some)
-            }
-        })?;
-        let side = start.map(|start| {
-            let idle = self.0.idle_forks.lock().pop();
-            let side = idle.map_or_else(|| Self::new(self.device(), None, Some(self)), Ok)?;
-            side.timeline().wait_for(&start)?;
-            self.0.params.open_forks.fetch_add(1, SeqCst);
-            Ok(side)
-        });
+        let is_recorded = self.route(|mut target| Ok(target.recorder().is_some()))?;
+        let side = (!is_recorded)
+            .then(|| OpenFork::new(&self.0))
+            .transpose()
+            .map_err(noted)?;
         Ok(Fork {
             parent: self,
-            side: side.transpose()?,
+            side: side.map(|(fork, queue)| (Self(queue), fork)),
         })
     }
 }
@@ -52,21 +44,11 @@ impl Fork<'_> {
     /// # Errors
     /// If the driver fails; the host has then waited in the parent's place.
     pub fn join(mut self) -> Result<()> {
-        self.finish()
-    }
-
-    fn finish(&mut self) -> Result<()> {
-        let Some(side) = self.side.take() else {
-            return Ok(());
-        };
-        let (parent, end) = (self.parent, side.timeline().mark());
-        let joined = (parent.lock_queue()).and_then(|_queue| parent.timeline().wait_for(&end));
-        if joined.is_err() {
-            end.settle();
-        }
-        parent.0.params.open_forks.fetch_sub(1, SeqCst);
-        parent.0.idle_forks.lock().push(side);
-        joined
+        self.side.take().map_or(Ok(()), |(stream, mut fork)| {
+            // The side stream is used again only if no clone of it is left.
+            drop(stream);
+            fork.join()
+        })
     }
 }
 
@@ -74,12 +56,22 @@ impl Deref for Fork<'_> {
     type Target = Stream;
 
     fn deref(&self) -> &Stream {
-        self.side.as_ref().unwrap_or(self.parent)
+        self.side.as_ref().map_or(self.parent, |(side, _)| side)
     }
 }
 
 impl Drop for Fork<'_> {
     fn drop(&mut self) {
-        let _ = self.finish();
+        drop(self.side.take());
+    }
+}
+
+impl fmt::Debug for Fork<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let side = self.side.as_ref().map(|(side, _)| side);
+        f.debug_struct("Fork")
+            .field("parent", self.parent)
+            .field("side", &side)
+            .finish()
     }
 }

@@ -1,12 +1,11 @@
 //! Launching a kernel.
 
-use std::sync::Arc;
-
-use super::recording::Values;
+use super::Stream;
 use super::step::Target;
-use super::{Action, Arg, Op, Patched, Stream, Value};
 use crate::backend::Dims;
-use crate::{Dim3, Kernel, Result};
+use crate::param::PatchedValue;
+use crate::record::{Value, Values, with_raw};
+use crate::{Arg, Dim3, Kernel, Patched, Result};
 
 /// The shape of a launch. A pair `(grid, block)` converts into one.
 #[derive(Clone, Debug)]
@@ -60,7 +59,8 @@ impl Stream {
     /// # Safety
     /// The arguments have the types that the kernel takes. It stays inside the buffers that it is
     /// given or that were passed to [`keep`](Self::keep), and writes no parameter. Inside a step,
-    /// this holds for every value that its parameters permit, over any number of replays.
+    /// this holds for every value that its parameters permit, over any number of replays. A CPU
+    /// twin does not race with another stream's work.
     ///
     /// # Errors
     /// [`Error::InvalidLaunch`](crate::Error::InvalidLaunch) if the shape is past a limit, or the
@@ -85,40 +85,40 @@ impl Stream {
         self.route(|mut target| {
             let mut dims = launch.dims;
             if let Some(grid) = &launch.patched_grid {
-                dims.grid = grid.cell.bind(target.recording(), None).into_grid();
-            } else if let Some(recording) = target.recording()
-                && self.repeat(recording, (kernel, dims), args)?
+                let PatchedValue::Grid(grid) = target.bind(&grid.cell, None) else {
+                    unreachable!("a patched grid holds a grid")
+                };
+                dims.grid = grid;
+            } else if let Some(recorder) = target.recorder()
+                && recorder.repeat(kernel, dims, args)?
             {
                 return Ok(());
             }
-            let mut values = Values::new();
-            self.resolve_all(args, target.recording(), &mut values)?;
+            let values = target.values_of(args)?;
             self.submit(target, kernel, dims, values)
         })
     }
 
-    /// Checks a launch, and records or issues it.
-    #[inline(always)]
+    /// Checks a launch, and records or issues it. The caller owes what that of `launch` does.
+    #[inline]
     pub(super) fn submit(
         &self,
-        target: Target<'_>,
+        target: Target<'_, '_>,
         kernel: &Kernel,
         dims: Dims,
         args: Values,
     ) -> Result<()> {
-        let home = &kernel.0.home;
-        if !Arc::ptr_eq(&home.context, self.context()) {
-            let reason = "it was loaded on another `Device`; compile it on this stream's device";
-            return Err(kernel.refuse(reason.into()));
-        }
+        kernel.use_on(self.0.context(), &self.0.timeline)?;
         kernel.check_dims(dims)?;
         kernel.check_arguments(args.iter().map(Value::size))?;
-        home.users.add(&self.0.timeline)?;
         match target {
-            Target::Driver(queue) => self.issue_launch(queue, (kernel, dims), &args, &[]),
-            Target::Recording(recording) => {
-                let action = Action::Launch(kernel.clone(), dims);
-                recording.push(Op { action, args });
+            Target::Driver(issuer) => {
+                // SAFETY: the caller vouches for the arguments. This stream became a user of their
+                // memory when they were made into values, and of the code just above.
+                with_raw(kernel, dims, &args, &[], |it| unsafe { issuer.launch(it) })
+            }
+            Target::Recorder(recorder) => {
+                recorder.add_launch(kernel, dims, args);
                 Ok(())
             }
         }

@@ -4,15 +4,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use parking_lot::{Mutex, MutexGuard};
 
-use super::Arg;
-use super::argument::Source;
 use super::step::host_action;
-use super::transfer::same_length;
-use crate::device::outside_capture;
-use crate::memory::{Block, Mark, Span};
-use crate::{Buffer, Device, Result};
+use crate::backend::cpu::exclusive_transfer;
+use crate::memory::{Block, Mark, Span, same_length};
+use crate::record::ArgView;
+use crate::sync::thread::outside_capture;
+use crate::sync::{Mutex, Rank};
+use crate::{Arg, Backend, Buffer, Device, Result};
 
 /// Page-locked host memory, mapped into the device. It dereferences to a [`Buffer`], so copies and
 /// kernels take it as they take any other. Clones share the memory.
@@ -35,7 +34,7 @@ impl Device {
         unsafe { std::ptr::write_bytes(block.address as *mut u8, 0, bytes) };
         Ok(PinnedBuffer {
             buffer: Buffer::new(Span::of(block.clone(), bytes)),
-            block: Arc::new(Mutex::new(block)),
+            block: Arc::new(Mutex::new(Rank::PinnedBuffer, block)),
         })
     }
 }
@@ -46,9 +45,8 @@ impl<T: Pod> PinnedBuffer<T> {
     /// # Errors
     /// [`Error::InsideStep`](crate::Error::InsideStep) under `capture`.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let block = self.settled()?;
-        // SAFETY: the block is pinned, holds `len` elements, and has no use pending.
-        Ok(unsafe { copy_out(&block, self.len()) })
+        // SAFETY: the block is pinned and holds `len` elements, and the host has it to itself.
+        self.on_host(|block| unsafe { copy_out(block, self.len()) })
     }
 
     /// Waits for every stream that has used this memory, and replaces its contents.
@@ -57,27 +55,34 @@ impl<T: Pod> PinnedBuffer<T> {
     /// [`Error::LengthMismatch`](crate::Error::LengthMismatch), and those of `to_vec`.
     pub fn write(&self, data: &[T]) -> Result<()> {
         same_length("a write", self.len(), data.len())?;
-        let block = self.settled()?;
-        // SAFETY: the block is aligned host memory of this length, and has no use pending.
-        unsafe {
-            std::ptr::copy_nonoverlapping(data.as_ptr(), block.address as *mut T, data.len())
-        };
-        Ok(())
+        // SAFETY: the block is aligned host memory of this length, and the host has it to itself.
+        self.on_host(|block| unsafe {
+            std::ptr::copy_nonoverlapping(data.as_ptr(), block.address as *mut T, data.len());
+        })
     }
 
-    fn settled(&self) -> Result<MutexGuard<'_, Arc<Block>>> {
+    /// Calls `access` once the work queued so far has ended. Another thread may queue more
+    /// meanwhile. A GPU then leaves unspecified values, and the CPU's transfers wait.
+    fn on_host<R>(&self, access: impl FnOnce(&Block) -> R) -> Result<R> {
         host_action("touch pinned memory on the host")?;
         let block = self.block.lock();
         block.users.marks().iter().try_for_each(Mark::wait)?;
-        Ok(block)
+        let is_cpu = block.context.driver.info().backend == Backend::Cpu;
+        let _exclusive = is_cpu.then(exclusive_transfer);
+        Ok(access(&block))
     }
 }
 
 /// # Safety
-/// `block` is pinned memory that holds `len` elements, and nothing is writing it.
+/// `block` is pinned memory that holds `len` elements, and no thread is writing it.
 pub(super) unsafe fn copy_out<T: Pod>(block: &Block, len: usize) -> Vec<T> {
-    // SAFETY: the caller vouches for the contents, and a block is aligned for any element.
-    unsafe { std::slice::from_raw_parts(block.address as *const T, len) }.to_vec()
+    let mut elements = Vec::with_capacity(len);
+    // SAFETY: the caller vouches for the source, and a block is aligned for any element. No
+    // reference is made to memory that a GPU could be writing.
+    unsafe { std::ptr::copy_nonoverlapping(block.address as *const T, elements.as_mut_ptr(), len) };
+    // SAFETY: that wrote `len` elements, and any bytes are a `Pod`.
+    unsafe { elements.set_len(len) };
+    elements
 }
 
 impl<T: Pod> Deref for PinnedBuffer<T> {
@@ -89,7 +94,7 @@ impl<T: Pod> Deref for PinnedBuffer<T> {
 }
 
 impl<T: Pod> Arg for PinnedBuffer<T> {
-    fn source(&self) -> Source<'_> {
+    fn source(&self) -> ArgView<'_> {
         self.buffer.source()
     }
 }

@@ -1,253 +1,255 @@
-//! The step that a thread is in, and the routing of each stream operation because of it.
+//! The step that a thread is in, and where each stream operation goes because of it.
 //!
-//! A recording lives in its thread's local storage, so recording a launch takes no lock.
+//! A recorder lives in its thread's local storage, so recording a launch takes no lock.
 
 use std::cell::RefCell;
-use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use parking_lot::MutexGuard;
-
-use super::{Queue, Recording, Stream};
-use crate::backend::CAPTURING;
-use crate::device::outside_capture;
+use super::Stream;
+use crate::memory::Span;
+use crate::param::{PatchedCell, PatchedValue};
+use crate::queue::{Claim, Issuer, Queue};
+use crate::record::{Arg, ArgKind, Guide, Purpose, Recorder, Recording, Value, Values};
+use crate::sync::drop_later;
+use crate::sync::thread::{InStep, noted, outside_capture, outside_step, step_failure};
 use crate::{Error, Result};
 
 thread_local! {
-    static STEP: RefCell<Option<Step>> = const { RefCell::new(None) };
+    static MODE: RefCell<Mode> = const { RefCell::new(Mode::Eager) };
 }
 
-/// What happens when a step does something that cannot be recorded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    /// The recording is discarded.
+#[derive(Default)]
+enum Mode {
+    /// Operations go straight to the driver.
     #[default]
-    Capture,
-    /// What was recorded is issued, and the rest of the step is eager.
-    Run,
+    Eager,
+    Recording(Box<Recorder>),
+    /// The step cannot succeed any more, for this cause.
+    Spoiled(String),
 }
 
-struct Step {
-    stream: Stream,
-    /// `None` while operations go straight to the driver.
-    recording: Option<Box<Recording>>,
-    /// Why the step cannot succeed any more.
-    spoiled: Option<String>,
-    saw_failure: bool,
-}
-
-/// Reaches this thread's step, if it has one. Nothing that can run a user's code may be in `body`.
-fn with_step<T>(body: impl FnOnce(&mut Step) -> T) -> Option<T> {
-    let reach = |step: &RefCell<Option<Step>>| step.try_borrow_mut().ok()?.as_mut().map(body);
-    STEP.try_with(reach).ok().flatten()
-}
-
-/// Refuses an action anywhere inside a step.
+/// Reaches this thread's mode. A thread that is exiting has none, and is eager.
 #[inline]
-pub(crate) fn outside_step(action: &'static str, cure: &'static str) -> Result<()> {
-    match with_step(|_| ()) {
-        None => Ok(()),
-        Some(()) => refuse(action, cure),
-    }
+fn with_mode<T>(body: impl FnOnce(&mut Mode) -> T) -> Option<T> {
+    MODE.try_with(|mode| body(&mut mode.borrow_mut())).ok()
 }
 
+fn purpose() -> Option<Purpose> {
+    with_mode(|mode| match mode {
+        Mode::Recording(recorder) => Some(recorder.purpose),
+        _ => None,
+    })?
+}
+
+/// Ends the recording. Under `run`, what was recorded is issued and the rest of the step is eager.
+/// Otherwise the step is spoiled, for `cause`.
 #[cold]
-#[inline(never)]
-fn refuse(action: &'static str, cure: &'static str) -> Result<()> {
-    noting_failure(|| Err(Error::InsideStep { action, cure }))
+fn stop_recording(cause: impl FnOnce() -> String) -> Result<()> {
+    let Some(Mode::Recording(recorder)) = purpose().and_then(|_| with_mode(std::mem::take)) else {
+        return Ok(());
+    };
+    let spoil = |cause| _ = with_mode(|mode| *mode = Mode::Spoiled(cause));
+    if recorder.purpose != Purpose::Run {
+        spoil(cause());
+        return Ok(());
+    }
+    let queue = recorder.queue.clone();
+    (recorder.finish().issue_once(&queue)).inspect_err(|error| spoil(error.to_string()))
+}
+
+/// Ends the recording if a call in the step has failed.
+#[inline]
+fn stop_after_failure() -> Result<()> {
+    step_failure().map_or(Ok(()), |cause| stop_recording(|| cause))
 }
 
 /// Makes way for an action that needs everything before it to have been queued.
 pub(super) fn host_action(action: &'static str) -> Result<()> {
     outside_capture(action)?;
-    match with_step(|step| step.recording.as_ref().map(|recording| recording.purpose)).flatten() {
+    let cure = "a captured step has not run yet, so do it after `replay` or in `Stream::eager`";
+    let refuse = || outside_step(action, cure);
+    match purpose() {
+        Some(Purpose::Run) => stop_recording(String::new),
+        Some(_) => refuse(),
+        None if with_mode(|mode| matches!(mode, Mode::Spoiled(_))) == Some(true) => refuse(),
         None => Ok(()),
-        Some(Purpose::Run) => go_eager(),
-        Some(Purpose::Capture) => outside_step(
-            action,
-            "a captured step has not run yet, so do it after `replay` or in `Stream::eager`",
-        ),
     }
 }
 
-/// Runs a stream operation. Its failure ends the recording, even if the step ignores the error.
-#[inline]
-pub(super) fn noting_failure<T>(operation: impl FnOnce() -> Result<T>) -> Result<T> {
-    operation().inspect_err(note_failure)
-}
-
-#[cold]
-fn note_failure(error: &Error) {
-    let cause = error.to_string();
-    let purpose = with_step(|step| {
-        let purpose = step.recording.as_ref()?.purpose;
-        step.saw_failure = true;
-        if purpose == Purpose::Capture {
-            step.spoiled.get_or_insert(cause);
+/// Allocates at once, even in a recorded step. A recording pins buffers that an eager step would
+/// have freed by now, so under `run` a failure makes the step eager and is tried again.
+pub(super) fn with_memory<T>(allocate: impl Fn() -> Result<T>) -> Result<T> {
+    match allocate() {
+        Err(Error::OutOfMemory { .. }) if purpose() == Some(Purpose::Run) => {
+            stop_recording(String::new).and_then(|()| allocate())
         }
-        Some(purpose)
-    });
-    if purpose.flatten() == Some(Purpose::Run) {
-        // If this fails too, the step is spoiled and its end reports why.
-        let _ = go_eager();
+        outcome => outcome,
     }
-}
-
-/// Issues what has been recorded, and leaves the rest of the step eager.
-fn go_eager() -> Result<()> {
-    let taken = with_step(|step| Some((step.recording.take()?, step.stream.clone())));
-    let Some((mut recording, stream)) = taken.flatten() else {
-        return Ok(());
-    };
-    recording.seal();
-    recording.issue_once(&stream).inspect_err(|error| {
-        let cause = error.to_string();
-        with_step(|step| step.spoiled = Some(cause));
-    })
+    .map_err(noted)
 }
 
 /// Where an operation goes.
-pub(super) enum Target<'a> {
-    Recording(&'a mut Recording),
-    Driver(&'a mut Queue),
+pub(super) enum Target<'a, 'q> {
+    Recorder(&'a mut Recorder),
+    Driver(&'a mut Issuer<'q>),
 }
 
-impl Target<'_> {
-    pub fn recording(&mut self) -> Option<&mut Recording> {
+impl Target<'_, '_> {
+    pub fn recorder(&mut self) -> Option<&mut Recorder> {
         match self {
-            Self::Recording(recording) => Some(recording),
+            Self::Recorder(recorder) => Some(recorder),
             Self::Driver(_) => None,
         }
+    }
+
+    /// What the next operation takes for a buffer.
+    #[inline]
+    pub fn value_of(&mut self, span: &Span) -> Result<Value> {
+        match self {
+            Self::Recorder(recorder) => recorder.value_of(span),
+            Self::Driver(issuer) => Value::memory(span, issuer.queue),
+        }
+    }
+
+    /// The present value of a patched parameter, which the next operation has at `position`.
+    pub fn bind(&mut self, cell: &Arc<PatchedCell>, position: Option<usize>) -> PatchedValue {
+        match self {
+            Self::Recorder(recorder) => recorder.bind(cell, position),
+            Self::Driver(_) => cell.read().0,
+        }
+    }
+
+    /// What the next operation takes for its arguments.
+    #[inline]
+    pub fn values_of(&mut self, args: &[&dyn Arg]) -> Result<Values> {
+        let mut values = Values::new();
+        for (position, arg) in args.iter().enumerate() {
+            values.push(match arg.source().0 {
+                ArgKind::Plain(bytes) => Value::plain(bytes),
+                ArgKind::Pointer(address) => Value::plain(&address.to_ne_bytes()),
+                ArgKind::Span(span) => self.value_of(span)?,
+                ArgKind::Param(slot) => {
+                    let is_readable = match self {
+                        Self::Recorder(recorder) => {
+                            Arc::ptr_eq(&recorder.queue.params, &slot.table)
+                        }
+                        Self::Driver(issuer) => issuer.can_read(&slot.table),
+                    };
+                    if !is_readable {
+                        return Err(Error::invalid(
+                            "this parameter belongs to another engine; \
+                             launch on the stream of the engine that made it",
+                        ));
+                    }
+                    self.value_of(&slot.span)?
+                }
+                ArgKind::Patched(cell) => match (self.bind(cell, Some(position)), &mut *self) {
+                    (PatchedValue::Plain(bytes), _) => Value::Plain(bytes),
+                    (PatchedValue::Buffer(span), Self::Recorder(it)) => it.value_of_bound(&span)?,
+                    (PatchedValue::Buffer(span), driver) => driver.value_of(&span)?,
+                    (PatchedValue::Grid(_), _) => unreachable!("a patched grid is not an `Arg`"),
+                },
+            });
+        }
+        Ok(values)
     }
 }
 
 impl Stream {
-    fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    /// Gives `operation` the recording of this thread's step on this stream, or else the driver.
+    /// Gives `operation` the recorder of this thread's step on this stream, or else the driver.
     #[inline]
-    pub(super) fn route<T>(&self, operation: impl FnOnce(Target<'_>) -> Result<T>) -> Result<T> {
+    pub(super) fn route<T>(
+        &self,
+        operation: impl FnOnce(Target<'_, '_>) -> Result<T>,
+    ) -> Result<T> {
+        stop_after_failure()?;
         let mut operation = Some(operation);
-        let recorded = with_step(|step| {
-            if let Some(cause) = &step.spoiled {
-                let cause = cause.clone();
-                return Some(Err(Error::Spoiled { cause }));
+        let recorded = with_mode(|mode| match mode {
+            Mode::Recording(recorder) if Arc::ptr_eq(&recorder.queue, &self.0) => {
+                Some(operation.take()?(Target::Recorder(recorder)))
             }
-            let recording = step.recording.as_mut().filter(|_| step.stream.is(self))?;
-            Some(operation.take()?(Target::Recording(recording)))
+            Mode::Spoiled(cause) => Some(Err(Error::Spoiled {
+                cause: cause.clone(),
+            })),
+            _ => None,
         });
         let outcome = match (recorded.flatten(), operation) {
-            (None, Some(operation)) => self.on_host("use another stream", |queue| {
-                operation(Target::Driver(queue))
+            (None, Some(operation)) => self.on_host("use another stream", |issuer| {
+                operation(Target::Driver(issuer))
             }),
             (outcome, _) => outcome.expect("the operation ran"),
         };
-        noting_failure(|| outcome)
+        outcome.map_err(noted)
     }
 
     /// Does something that no recording can hold.
     pub(super) fn on_host<T>(
         &self,
         action: &'static str,
-        operation: impl FnOnce(&mut Queue) -> Result<T>,
+        operation: impl FnOnce(&mut Issuer<'_>) -> Result<T>,
     ) -> Result<T> {
         host_action(action)?;
-        operation(&mut *self.lock_queue()?)
-    }
-
-    /// The driver's side of the stream, unless another thread's step has claimed it.
-    #[inline]
-    pub(super) fn lock_queue(&self) -> Result<MutexGuard<'_, Queue>> {
-        outside_capture("use a stream")?;
-        let queue = self.0.queue.lock();
-        if queue.claimed && !self.is_in_this_threads_step() {
-            return Err(Error::StreamBusy);
-        }
-        Ok(queue)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn is_in_this_threads_step(&self) -> bool {
-        with_step(|step| step.stream.is(self)) == Some(true)
+        let mut issuer = self.0.lock()?;
+        let outcome = operation(&mut issuer);
+        drop(issuer);
+        outcome
     }
 }
 
 /// How the recording of a step ended.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is returned once and taken apart"
+)]
 pub(crate) enum Recorded {
-    Whole(Box<Recording>),
+    Whole(Recording),
     /// The step did something on the host, and so ran eagerly.
     HostAction,
     /// A call in the step failed, and so it ran eagerly.
     Failure,
 }
 
-/// A thread's claim on a stream, for the length of a step.
-pub(crate) struct Scope {
-    stream: Stream,
-    this_thread: PhantomData<*const ()>,
+/// While this lives, the thread is in a step and has the stream to itself.
+pub(crate) struct OpenStep {
+    claim: Claim,
+    _in_step: InStep,
 }
 
-impl Scope {
+impl OpenStep {
     /// The thread must be outside any step.
-    pub fn enter(stream: &Stream) -> Result<Self> {
-        stream.lock_queue()?.claimed = true;
-        let scope = Self {
-            stream: stream.clone(),
-            this_thread: PhantomData,
-        };
-        let step = Step {
-            stream: stream.clone(),
-            recording: None,
-            spoiled: None,
-            saw_failure: false,
-        };
-        let stored = STEP.try_with(|slot| slot.replace(Some(step)));
-        stored.map_err(Error::other)?;
-        Ok(scope)
+    pub fn open(queue: &Arc<Queue>) -> Result<Self> {
+        Ok(Self {
+            claim: queue.claim()?,
+            _in_step: InStep::enter(),
+        })
     }
 
-    /// Runs `step` with the stream's operations going to `recording`, which must be fresh.
-    pub fn record<T>(
+    /// Calls `step` with the stream's operations going to a recorder. If it fails or panics under
+    /// `run`, what it had recorded is issued first.
+    pub fn record(
         &self,
-        recording: Box<Recording>,
-        step: impl FnOnce() -> Result<T>,
-    ) -> Result<(T, Recorded)> {
-        debug_assert!(!CAPTURING.get());
-        let purpose = recording.purpose;
-        with_step(|state| state.recording = Some(recording));
+        purpose: Purpose,
+        guide: Option<Guide>,
+        step: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Recorded> {
+        let recorder = Box::new(Recorder::new(self.claim.queue(), purpose, guide));
+        with_mode(|mode| *mode = Mode::Recording(recorder))
+            .ok_or_else(|| Error::other("this thread is exiting, and cannot record a step"))?;
         let outcome = catch_unwind(AssertUnwindSafe(step));
-        if purpose == Purpose::Run && !matches!(outcome, Ok(Ok(_))) {
-            // The step's own failure is the one to report.
-            let _ = go_eager();
+        let failure = step_failure();
+        let has_failed = failure.is_some();
+        if has_failed || !matches!(outcome, Ok(Ok(()))) {
+            // If this fails the step is spoiled, but a failure of its own is the one to report.
+            drop_later(stop_recording(|| failure.unwrap_or_default()));
         }
-        let end = with_step(|state| {
-            (
-                state.recording.take(),
-                state.spoiled.take(),
-                state.saw_failure,
-            )
-        });
-        let (recording, spoiled, saw_failure) = end.unwrap_or_default();
-        let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        match (spoiled, recording) {
-            (Some(cause), _) => Err(Error::Spoiled { cause }),
-            (None, Some(mut recording)) => {
-                recording.seal();
-                Ok((value, Recorded::Whole(recording)))
-            }
-            (None, None) if saw_failure => Ok((value, Recorded::Failure)),
-            (None, None) => Ok((value, Recorded::HostAction)),
+        let mode = with_mode(std::mem::take).unwrap_or_default();
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
+        match mode {
+            Mode::Recording(recorder) => Ok(Recorded::Whole(recorder.finish())),
+            Mode::Spoiled(cause) => Err(Error::Spoiled { cause }),
+            Mode::Eager if has_failed => Ok(Recorded::Failure),
+            Mode::Eager => Ok(Recorded::HostAction),
         }
-    }
-}
-
-impl Drop for Scope {
-    fn drop(&mut self) {
-        let _step = STEP.try_with(RefCell::take);
-        self.stream.0.queue.lock().claimed = false;
     }
 }

@@ -2,11 +2,13 @@
 
 use bytemuck::Pod;
 
-use super::step::{Target, noting_failure};
-use super::{ByValue, Launch, Stream, Ticket, Value};
+use super::step::Target;
+use super::{Launch, Stream, Ticket};
 use crate::kernel::{Builtins, FILL_PATTERN_BYTES, Rows};
-use crate::memory::Block;
-use crate::{Buffer, Error, Result};
+use crate::memory::{Block, same_length};
+use crate::record::Value;
+use crate::sync::thread::noted;
+use crate::{Buffer, ByValue, Error, Result};
 
 /// Above this, the copy engine's bandwidth is worth its latency.
 const KERNEL_COPY_BYTES: usize = 64 << 10;
@@ -41,24 +43,11 @@ impl Rect {
     }
 }
 
-pub(super) fn same_length(operation: &'static str, expected: usize, actual: usize) -> Result<()> {
-    if expected == actual {
-        return Ok(());
-    }
-    noting_failure(|| {
-        Err(Error::LengthMismatch {
-            operation,
-            expected,
-            actual,
-        })
-    })
-}
-
 fn apart<T: Pod>(to: (&Buffer<T>, usize), from: (&Buffer<T>, usize)) -> Result<()> {
     let bytes = Buffer::<T>::bytes_for;
     if (to.0.span).overlaps(bytes(to.1), &from.0.span, bytes(from.1)) {
         let message = "the two sides of a copy overlap; copy through a third buffer";
-        return noting_failure(|| Err(Error::invalid(message)));
+        return Err(noted(Error::invalid(message)));
     }
     Ok(())
 }
@@ -75,7 +64,7 @@ impl Stream {
         }
         if unit.len() > FILL_PATTERN_BYTES {
             let message = "cannot fill with a value of over 64 bytes; use `write`";
-            return noting_failure(|| Err(Error::invalid(message)));
+            return Err(noted(Error::invalid(message)));
         }
         let pattern: [u8; FILL_PATTERN_BYTES] = std::array::from_fn(|at| unit[at % unit.len()]);
         let bytes = buffer.span.bytes;
@@ -94,8 +83,8 @@ impl Stream {
         same_length("a copy", to.len(), from.len())?;
         apart((to, to.len()), (from, from.len()))?;
         self.route(|mut target| {
-            let to_value = self.resolve_span(&to.span, target.recording())?;
-            let from_value = self.resolve_span(&from.span, target.recording())?;
+            let to_value = target.value_of(&to.span)?;
+            let from_value = target.value_of(&from.span)?;
             self.copy_values(target, to_value, from_value, to.span.bytes)
         })
     }
@@ -106,8 +95,8 @@ impl Stream {
     /// [`Error::OutOfRange`] for a pitch below the row length, [`Error::LengthMismatch`] if a side
     /// is too short, and [`Error::InvalidArgument`] if the ranges that the sides span overlap.
     pub fn copy_2d<T: Pod>(&self, to: &Buffer<T>, from: &Buffer<T>, rect: Rect) -> Result<()> {
-        let to_extent = noting_failure(|| rect.extent(rect.to_pitch, to.len()))?;
-        let from_extent = noting_failure(|| rect.extent(rect.from_pitch, from.len()))?;
+        let to_extent = rect.extent(rect.to_pitch, to.len()).map_err(noted)?;
+        let from_extent = rect.extent(rect.from_pitch, from.len()).map_err(noted)?;
         apart((to, to_extent), (from, from_extent))?;
         let rows = Rows {
             count: if rect.columns == 0 { 0 } else { rect.rows },
@@ -129,12 +118,13 @@ impl Stream {
         same_length("a write", to.len(), data.len())?;
         let bytes: &[u8] = bytemuck::cast_slice(data);
         self.route(|mut target| {
-            let to = self.resolve_span(&to.span, target.recording())?;
+            let to = target.value_of(&to.span)?;
             match target {
-                Target::Driver(queue) => self.upload_at(queue, to.address(&[]), bytes),
-                Target::Recording(recording) => {
-                    let from = recording.add_upload(bytes);
-                    self.copy_values(Target::Recording(recording), to, from, bytes.len())
+                // SAFETY: `to` has this length, and its value made this stream a user of it.
+                Target::Driver(issuer) => unsafe { issuer.upload(to.address(&[]), bytes) },
+                Target::Recorder(recorder) => {
+                    let from = recorder.add_upload(bytes);
+                    self.copy_values(Target::Recorder(recorder), to, from, bytes.len())
                 }
             }
         })
@@ -147,35 +137,31 @@ impl Stream {
     pub fn read<T: Pod>(&self, buffer: &Buffer<T>) -> Result<Ticket<T>> {
         let (action, bytes) = ("read a buffer on the host", buffer.span.bytes);
         self.on_host(action, |_| Ok(()))?;
-        let landing = Block::pinned(self.context(), bytes)?;
-        let mark = self.on_host(action, |queue| {
-            let from = self.resolve_span(&buffer.span, None)?;
-            self.adopt(&landing, None)?;
+        let landing = Block::pinned(self.0.context(), bytes)?;
+        let mark = self.on_host(action, |issuer| {
+            let from = Value::memory(&buffer.span, &self.0)?;
+            self.0.use_block(&landing)?;
             let to = Value::Memory(landing.clone(), 0);
-            self.copy_values(Target::Driver(queue), to, from, bytes)?;
+            self.copy_values(Target::Driver(issuer), to, from, bytes)?;
             self.0.timeline.mark_now()
         })?;
         Ok(Ticket::new(landing, buffer.len(), mark))
     }
 
-    /// Zeroes a whole block.
-    pub(crate) fn clear_block(&self, block: &std::sync::Arc<Block>) -> Result<()> {
-        let bytes = crate::memory::Span::of(block.clone(), block.bytes);
-        self.fill(&Buffer::new(bytes), 0u8)
-    }
-
-    fn copy_values(&self, target: Target<'_>, to: Value, from: Value, bytes: usize) -> Result<()> {
+    fn copy_values(
+        &self,
+        target: Target<'_, '_>,
+        to: Value,
+        from: Value,
+        bytes: usize,
+    ) -> Result<()> {
         match target {
-            Target::Driver(queue) if bytes > KERNEL_COPY_BYTES => {
-                let (raw, to, from) = (self.0.timeline.raw, to.address(&[]), from.address(&[]));
-                // SAFETY: these are disjoint ranges of `bytes`, in blocks that list this stream as a
-                // user, and so are released only after it has finished with them.
-                unsafe { self.driver().copy(raw, to, from, bytes) }?;
-                self.queued(queue);
-                Ok(())
+            Target::Driver(issuer) if bytes > KERNEL_COPY_BYTES => {
+                // SAFETY: these are disjoint ranges of `bytes`, whose values made this stream a user.
+                unsafe { issuer.copy(to.address(&[]), from.address(&[]), bytes) }
             }
             target => {
-                let rows = Value::Plain(bytemuck::bytes_of(&Rows::flat(bytes)).into());
+                let rows = Value::plain(bytemuck::bytes_of(&Rows::flat(bytes)));
                 let args = [to, from, rows].into_iter().collect();
                 self.submit(target, &self.0.builtins.copy, Builtins::dims(bytes), args)
             }

@@ -5,9 +5,8 @@ use std::task::{Poll, Waker};
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use crate::memory::Mark;
+use crate::sync::{Mutex, Rank};
 use crate::{Error, Result};
 
 const PAUSE: Duration = Duration::from_micros(20);
@@ -15,18 +14,19 @@ const PAUSE: Duration = Duration::from_micros(20);
 const IDLE_PAUSES: u32 = 1000;
 
 /// The new arrivals; `None` while there is no thread.
-static ARRIVALS: Mutex<Option<Vec<(Mark, Waker)>>> = Mutex::new(None);
+static ARRIVALS: Mutex<Option<Vec<(Mark, Waker)>>> = Mutex::new(Rank::Waiters, None);
 
 pub(super) fn poll(mark: &Mark, waker: &Waker) -> Poll<Result<()>> {
     if mark.poll()? {
         return Poll::Ready(Ok(()));
     }
+    let arrival = (mark.clone(), waker.clone());
     let mut arrivals = ARRIVALS.lock();
     if arrivals.is_none() {
         let thread = thread::Builder::new().name("hipgraph-waiter".into());
         thread.spawn(watch).map_err(Error::other)?;
     }
-    (arrivals.get_or_insert_default()).push((mark.clone(), waker.clone()));
+    arrivals.get_or_insert_default().push(arrival);
     Poll::Pending
 }
 

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::call::Node;
 use super::heap::{self, Heap};
-use super::queue::{self, Job, Queue};
+use super::worker::{self, Job, Worker};
 use super::{Faults, refuse};
 use crate::Result;
 use crate::backend::{
@@ -25,7 +25,7 @@ const SHARED_BYTES: u32 = 64 << 10;
 #[derive(Clone)]
 struct Event {
     timed: bool,
-    position: Option<(Arc<Queue>, u64)>,
+    position: Option<(Arc<Worker>, u64)>,
     time: Option<Arc<OnceLock<Instant>>>,
 }
 
@@ -101,9 +101,9 @@ impl Cpu {
         body(object.ok_or_else(|| refuse(call, status::INVALID_HANDLE))?)
     }
 
-    fn stream(&self, call: &'static str, stream: Raw) -> Result<Arc<Queue>> {
+    fn stream(&self, call: &'static str, stream: Raw) -> Result<Arc<Worker>> {
         self.faults.admit(call)?;
-        queue::find(call, stream)
+        worker::find(call, stream)
     }
 
     fn event(&self, call: &'static str, event: Raw) -> Result<Event> {
@@ -112,7 +112,7 @@ impl Cpu {
 
     /// HIP refuses to allocate, free or wait on a thread that is capturing, and spoils the capture.
     fn outside_capture(&self, call: &'static str) -> Result<()> {
-        if queue::invalidate_captures(&self.faults, Some(std::thread::current().id())) {
+        if worker::invalidate_captures(&self.faults, Some(std::thread::current().id())) {
             return Err(refuse(call, status::CAPTURE_UNSUPPORTED));
         }
         Ok(())
@@ -196,31 +196,31 @@ impl Driver for Cpu {
     fn stream_create(&self) -> Result<Raw> {
         self.faults.admit("stream_create")?;
         let handle = Self::new_handle();
-        queue::create(handle, self.faults.clone())?;
+        worker::create(handle, self.faults.clone())?;
         self.faults.live.fetch_add(1, SeqCst);
         Ok(handle)
     }
 
     fn stream_destroy(&self, stream: Raw) -> Result<()> {
-        queue::destroy(stream);
+        worker::destroy(stream);
         self.faults.live.fetch_sub(1, SeqCst);
         self.faults.admit("stream_destroy")
     }
 
     fn stream_synchronize(&self, stream: Raw) -> Result<()> {
         let call = "stream_synchronize";
-        let queue = self.stream(call, stream)?;
+        let worker = self.stream(call, stream)?;
         self.outside_capture(call)?;
-        queue.wait_for(queue.submit(call, None)?);
+        worker.wait_for(worker.submit(call, None)?);
         self.faults.alive()
     }
 
     fn stream_wait_event(&self, stream: Raw, event: Raw) -> Result<()> {
         let call = "stream_wait_event";
-        let queue = self.stream(call, stream)?;
+        let worker = self.stream(call, stream)?;
         let position = self.event(call, event)?.position;
         let job = position.map(|(other, count)| Job::Wait(other, count));
-        queue.submit(call, job).map(drop)
+        worker.submit(call, job).map(drop)
     }
 
     fn event_create(&self, purpose: EventUse) -> Result<Raw> {
@@ -240,11 +240,11 @@ impl Driver for Cpu {
 
     fn event_record(&self, event: Raw, stream: Raw) -> Result<()> {
         let call = "event_record";
-        let queue = self.stream(call, stream)?;
+        let worker = self.stream(call, stream)?;
         Self::with(call, &self.events, event, |event| {
             event.time = event.timed.then(Arc::default);
-            let count = queue.submit(call, event.time.clone().map(Job::Stamp))?;
-            event.position = Some((queue, count));
+            let count = worker.submit(call, event.time.clone().map(Job::Stamp))?;
+            event.position = Some((worker, count));
             Ok(())
         })
     }
@@ -253,7 +253,7 @@ impl Driver for Cpu {
         let call = "event_query";
         self.faults.admit(call)?;
         let done = match self.event(call, event)?.position {
-            Some((queue, count)) => queue.has_completed(call, count)?,
+            Some((worker, count)) => worker.has_completed(call, count)?,
             None => true,
         };
         self.faults.alive().map(|()| done)
@@ -263,9 +263,9 @@ impl Driver for Cpu {
         let call = "event_synchronize";
         self.faults.admit(call)?;
         self.outside_capture(call)?;
-        if let Some((queue, count)) = self.event(call, event)?.position {
-            queue.has_completed(call, count)?;
-            queue.wait_for(count);
+        if let Some((worker, count)) = self.event(call, event)?.position {
+            worker.has_completed(call, count)?;
+            worker.wait_for(count);
         }
         self.faults.alive()
     }
@@ -323,7 +323,7 @@ impl Driver for Cpu {
     }
 
     fn capture_end(&self, stream: Raw) -> Result<Raw> {
-        let nodes = queue::find("capture_end", stream)?.end_capture()?;
+        let nodes = worker::find("capture_end", stream)?.end_capture()?;
         self.faults.admit("capture_end")?;
         Ok(self.insert(&self.graphs, Arc::new(nodes)))
     }
@@ -357,11 +357,11 @@ impl Driver for Cpu {
 
     unsafe fn exec_launch(&self, exec: Raw, stream: Raw) -> Result<()> {
         let call = "exec_launch";
-        let queue = self.stream(call, stream)?;
+        let worker = self.stream(call, stream)?;
         let job = Self::with(call, &self.execs, exec, |exec| {
             Ok(Job::Graph(exec.nodes.clone(), exec.in_flight.clone()))
         })?;
-        queue.submit(call, Some(job)).map(drop)
+        worker.submit(call, Some(job)).map(drop)
     }
 
     fn exec_patch(&self, exec: Raw, node: Raw, launch: &RawLaunch<'_>) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{queue, refuse};
+use super::{refuse, worker};
 use crate::backend::status;
 use crate::{Error, Result};
 
@@ -65,7 +65,7 @@ impl Faults {
     /// Does what a synchronous copy on any thread does on HIP: invalidates every open capture on
     /// this device, and leaves those streams unusable.
     pub fn invalidate_captures(&self) {
-        queue::invalidate_captures(self, None);
+        worker::invalidate_captures(self, None);
     }
 
     /// The number of driver calls so far.

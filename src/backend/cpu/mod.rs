@@ -8,7 +8,7 @@ mod call;
 mod device;
 mod faults;
 mod heap;
-mod queue;
+mod worker;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ pub(crate) use device::Cpu;
 pub use faults::Faults;
 
 use super::{Raw, status};
+use crate::sync::UserValue;
 use crate::{Error, Result};
 
 /// Queues `work` on the CPU stream with the raw handle `stream`, as a library queues a kernel.
@@ -29,8 +30,18 @@ use crate::{Error, Result};
 /// # Errors
 /// [`Error::Driver`] if the handle is not a live CPU stream, or its capture was invalidated.
 pub fn enqueue(stream: *mut c_void, work: impl Fn() + Send + Sync + 'static) -> Result<()> {
-    let node = call::Node::host(Arc::new(move |_| work()));
-    queue::find("enqueue", Raw(stream as usize))?.launch(node)
+    let work = UserValue::new(work);
+    let node = call::Node::host(Arc::new(move |_| (*work)()));
+    worker::find("enqueue", Raw(stream as usize))?.launch(node)
+}
+
+/// Held by each fill, copy and write on the CPU, and by the host while it touches pinned memory.
+///
+/// Safe code can aim these at one buffer from several streams. On a GPU that leaves unspecified
+/// values. Here it would be a data race, so they take turns.
+pub(crate) fn exclusive_transfer() -> parking_lot::MutexGuard<'static, ()> {
+    static TRANSFERS: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    TRANSFERS.lock()
 }
 
 fn refuse(call: &'static str, status: i32) -> Error {

@@ -3,25 +3,25 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Graph;
-use crate::stream::{Action, LocalKind, Value};
+use super::placed::Home;
+use super::{Action, Placed, Value};
 
 fn quoted(text: &str) -> String {
     let escaped = text.replace('\\', "\\\\").replace('"', "\\\"");
     format!("\"{}\"", escaped.replace('\n', "\\n"))
 }
 
-impl Graph {
+impl Placed {
     /// Operations are boxes in a chain, and buffers are ellipses tied to those that name them.
     pub fn to_dot(&self) -> String {
         let mut text = String::from("digraph step {\n");
         let mut line = |line: String| text.extend(["  ", &line, ";\n"]);
         let mut buffers = HashMap::new();
-        for (index, op) in self.recording.ops.iter().enumerate() {
+        for (index, op) in self.ops.iter().enumerate() {
             let (note, style) = match &op.action {
                 Action::Launch(_, dims) => (dims.to_string(), "solid"),
-                Action::Foreign(_) => ("foreign call".into(), "rounded"),
-                Action::ForeignBreak(_) | Action::Break(_) => ("runs eagerly".into(), "dashed"),
+                Action::Foreign(..) => ("foreign call".into(), "rounded"),
+                Action::ForeignBreak(..) | Action::Break(_) => ("runs eagerly".into(), "dashed"),
             };
             let label = quoted(&format!("{index}: {}\n{note}", op.name()));
             line(format!(
@@ -56,11 +56,11 @@ impl Graph {
                 (key, block.label.get(), "buffer", block.bytes)
             }
             Value::Local(index, _) => {
-                let local = &self.recording.locals[*index];
-                let unnamed = match local.kind {
-                    LocalKind::Scratch => "temporary",
-                    LocalKind::Upload(_) => "host bytes",
-                    LocalKind::Output(_) | LocalKind::Fixed(_) => "output",
+                let local = &self.locals[*index];
+                let unnamed = match local.home {
+                    Home::Temporary(_) => "temporary",
+                    Home::Upload(..) => "host bytes",
+                    Home::Output(_) | Home::Addressed(_) => "output",
                 };
                 ((true, *index), local.label.as_ref(), unnamed, local.bytes)
             }

@@ -9,12 +9,13 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use super::call::Node;
-use super::{Faults, refuse};
+use super::{Faults, exclusive_transfer, refuse};
 use crate::backend::{Raw, status};
+use crate::sync::Section;
 use crate::{Error, Result};
 
 /// Every live stream of the process, so that a raw handle alone is enough to reach one.
-static STREAMS: LazyLock<RwLock<HashMap<Raw, Arc<Queue>>>> = LazyLock::new(RwLock::default);
+static STREAMS: LazyLock<RwLock<HashMap<Raw, Arc<Worker>>>> = LazyLock::new(RwLock::default);
 
 #[expect(clippy::large_enum_variant, reason = "a launch must not allocate")]
 pub(super) enum Job {
@@ -27,7 +28,7 @@ pub(super) enum Job {
         from: usize,
         bytes: usize,
     },
-    Wait(Arc<Queue>, u64),
+    Wait(Arc<Worker>, u64),
     Stamp(Arc<OnceLock<Instant>>),
 }
 
@@ -41,7 +42,7 @@ enum Capture {
 }
 
 #[derive(Default)]
-struct State {
+struct Backlog {
     jobs: VecDeque<Job>,
     submitted: u64,
     completed: u64,
@@ -49,73 +50,75 @@ struct State {
     closed: bool,
 }
 
-pub(super) struct Queue {
+pub(super) struct Worker {
     faults: Arc<Faults>,
-    state: Mutex<State>,
+    backlog: Mutex<Backlog>,
     work_arrived: Condvar,
     work_done: Condvar,
 }
 
 pub(super) fn create(handle: Raw, faults: Arc<Faults>) -> Result<()> {
-    let queue = Arc::new(Queue {
+    let worker = Arc::new(Worker {
         faults,
-        state: Mutex::new(State {
+        backlog: Mutex::new(Backlog {
             jobs: VecDeque::with_capacity(256),
-            ..State::default()
+            ..Backlog::default()
         }),
         work_arrived: Condvar::new(),
         work_done: Condvar::new(),
     });
-    let worker = queue.clone();
+    let served = worker.clone();
     let thread = thread::Builder::new().name("hipgraph-stream".into());
-    thread.spawn(move || worker.serve()).map_err(Error::other)?;
-    STREAMS.write().insert(handle, queue);
+    thread.spawn(move || served.serve()).map_err(Error::other)?;
+    STREAMS.write().insert(handle, worker);
     Ok(())
 }
 
 /// The worker finishes what is queued and then ends.
 pub(super) fn destroy(handle: Raw) {
-    let queue = STREAMS.write().remove(&handle);
-    if let Some(queue) = queue {
-        queue.state.lock().closed = true;
-        queue.work_arrived.notify_one();
+    let worker = STREAMS.write().remove(&handle);
+    if let Some(worker) = worker {
+        worker.backlog.lock().closed = true;
+        worker.work_arrived.notify_one();
     }
 }
 
-pub(super) fn find(call: &'static str, handle: Raw) -> Result<Arc<Queue>> {
-    let queue = STREAMS.read().get(&handle).cloned();
-    queue.ok_or_else(|| refuse(call, status::INVALID_HANDLE))
+pub(super) fn find(call: &'static str, handle: Raw) -> Result<Arc<Worker>> {
+    let worker = STREAMS.read().get(&handle).cloned();
+    worker.ok_or_else(|| refuse(call, status::INVALID_HANDLE))
 }
 
 /// Invalidates a device's open captures, or only those of one thread. Says whether there were any.
 pub(super) fn invalidate_captures(device: &Faults, thread: Option<ThreadId>) -> bool {
+    let _nodes_hold_user_closures = Section::enter();
     let streams = STREAMS.read();
     let mut any = false;
-    for queue in streams.values() {
-        if !std::ptr::eq(&*queue.faults, device) {
+    for worker in streams.values() {
+        if !std::ptr::eq(&*worker.faults, device) {
             continue;
         }
-        let mut state = queue.state.lock();
-        if matches!(state.capture, Capture::Open(owner, _) if thread.is_none_or(|id| id == owner)) {
-            state.capture = Capture::Invalidated;
+        let mut backlog = worker.backlog.lock();
+        if matches!(backlog.capture, Capture::Open(owner, _) if thread.is_none_or(|id| id == owner))
+        {
+            backlog.capture = Capture::Invalidated;
             any = true;
         }
     }
     any
 }
 
-impl Queue {
+impl Worker {
     fn serve(&self) {
-        let mut state = self.state.lock();
+        let mut backlog = self.backlog.lock();
         loop {
-            if let Some(job) = state.jobs.pop_front() {
-                MutexGuard::unlocked(&mut state, || self.perform(job));
-                state.completed += 1;
+            if let Some(job) = backlog.jobs.pop_front() {
+                MutexGuard::unlocked(&mut backlog, || self.perform(job));
+                backlog.completed += 1;
                 self.work_done.notify_all();
-            } else if state.closed {
+            } else if backlog.closed {
                 return;
             } else {
-                self.work_arrived.wait(&mut state);
+                self.work_arrived.wait(&mut backlog);
             }
         }
     }
@@ -128,7 +131,9 @@ impl Queue {
             Job::Kernel(node) => self.faults.run(|| node.run()),
             Job::Graph(nodes, _in_flight) => self.faults.run(|| nodes.iter().for_each(Node::run)),
             Job::Copy { to, from, bytes } => self.faults.run(|| {
-                // SAFETY: the ranges are disjoint and live until the copy ends.
+                let _exclusive = exclusive_transfer();
+                // SAFETY: the ranges are disjoint and live until the copy ends, and the lock keeps
+                // other transfers off them.
                 unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
             }),
             Job::Wait(other, count) => other.wait_for(count),
@@ -143,12 +148,12 @@ impl Queue {
     }
 
     /// Locks the stream for a call that has no place in a capture, and spoils any that is open.
-    fn uncaptured(&self, call: &'static str, code: i32) -> Result<MutexGuard<'_, State>> {
-        let mut state = self.state.lock();
-        match state.capture {
-            Capture::Off => Ok(state),
+    fn uncaptured(&self, call: &'static str, code: i32) -> Result<MutexGuard<'_, Backlog>> {
+        let mut backlog = self.backlog.lock();
+        match backlog.capture {
+            Capture::Off => Ok(backlog),
             Capture::Open(..) => {
-                state.capture = Capture::Invalidated;
+                backlog.capture = Capture::Invalidated;
                 Err(refuse(call, code))
             }
             Capture::Invalidated => Err(refuse(call, status::CAPTURE_INVALIDATED)),
@@ -157,17 +162,18 @@ impl Queue {
 
     /// Queues a job, if there is one, and returns how many have been queued in all.
     pub fn submit(&self, call: &'static str, job: Option<Job>) -> Result<u64> {
-        let mut state = self.uncaptured(call, status::CAPTURE_UNSUPPORTED)?;
+        let _nodes_hold_user_closures = Section::enter();
+        let mut backlog = self.uncaptured(call, status::CAPTURE_UNSUPPORTED)?;
         if let Some(job) = job {
-            state.jobs.push_back(job);
-            state.submitted += 1;
+            backlog.jobs.push_back(job);
+            backlog.submitted += 1;
             self.work_arrived.notify_one();
         }
-        Ok(state.submitted)
+        Ok(backlog.submitted)
     }
 
     pub fn launch(&self, node: Node) -> Result<()> {
-        if let Capture::Open(_, nodes) = &mut self.state.lock().capture {
+        if let Capture::Open(_, nodes) = &mut self.backlog.lock().capture {
             nodes.push(node);
             return Ok(());
         }
@@ -180,30 +186,30 @@ impl Queue {
     }
 
     pub fn wait_for(&self, count: u64) {
-        let mut state = self.state.lock();
+        let mut backlog = self.backlog.lock();
         self.work_done
-            .wait_while(&mut state, |state| state.completed < count);
+            .wait_while(&mut backlog, |backlog| backlog.completed < count);
     }
 
     pub fn begin_capture(&self) -> Result<()> {
-        let mut state = self.uncaptured("capture_begin", status::CAPTURE_UNSUPPORTED)?;
-        state.capture = Capture::Open(thread::current().id(), Vec::new());
+        let mut backlog = self.uncaptured("capture_begin", status::CAPTURE_UNSUPPORTED)?;
+        backlog.capture = Capture::Open(thread::current().id(), Vec::new());
         Ok(())
     }
 
     pub fn captured_nodes(&self) -> Option<usize> {
-        match &self.state.lock().capture {
+        match &self.backlog.lock().capture {
             Capture::Open(_, nodes) => Some(nodes.len()),
             _ => None,
         }
     }
 
     pub fn end_capture(&self) -> Result<Vec<Node>> {
-        let mut state = self.state.lock();
-        match std::mem::take(&mut state.capture) {
+        let mut backlog = self.backlog.lock();
+        match std::mem::take(&mut backlog.capture) {
             Capture::Open(_, nodes) => Ok(nodes),
             other => {
-                state.capture = other;
+                backlog.capture = other;
                 Err(refuse("capture_end", status::CAPTURE_INVALIDATED))
             }
         }
