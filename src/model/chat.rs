@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use minijinja::Value;
+use serde::Deserialize;
 
 use super::error::{Error, Result};
 use super::files;
@@ -44,6 +45,27 @@ impl Message {
             text: text.into(),
         }
     }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.text.len()
+    }
+}
+
+/// The forms of `chat_template` in `tokenizer_config.json`.
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "a string, or a list of objects with `name` and `template`"
+)]
+enum InlineTemplates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
 }
 
 /// A template's source. It is compiled on use, so a broken one does not stop raw prompts.
@@ -59,17 +81,18 @@ impl ChatTemplate {
         if let Some(source) = files::read_text(&path, files::MAX_SETTINGS_BYTES)? {
             return Ok(Some(Self { path, source }));
         }
-        let expected = "a string, or a list of objects with `name` and `template`";
-        let source = settings.typed("chat_template", expected, |value| match value.as_array() {
-            Some(named) => match named.iter().find(|entry| entry["name"] == "default") {
-                Some(default) => default["template"].as_str().map(Some),
-                None => Some(None),
-            },
-            None => value.as_str().map(Some),
-        })?;
-        Ok(source.flatten().map(|source| Self {
+        let source = settings
+            .parse_key("chat_template")?
+            .and_then(|inline| match inline {
+                InlineTemplates::One(source) => Some(source),
+                InlineTemplates::Named(all) => {
+                    let default = all.into_iter().find(|named| named.name == "default");
+                    default.map(|named| named.template)
+                }
+            });
+        Ok(source.map(|source| Self {
             path: settings.path().into(),
-            source: source.into(),
+            source,
         }))
     }
 
@@ -101,3 +124,6 @@ impl ChatTemplate {
             .map_err(|cause| failed(cause.to_string()))
     }
 }
+
+#[cfg(test)]
+mod tests;

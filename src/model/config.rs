@@ -3,6 +3,7 @@
 //! Every supported family reduces to one [`Config`]. Reading it from `config.json` is the job of
 //! [`parse`].
 
+mod end_tokens;
 mod family;
 mod parse;
 mod rope;
@@ -30,7 +31,8 @@ pub struct Config {
     pub head_size: usize,
     /// The longest context that the model was made for.
     pub max_context_tokens: usize,
-    /// The tokens that end a sequence. There may be none.
+    /// The tokens that end a sequence: every one that a file of the checkpoint names. There may be
+    /// none.
     pub end_tokens: Vec<u32>,
     pub(crate) norm_epsilon: f32,
     /// Whether the embedding table is also the output head.
@@ -45,7 +47,7 @@ pub struct Config {
 }
 
 /// A size that breaks a limit, under both of its names.
-struct Fault {
+struct SizeFault {
     field: &'static str,
     json_key: &'static str,
     value: usize,
@@ -157,9 +159,9 @@ impl Config {
         })
     }
 
-    fn check_sizes(&self) -> Result<(), Fault> {
+    fn check_sizes(&self) -> Result<(), SizeFault> {
         let fault = |field, json_key, value, expected| {
-            Err(Fault {
+            Err(SizeFault {
                 field,
                 json_key,
                 value,

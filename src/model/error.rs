@@ -288,4 +288,17 @@ pub enum Error {
         /// What to check.
         cure: &'static str,
     },
+
+    /// A prompt has more text than the tokenizer takes at once.
+    #[error(
+        "the prompt has {bytes} bytes of text, past the limit of {} MiB; shorten it",
+        mebibytes(*.limit_bytes)
+    )]
+    #[non_exhaustive]
+    PromptTooLong {
+        /// The length of the text in UTF-8.
+        bytes: usize,
+        /// The most that is allowed.
+        limit_bytes: usize,
+    },
 }

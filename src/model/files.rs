@@ -74,22 +74,12 @@ pub(super) fn read_text(path: &Path, max_bytes: u64) -> Result<Option<String>> {
         .read_to_end(&mut bytes)
         .map_err(|cause| unreadable(path, cause))?;
     refuse_lfs_pointer(path, &bytes)?;
-    decode(&bytes)
-        .map(Some)
-        .ok_or_else(|| damaged(path, "is not UTF-8 text, nor UTF-16 with a byte-order mark"))
-}
-
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit))
-            .map(Result::ok)
-            .collect(),
-        _ => None,
-    };
-    match bytes {
-        [0xFF, 0xFE, text @ ..] => utf16(text, u16::from_le_bytes),
-        [0xFE, 0xFF, text @ ..] => utf16(text, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, text @ ..] | text => str::from_utf8(text).ok().map(str::to_owned),
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(Some(text.into_owned())),
+        _ => Err(damaged(
+            path,
+            "is not UTF-8 text, nor UTF-16 with a byte-order mark",
+        )),
     }
 }
 

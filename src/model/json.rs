@@ -1,20 +1,19 @@
-//! Typed access to a JSON file of settings, with errors that name the file and the key.
-//!
-//! A getter gives `None` for a key that is absent or null, and an error for any other type.
+//! A JSON file of settings, read into serde types, with errors that name the file and the key.
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value};
+use serde::de::{self, DeserializeOwned, Unexpected};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+use serde_path_to_error::Segment;
 
 use super::error::{Error, Result};
 use super::files;
 
-/// A JSON object, and where it came from.
+/// A JSON object, and where it came from. Its methods take the `keys` that lead to a setting.
 pub(super) struct Settings {
     path: PathBuf,
-    /// The keys that lead to this object, each followed by a dot.
-    parents: String,
-    values: Map<String, Value>,
+    root: Value,
 }
 
 impl Settings {
@@ -24,9 +23,9 @@ impl Settings {
             return Ok(None);
         };
         match serde_json::from_str(&text) {
-            Ok(Value::Object(values)) => Ok(Some(Self {
-                values,
-                ..Self::empty(path)
+            Ok(root @ Value::Object(_)) => Ok(Some(Self {
+                path: path.into(),
+                root,
             })),
             Ok(_) => Err(files::damaged(path, "is not a JSON object")),
             Err(cause) => Err(files::damaged(path, format!("is not valid JSON: {cause}"))),
@@ -35,105 +34,81 @@ impl Settings {
 
     /// Reads a file that a checkpoint may do without.
     pub(super) fn read_or_empty(path: &Path) -> Result<Self> {
-        Ok(Self::read(path)?.unwrap_or_else(|| Self::empty(path)))
-    }
-
-    fn empty(path: &Path) -> Self {
-        Self {
+        Ok(Self::read(path)?.unwrap_or_else(|| Self {
             path: path.into(),
-            parents: String::new(),
-            values: Map::new(),
-        }
+            root: json!({}),
+        }))
     }
 
     pub(super) fn path(&self) -> &Path {
         &self.path
     }
 
-    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
-        self.values.keys().map(String::as_str)
-    }
-
     /// Whether the key is written, even as null.
     pub(super) fn has(&self, key: &str) -> bool {
-        self.values.contains_key(key)
+        self.root.get(key).is_some()
     }
 
+    /// Gives `None` if the key is absent or null.
     pub(super) fn get(&self, key: &str) -> Option<&Value> {
-        self.values.get(key).filter(|value| !value.is_null())
+        self.root.get(key).filter(|value| !value.is_null())
     }
 
-    pub(super) fn size(&self, key: &str) -> Result<Option<usize>> {
-        self.typed(key, "a positive whole number", whole_number)
+    /// The whole file as a `T`.
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        self.deserialize(None, &self.root)
     }
 
-    pub(super) fn positive(&self, key: &str) -> Result<Option<f64>> {
-        self.typed(key, "a positive number", |value| {
-            value
-                .as_f64()
-                .filter(|&number| number > 0.0 && (number as f32).is_normal())
+    /// One setting as a `T`, or `None` if it is absent or null.
+    pub(super) fn parse_key<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.deserialize(Some(key), &self.root[key])
+    }
+
+    fn deserialize<T: DeserializeOwned>(&self, key: Option<&str>, value: &Value) -> Result<T> {
+        serde_path_to_error::deserialize(value).map_err(|error| {
+            // A bad item of a list is reported as the list.
+            let inner = error.path().iter().map_while(|segment| match segment {
+                Segment::Map { key } => Some(key.as_str()),
+                _ => None,
+            });
+            let keys: Vec<&str> = key.into_iter().chain(inner).collect();
+            let message = error.inner().to_string();
+            let in_list = keys.len() < key.iter().len() + error.path().iter().len();
+            let expected = match message.rsplit(", expected ").next().unwrap_or_default() {
+                "a boolean" => "true or false",
+                "a sequence" => "a list",
+                "a map" => "an object",
+                item if in_list => &format!("a list in which each item is {item}"),
+                expected => expected,
+            };
+            self.invalid(&keys, expected)
         })
     }
 
-    pub(super) fn flag(&self, key: &str) -> Result<Option<bool>> {
-        self.typed(key, "true or false", Value::as_bool)
-    }
-
-    pub(super) fn text(&self, key: &str) -> Result<Option<&str>> {
-        self.typed(key, "a string", Value::as_str)
-    }
-
-    pub(super) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
-        self.typed(key, "a list of strings", |value| {
-            value.as_array()?.iter().map(Value::as_str).collect()
-        })
-    }
-
-    pub(super) fn object(&self, key: &str) -> Result<Option<Self>> {
-        Ok(self
-            .typed(key, "an object", Value::as_object)?
-            .map(|values| Self {
-                path: self.path.clone(),
-                parents: format!("{}{key}.", self.parents),
-                values: values.clone(),
-            }))
-    }
-
-    pub(super) fn typed<'a, T>(
-        &'a self,
-        key: &str,
-        expected: &str,
-        convert: impl FnOnce(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>> {
-        self.get(key)
-            .map(|value| convert(value).ok_or_else(|| self.invalid(key, expected)))
-            .transpose()
-    }
-
-    pub(super) fn invalid(&self, key: &str, expected: &str) -> Error {
+    pub(super) fn invalid(&self, keys: &[&str], expected: &str) -> Error {
         Error::InvalidSetting {
             origin: self.path.display().to_string(),
-            key: format!("{}{key}", self.parents),
-            value: self.quote(key),
+            key: keys.join("."),
+            value: self.quote(keys),
             expected: expected.into(),
         }
     }
 
-    pub(super) fn unsupported(&self, key: &str, cure: &'static str) -> Error {
+    pub(super) fn unsupported(&self, keys: &[&str], cure: &'static str) -> Error {
         Error::Unsupported {
             path: self.path.clone(),
-            feature: format!("`{}{key}` = {}", self.parents, self.quote(key)),
+            feature: format!("`{}` = {}", keys.join("."), self.quote(keys)),
             cure,
         }
     }
 
     /// A value as a message shows it.
-    fn quote(&self, key: &str) -> String {
+    fn quote(&self, keys: &[&str]) -> String {
         const MAX_CHARS: usize = 100;
-        let text = self
-            .values
-            .get(key)
-            .map_or("missing".into(), Value::to_string);
+        let value = keys
+            .iter()
+            .try_fold(&self.root, |value, key| value.get(key));
+        let text = value.map_or("missing".into(), Value::to_string);
         match text.char_indices().nth(MAX_CHARS) {
             Some((end, _)) => format!("{}...", &text[..end]),
             None => text,
@@ -141,8 +116,33 @@ impl Settings {
     }
 }
 
-/// Takes `64.0` as well as `64`, since some writers of JSON have one number type.
-pub(super) fn whole_number(value: &Value) -> Option<usize> {
-    let number = value.as_f64()?;
-    (number >= 0.0 && number.fract() == 0.0).then_some(number as usize)
+/// A count. `64.0` does as well as `64`, since some writers of JSON have one number type.
+#[derive(Clone, Copy)]
+pub(super) struct Size(pub(super) usize);
+
+/// A number above zero, also as an f32.
+#[derive(Clone, Copy)]
+pub(super) struct Positive(pub(super) f64);
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let is_count = |number: f64| number >= 0.0 && number.fract() == 0.0;
+        number(from, is_count, "a positive whole number").map(|number| Self(number as usize))
+    }
+}
+
+impl<'de> Deserialize<'de> for Positive {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let is_positive = |number: f64| number > 0.0 && (number as f32).is_normal();
+        number(from, is_positive, "a positive number").map(Self)
+    }
+}
+
+pub(super) fn number<'de, D: Deserializer<'de>>(
+    from: D,
+    is_valid: fn(f64) -> bool,
+    expected: &str,
+) -> Result<f64, D::Error> {
+    let number = f64::deserialize(from).ok().filter(|&it| is_valid(it));
+    number.ok_or_else(|| de::Error::invalid_value(Unexpected::Other("setting"), &expected))
 }

@@ -2,28 +2,20 @@
 //!
 //! No token past the model's vocabulary gets in or out.
 
+mod named_tokens;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-use tokenizers::AddedToken;
-
+pub(super) use self::named_tokens::end_tokens;
 use super::chat::{ChatTemplate, Message};
 use super::error::{Error, Result};
 use super::files;
 use super::json::Settings;
 
-/// The tokens that a chat template may refer to by name.
-const NAMED_TOKENS: [&str; 7] = [
-    "bos_token",
-    "eos_token",
-    "unk_token",
-    "sep_token",
-    "pad_token",
-    "cls_token",
-    "mask_token",
-];
+/// About a million tokens of English. Splitting takes hundreds of bytes of memory for each byte.
+const MAX_PROMPT_BYTES: usize = 4 << 20;
 
 /// A model's tokenizer and chat template, from
 /// [`Checkpoint::tokenizer`](super::Checkpoint::tokenizer).
@@ -54,8 +46,8 @@ impl Tokenizer {
             .map_err(malformed)?;
 
         let settings = Settings::read_or_empty(&dir.join(files::TOKENIZER_CONFIG))?;
-        let named_tokens = named_tokens(dir, &settings)?;
-        let unlisted = unlisted_tokens(&inner, &settings, &named_tokens)?;
+        let named_tokens = named_tokens::read(dir, &settings)?;
+        let unlisted = named_tokens::unlisted(&inner, &settings, &named_tokens)?;
         inner.add_tokens(unlisted).map_err(malformed)?;
         Ok(Self {
             dir: dir.into(),
@@ -70,8 +62,10 @@ impl Tokenizer {
     ///
     /// # Errors
     ///
-    /// If the tokenizer cannot spell the text, or gives a token past the model's vocabulary.
+    /// [`Error::PromptTooLong`] if the text is over 4 MiB. Also if the tokenizer cannot spell the
+    /// text, or gives a token past the model's vocabulary.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        check_length(text.len())?;
         self.checked_ids(self.inner.encode_fast(text, true))
     }
 
@@ -88,7 +82,9 @@ impl Tokenizer {
             .ok_or_else(|| Error::NoChatTemplate {
                 dir: self.dir.clone(),
             })?;
+        check_length(messages.iter().map(Message::bytes).sum())?;
         let text = template.render(messages, &self.named_tokens)?;
+        check_length(text.len())?;
         // The template writes the begin token itself.
         self.checked_ids(self.inner.encode_fast(text, false))
     }
@@ -106,13 +102,18 @@ impl Tokenizer {
     }
 
     /// A token's spelling in the vocabulary, or `None` if [`Tokenizer::decode`] skips it.
-    pub(super) fn visible_piece(&self, token: u32) -> Result<Option<String>> {
-        self.check(&[token])?;
+    pub(super) fn visible_piece(&self, token: u32) -> Option<String> {
         let added = self.inner.get_added_vocabulary();
-        Ok(self
-            .inner
-            .id_to_token(token)
-            .filter(|piece| !added.is_special_token(piece)))
+        let piece = self.inner.id_to_token(token);
+        piece.filter(|piece| !added.is_special_token(piece))
+    }
+
+    pub(super) fn inner(&self) -> &tokenizers::Tokenizer {
+        &self.inner
+    }
+
+    pub(super) fn vocab_size(&self) -> usize {
+        self.vocab_size
     }
 
     fn checked_ids(&self, encoded: tokenizers::Result<tokenizers::Encoding>) -> Result<Vec<u32>> {
@@ -121,7 +122,8 @@ impl Tokenizer {
         Ok(encoded.get_ids().into())
     }
 
-    fn check(&self, tokens: &[u32]) -> Result<()> {
+    /// Refuses a token past the model's vocabulary.
+    pub(super) fn check(&self, tokens: &[u32]) -> Result<()> {
         let vocab_size = self.vocab_size;
         match tokens.iter().find(|&&token| token as usize >= vocab_size) {
             Some(&token) => Err(Error::TokenPastVocabulary { token, vocab_size }),
@@ -129,7 +131,7 @@ impl Tokenizer {
         }
     }
 
-    fn failed(&self, cause: tokenizers::Error) -> Error {
+    pub(super) fn failed(&self, cause: tokenizers::Error) -> Error {
         Error::Tokenize {
             path: self.dir.join(files::TOKENIZER),
             cause: cause.to_string(),
@@ -145,58 +147,12 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn named_tokens(dir: &Path, settings: &Settings) -> Result<BTreeMap<&'static str, String>> {
-    let mut sources = vec![settings];
-    // The older file wins, but transformers reads it only beside an old tokenizer_config.json.
-    let older;
-    if !settings.has("added_tokens_decoder") {
-        older = Settings::read_or_empty(&dir.join(files::SPECIAL_TOKENS))?;
-        sources.push(&older);
+fn check_length(bytes: usize) -> Result<()> {
+    if bytes > MAX_PROMPT_BYTES {
+        return Err(Error::PromptTooLong {
+            bytes,
+            limit_bytes: MAX_PROMPT_BYTES,
+        });
     }
-    let mut tokens = BTreeMap::new();
-    for source in sources {
-        for name in NAMED_TOKENS {
-            let text = source.typed(name, "a string, or an object with `content`", |value| {
-                value.get("content").unwrap_or(value).as_str()
-            })?;
-            tokens.extend(text.map(|text| (name, text.to_owned())));
-        }
-    }
-    Ok(tokens)
-}
-
-/// The tokens that transformers adds because the settings have them and `tokenizer.json` does not.
-fn unlisted_tokens(
-    tokenizer: &tokenizers::Tokenizer,
-    settings: &Settings,
-    named_tokens: &BTreeMap<&str, String>,
-) -> Result<Vec<AddedToken>> {
-    let by_id = settings.typed(
-        "added_tokens_decoder",
-        "an object of tokens by id",
-        |value| {
-            let entries = value.as_object()?.iter();
-            entries
-                .map(|(id, token)| Some((id.parse().ok()?, added_token(token)?)))
-                .collect::<Option<BTreeMap<u32, _>>>()
-        },
-    )?;
-    let named = named_tokens
-        .values()
-        .map(|text| AddedToken::from(text, true));
-    let listed = tokenizer.get_added_vocabulary().get_vocab();
-    let mut unlisted: Vec<AddedToken> = by_id.unwrap_or_default().into_values().collect();
-    unlisted.retain(|token| !listed.contains_key(&token.content));
-    unlisted.extend(named.filter(|token| !listed.contains_key(&token.content)));
-    Ok(unlisted)
-}
-
-fn added_token(json: &Value) -> Option<AddedToken> {
-    let is_set = |key: &str| json[key] == true;
-    let token = AddedToken::from(json["content"].as_str()?, is_set("special"))
-        .lstrip(is_set("lstrip"))
-        .rstrip(is_set("rstrip"))
-        .single_word(is_set("single_word"))
-        .normalized(is_set("normalized"));
-    Some(token)
+    Ok(())
 }

@@ -82,6 +82,7 @@ fn end_tokens_are_the_union_of_both_files() {
     ] {
         let generation = json!({"eos_token_id": generation}).to_string();
         let scratch = Scratch::of("llama")
+            .remove("tokenizer_config.json")
             .set("eos_token_id", model)
             .write("generation_config.json", generation);
         assert_eq!(scratch.open().unwrap().config().end_tokens, expected);
@@ -89,8 +90,107 @@ fn end_tokens_are_the_union_of_both_files() {
     for (name, expected) in [("llama", &[2][..]), ("qwen2", &[])] {
         let scratch = Scratch::of(name)
             .unset("config.json", "eos_token_id")
-            .remove("generation_config.json");
+            .remove("generation_config.json")
+            .remove("tokenizer_config.json");
         assert_eq!(scratch.open().unwrap().config().end_tokens, expected);
+    }
+}
+
+fn end_tokens(scratch: Scratch) -> Vec<u32> {
+    scratch.open().unwrap().config().end_tokens.clone()
+}
+
+#[test]
+fn an_end_token_outside_the_vocabulary_is_left_out() {
+    let llama = || Scratch::of("llama");
+    let generation = r#"{"eos_token_id": [-1, 7, 4294967301]}"#;
+
+    assert_eq!(end_tokens(llama().set("eos_token_id", json!(320))), [2]);
+    assert_eq!(
+        end_tokens(llama().set("eos_token_id", json!([5, 320]))),
+        [2, 5]
+    );
+    assert_eq!(
+        end_tokens(llama().write("generation_config.json", generation)),
+        [2, 7]
+    );
+}
+
+#[test]
+fn an_end_token_that_only_the_tokenizer_names_counts() {
+    let letter = Scratch::of("llama")
+        .tokenizer()
+        .unwrap()
+        .encode("a")
+        .unwrap()[0];
+    for file in ["tokenizer_config.json", "special_tokens_map.json"] {
+        for (token, expected) in [
+            (json!("<|endoftext|>"), &[0, 2][..]),
+            (json!({"content": "<|endoftext|>"}), &[0, 2]),
+            (json!("a"), &[2, letter]),
+            (json!("<in no vocabulary>"), &[2]),
+        ] {
+            let settings = json!({"eos_token": token}).to_string();
+            let scratch = Scratch::of("llama").write(file, settings);
+            assert_eq!(end_tokens(scratch), expected, "{file} {token}");
+        }
+    }
+}
+
+#[test]
+fn the_family_s_end_token_gives_way_to_the_tokenizer_s() {
+    let scratch = Scratch::of("llama")
+        .unset("config.json", "eos_token_id")
+        .remove("generation_config.json")
+        .write("tokenizer_config.json", r#"{"eos_token": "<|endoftext|>"}"#);
+
+    assert_eq!(end_tokens(scratch), [0]);
+}
+
+#[test]
+fn a_setting_of_the_wrong_type_is_shown_with_what_it_should_be() {
+    for (key, value, words) in [
+        (
+            "hidden_size",
+            json!("64"),
+            [
+                "`hidden_size`",
+                "is \"64\"; set it to a positive whole number",
+            ],
+        ),
+        (
+            "tie_word_embeddings",
+            json!(1),
+            ["`tie_word_embeddings`", "is 1; set it to true or false"],
+        ),
+        (
+            "architectures",
+            json!("Llama"),
+            ["`architectures`", "is \"Llama\"; set it to a list"],
+        ),
+        (
+            "rope_scaling",
+            json!(2),
+            ["`rope_scaling`", "is 2; set it to an object"],
+        ),
+        (
+            "rope_scaling",
+            json!({"type": "linear", "factor": "2"}),
+            [
+                "`rope_scaling.factor`",
+                "is \"2\"; set it to a positive number",
+            ],
+        ),
+        (
+            "rope_scaling",
+            json!({"type": "linear"}),
+            [
+                "`rope_scaling.factor`",
+                "is missing; set it to a positive number",
+            ],
+        ),
+    ] {
+        assert_refused(Scratch::of("llama").set(key, value).open(), &words);
     }
 }
 
@@ -178,7 +278,7 @@ fn an_impossible_value_is_refused_with_its_key() {
         ("rms_norm_eps", json!(-1e-5)),
         ("rope_theta", json!(0)),
         ("rope_scaling", json!({"rope_type": "llama3"})),
-        ("eos_token_id", json!([2, 320])),
+        ("eos_token_id", json!([2, "3"])),
         ("tie_word_embeddings", json!("false")),
         ("model_type", json!(null)),
     ] {

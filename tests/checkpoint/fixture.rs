@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use hipgraph::model::{Checkpoint, Result, Tokenizer};
+use hipgraph::model::{Checkpoint, Message, Result, Tokenizer};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
@@ -37,6 +37,14 @@ pub fn assert_refused<T: Debug>(result: Result<T, impl ToString>, words: &[&str]
     for word in words {
         assert!(message.contains(word), "no {word:?} in: {message}");
     }
+}
+
+/// What `template` makes of one message, less any special tokens.
+pub fn rendered(template: &str) -> Result<String> {
+    let tokenizer = Scratch::of("llama")
+        .write("chat_template.jinja", template)
+        .tokenizer()?;
+    tokenizer.decode(&tokenizer.encode_chat(&[Message::user("<é>")])?)
 }
 
 pub type Tensors = std::collections::BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;

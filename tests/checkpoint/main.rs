@@ -6,5 +6,6 @@ mod fixture;
 mod hub;
 #[cfg(feature = "hub")]
 mod mock_hub;
+mod templates;
 mod tokenizer;
 mod weights;

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use hipgraph::model::{Checkpoint, Message, Result, Tokenizer};
+use hipgraph::model::{Checkpoint, Message, Tokenizer};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::fixture::{self, Scratch, assert_refused, read_json};
+use crate::fixture::{self, Scratch, assert_refused, read_json, rendered};
 
 const SETTINGS: &str = "tokenizer_config.json";
 
@@ -26,14 +26,6 @@ fn streamed(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
         .collect();
     pieces.push(stream.finish().unwrap());
     pieces
-}
-
-/// What `template` makes of one message, less any special tokens.
-fn rendered(template: &str) -> Result<String> {
-    let tokenizer = Scratch::of("llama")
-        .write("chat_template.jinja", template)
-        .tokenizer()?;
-    tokenizer.decode(&tokenizer.encode_chat(&[Message::user("<é>")])?)
 }
 
 fn assert_matches_reference(tokenizer: &Tokenizer, path: &Path) {
@@ -264,4 +256,56 @@ fn a_broken_or_endless_template_is_an_error() {
     for template in ["{% if %}", endless] {
         assert_refused(rendered(template), &["chat_template.jinja"]);
     }
+}
+
+#[test]
+fn a_prompt_past_the_limit_is_refused_before_it_is_read() {
+    let tokenizer = tokenizer(&fixture::path("llama"));
+    let text = "a".repeat((4 << 20) + 1);
+    let halves = [
+        Message::system(&text[2 << 20..]),
+        Message::user(&text[2 << 20..]),
+    ];
+
+    assert_refused(
+        tokenizer.encode(&text).map(drop),
+        &["4194305 bytes", "4 MiB"],
+    );
+    assert_refused(tokenizer.encode_chat(&halves).map(drop), &["4 MiB"]);
+}
+
+/// The text that a stream gives for `tokens` when they follow `prompt`.
+fn continued(tokenizer: &Tokenizer, prompt: &[u32], tokens: &[u32]) -> String {
+    let mut stream = tokenizer.stream_after(prompt).unwrap();
+    let text: String = tokens.iter().map(|&it| stream.push(it).unwrap()).collect();
+    text + &stream.finish().unwrap()
+}
+
+#[test]
+fn a_prompt_and_what_follows_it_read_as_one_text() {
+    for name in ["llama", "mistral"] {
+        let tokenizer = tokenizer(&fixture::path(name));
+        let text = "the sea and 東京 the  café 🌊 a";
+        let tokens = tokenizer.encode(text).unwrap();
+
+        for length in 0..=tokens.len() {
+            let (prompt, rest) = tokens.split_at(length);
+            let start = tokenizer.decode(prompt).unwrap();
+            if !start.contains(char::REPLACEMENT_CHARACTER) {
+                assert_eq!(start + &continued(&tokenizer, prompt, rest), text, "{name}");
+            }
+        }
+        assert_refused(tokenizer.stream_after(&[999]), &["token id 999"]);
+    }
+}
+
+#[test]
+fn the_bytes_of_a_prompt_stay_out_of_what_follows_it() {
+    let tokenizer = tokenizer(&fixture::path("mistral"));
+    let wave = tokenizer.encode("🌊").unwrap();
+    let bytes = &wave[wave.len() - 4..];
+    let word = tokenizer.encode("the").unwrap();
+
+    assert_eq!(continued(&tokenizer, bytes, &word), " the");
+    assert_eq!(continued(&tokenizer, &wave, &bytes[..1]), "\u{fffd}");
 }

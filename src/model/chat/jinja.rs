@@ -1,18 +1,50 @@
-//! The dialect of Jinja that transformers gives to chat templates.
+//! The dialect of Jinja that transformers gives to chat templates, on top of minijinja.
+//!
+//! Each submodule mends one way in which minijinja differs from Python's Jinja2. `tests.rs` beside
+//! this file compares the two. A template comes with a downloaded model, so whatever it does ends
+//! in text or an error.
 
-use std::io;
+mod arguments;
+mod bytecode;
+mod filters;
+mod namespace;
+mod percent;
+mod strings;
+mod to_json;
 
+use std::thread;
+
+use minijinja::machinery::{self, Token};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::value::{Rest, ValueKind, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja_contrib::{globals, pycompat};
+
+type Result<T> = std::result::Result<T, Error>;
 
 /// Stops a template that would run for ever. A real one spends about a hundred on a message.
 const MAX_INSTRUCTIONS: u64 = 5_000_000;
-const MAX_INDENT: usize = 64;
+/// Counts names, literals, operators and runs of text. It bounds the depth of the syntax tree.
+const MAX_SYMBOLS: usize = 20_000;
+/// minijinja recurses over the syntax tree, which at [`MAX_SYMBOLS`] outgrows a usual stack.
+const STACK_BYTES: usize = 64 << 20;
 
-pub(super) fn render(source: &str, variables: Value) -> Result<String, Error> {
+pub(super) fn render(source: &str, variables: Value) -> Result<String> {
+    thread::scope(|scope| {
+        thread::Builder::new()
+            .stack_size(STACK_BYTES)
+            .spawn_scoped(scope, || {
+                let environment = environment()?;
+                let source = prepare(source, environment.syntax())?;
+                bytecode::run(&environment, &source, variables)
+            })
+            .map_err(failure)?
+            .join()
+            .unwrap_or_else(|_| Err(failure("the template engine cannot run it")))
+    })
+}
+
+fn environment() -> Result<Environment<'static>> {
     let mut environment = Environment::new();
     environment.set_syntax(
         SyntaxConfig::builder()
@@ -21,90 +53,89 @@ pub(super) fn render(source: &str, variables: Value) -> Result<String, Error> {
             .build()?,
     );
     environment.set_fuel(Some(MAX_INSTRUCTIONS));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(call_method);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
-    environment.add_filter("tojson", to_json);
-    // Python's Jinja reads every line ending as a line feed.
-    let source = without_generation_tags(&source.replace("\r\n", "\n"));
-    environment.render_named_str("template", &source, variables)
+    environment.add_function("dict", namespace::dict);
+    environment.add_function("namespace", namespace::create);
+    environment.add_function("joiner", globals::joiner);
+    environment.add_function("cycler", |items: Rest<Value>| globals::cycler(items.0));
+    environment.add_filter("tojson", to_json::to_json);
+    filters::add_to(&mut environment);
+    bytecode::add_to(&mut environment);
+    Ok(environment)
 }
 
-/// `{% generation %}` only marks text for training. It becomes a block that is always taken,
-/// which treats the white space around it the same way.
-fn without_generation_tags(source: &str) -> String {
-    let rewrite = |part: &str| {
-        let tag = part.split_once("%}").map(|(tag, _)| tag);
-        match tag.map(|tag| tag.trim_matches(['-', '+']).trim()) {
-            Some(word @ "generation") => part.replacen(word, "if true", 1),
-            Some(word @ "endgeneration") => part.replacen(word, "endif", 1),
-            _ => part.into(),
+/// Checks the size of a template, and rewrites what minijinja would read differently.
+fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String> {
+    // Jinja2 reads every line ending as a line feed.
+    let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let mut renamed_tags = Vec::new();
+    let mut opens_tag = false;
+    // The parser reports a syntax error, with its line.
+    let symbols = machinery::tokenize(&source, false, syntax.clone()).map_while(Result::ok);
+    for (index, (symbol, span)) in symbols.enumerate() {
+        if index == MAX_SYMBOLS {
+            let problem = format!("it has over {MAX_SYMBOLS} names, literals and operators");
+            return Err(failure(problem));
         }
-    };
-    source.split_inclusive("{%").map(rewrite).collect()
+        let range = span.start_offset as usize..span.end_offset as usize;
+        // `{% generation %}` only marks text for training, in a scope of its own.
+        match symbol {
+            Token::Ident("generation") if opens_tag => renamed_tags.push((range, "with")),
+            Token::Ident("endgeneration") if opens_tag => renamed_tags.push((range, "endwith")),
+            _ => {}
+        }
+        opens_tag = matches!(symbol, Token::BlockStart);
+    }
+    for (range, name) in renamed_tags.into_iter().rev() {
+        source.replace_range(range, name);
+    }
+    Ok(source)
+}
+
+/// Python's methods. As in transformers' sandbox, none changes a list or a dictionary.
+fn call_method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Result<Value> {
+    let value = &as_list_if_lazy(value.clone())?;
+    match (value.kind(), name) {
+        (ValueKind::String, _) => strings::call_method(state, value, name, args),
+        (ValueKind::Seq | ValueKind::Map, "copy") => from_args(args).map(|()| value.clone()),
+        (ValueKind::Seq, "index") => {
+            let (wanted,): (&Value,) = from_args(args)?;
+            let index = value.try_iter()?.position(|item| item == *wanted);
+            let index = index.ok_or_else(|| failure("`index` did not find the item"))?;
+            Ok(index.into())
+        }
+        _ => pycompat::unknown_method_callback(state, value, name, args),
+    }
+}
+
+/// minijinja's slice or sum of lists is a lazy view of its operands, where Python's is a list.
+fn as_list_if_lazy(value: Value) -> Result<Value> {
+    match value.kind() {
+        ValueKind::Iterable => Ok(value.try_iter()?.collect()),
+        _ => Ok(value),
+    }
 }
 
 fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
-fn raise_exception(message: &str) -> Result<String, Error> {
+/// Counts text against [`MAX_INSTRUCTIONS`] at minijinja's rate, before it is allocated.
+fn charge_bytes(state: &State, bytes: usize) -> Result<()> {
+    state.consume_fuel(bytes.div_ceil(64) as u64)
+}
+
+fn repeat(state: &State, text: &str, times: usize) -> Result<String> {
+    charge_bytes(state, text.len().saturating_mul(times))?;
+    Ok(text.repeat(times))
+}
+
+fn raise_exception(message: &str) -> Result<String> {
     Err(failure(message))
 }
 
-fn strftime_now(format: &str) -> Result<String, Error> {
+fn strftime_now(format: &str) -> Result<String> {
     jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(failure)
-}
-
-/// Python's `json.dumps`. Jinja's own filter would escape `<`, `&` and `'` for HTML.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let indent: Option<usize> = options.get("indent")?;
-    let ensure_ascii: Option<bool> = options.get("ensure_ascii")?;
-    options.assert_all_used()?;
-    let json = match indent {
-        Some(MAX_INDENT..) => return Err(failure("the indent of `tojson` is too large")),
-        Some(width) => write_json(value, PrettyFormatter::with_indent(&b" ".repeat(width)))?,
-        None => write_json(value, Spaced)?,
-    };
-    if ensure_ascii != Some(true) {
-        return Ok(json);
-    }
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    Ok(json.encode_utf16().map(escape).collect())
-}
-
-fn write_json(value: &Value, formatter: impl Formatter) -> Result<String, Error> {
-    let mut json = Vec::new();
-    value
-        .serialize(&mut Serializer::with_formatter(&mut json, formatter))
-        .map_err(failure)?;
-    String::from_utf8(json).map_err(failure)
-}
-
-/// JSON on one line, with a space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        out: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        out.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        out: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(out, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(b": ")
-    }
 }

@@ -24,16 +24,19 @@ impl ShardIndex {
         let Some(json) = Settings::read(&dir.join(files::SHARD_INDEX))? else {
             return Ok(None);
         };
-        let map = json
-            .object("weight_map")?
-            .ok_or_else(|| json.invalid("weight_map", "an object that gives each tensor's file"))?;
-        let shard_by_tensor = map
-            .keys()
-            .map(|tensor| match map.text(tensor)? {
-                Some(shard) if stays_inside(shard) => Ok((tensor.into(), shard.into())),
-                _ => Err(map.invalid(tensor, "the name of a file inside the model's folder")),
-            })
-            .collect::<Result<_>>()?;
+        let key = "weight_map";
+        let shard_by_tensor: BTreeMap<String, String> = json
+            .parse_key(key)?
+            .ok_or_else(|| json.invalid(&[key], "an object that gives each tensor's file"))?;
+        if let Some((tensor, _)) = shard_by_tensor
+            .iter()
+            .find(|(_, shard)| !stays_inside(shard))
+        {
+            return Err(json.invalid(
+                &[key, tensor],
+                "the name of a file inside the model's folder",
+            ));
+        }
         Ok(Some(Self {
             shard_by_tensor,
             #[cfg(feature = "hub")]

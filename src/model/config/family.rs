@@ -76,30 +76,31 @@ const QWEN3: Family = Family {
 
 impl Family {
     pub(super) fn of(json: &Settings) -> Result<Self> {
-        let model_type = json
-            .text("model_type")?
-            .ok_or_else(|| json.invalid("model_type", "llama, mistral, qwen2 or qwen3"))?;
+        let model_type: String = json
+            .parse_key("model_type")?
+            .ok_or_else(|| json.invalid(&["model_type"], "llama, mistral, qwen2 or qwen3"))?;
         let family = [LLAMA, MISTRAL, QWEN2, QWEN3]
             .into_iter()
             .find(|family| family.model_type == model_type)
             .ok_or_else(|| {
-                json.unsupported("model_type", "use a llama, mistral, qwen2 or qwen3 model")
+                json.unsupported(
+                    &["model_type"],
+                    "use a llama, mistral, qwen2 or qwen3 model",
+                )
             })?;
 
         // Early conversions spell it `LLaMAForCausalLM`. A bare `LlamaModel` works if it is tied.
-        let is_decoder = |class: &&str| {
+        let is_decoder = |class: &String| {
             matches!(
-                class.to_ascii_lowercase().strip_prefix(model_type),
+                class.to_ascii_lowercase().strip_prefix(&model_type),
                 Some("forcausallm" | "model")
             )
         };
-        if !json
-            .texts("architectures")?
-            .iter()
-            .flatten()
-            .all(is_decoder)
-        {
-            return Err(json.unsupported("architectures", "use the family's `ForCausalLM` model"));
+        let classes: Option<Vec<String>> = json.parse_key("architectures")?;
+        if !classes.iter().flatten().all(is_decoder) {
+            return Err(
+                json.unsupported(&["architectures"], "use the family's `ForCausalLM` model")
+            );
         }
         Ok(family)
     }

@@ -1,17 +1,18 @@
-//! Reads `config.json` and `generation_config.json` as transformers 4 and 5 write them.
+//! Reads `config.json` as transformers 4 and 5 write it.
 //!
 //! A setting that would change the result is either applied or refused, never ignored.
 
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::Config;
 use super::family::{Bias, Family};
 use super::rope::Rope;
+use super::{Config, end_tokens};
 use crate::model::error::{Error, Result};
 use crate::model::files;
-use crate::model::json::{Settings, whole_number};
+use crate::model::json::{Positive, Settings, Size};
 
 const UNQUANTISED: &str = "use the model's unquantised bf16, f16 or f32 weights";
 const DENSE: &str = "use a dense model, without experts";
@@ -33,6 +34,19 @@ const REFUSED: [(&str, &str); 13] = [
     ("final_logit_softcapping", PLAIN),
     ("per_layer_config", PLAIN),
 ];
+
+/// The settings that every family has. Those that only some have are read where they apply.
+#[derive(Deserialize)]
+struct CommonSettings {
+    vocab_size: Option<Size>,
+    hidden_size: Option<Size>,
+    intermediate_size: Option<Size>,
+    num_hidden_layers: Option<Size>,
+    num_attention_heads: Option<Size>,
+    max_position_embeddings: Option<Size>,
+    rms_norm_eps: Option<Positive>,
+    tie_word_embeddings: Option<bool>,
+}
 
 impl Config {
     /// Reads and checks the configuration of the checkpoint in `dir`.
@@ -58,17 +72,7 @@ impl Config {
                 expected: fault.expected,
             })?;
 
-        let generation = Settings::read_or_empty(&dir.join(files::GENERATION_CONFIG))?;
-        for json in [&json, &generation] {
-            config
-                .end_tokens
-                .extend(end_tokens(json, config.vocab_size)?);
-        }
-        if !json.has("eos_token_id") && !generation.has("eos_token_id") {
-            config.end_tokens.extend(family.end_token);
-        }
-        config.end_tokens.sort_unstable();
-        config.end_tokens.dedup();
+        config.end_tokens = end_tokens::read(dir, &json, family.end_token, config.vocab_size)?;
         Ok(config)
     }
 }
@@ -84,35 +88,33 @@ fn refuse_unimplemented(json: &Settings) -> Result<()> {
         .iter()
         .find(|(key, _)| json.get(key).is_some_and(is_on))
     {
-        return Err(json.unsupported(key, cure));
+        return Err(json.unsupported(&[key], cure));
     }
-    if !matches!(json.text("hidden_act")?, None | Some("silu" | "swish")) {
-        return Err(json.unsupported("hidden_act", "use a model whose activation is silu"));
+    let activation: Option<String> = json.parse_key("hidden_act")?;
+    if !matches!(activation.as_deref(), None | Some("silu" | "swish")) {
+        return Err(json.unsupported(&["hidden_act"], "use a model whose activation is silu"));
     }
-    if json.flag("is_causal")? == Some(false) {
-        return Err(json.unsupported("is_causal", "use a model with causal attention"));
+    if json.parse_key("is_causal")? == Some(false) {
+        return Err(json.unsupported(&["is_causal"], "use a model with causal attention"));
     }
     Ok(())
 }
 
 fn parse(json: &Settings, family: &Family) -> Result<Config> {
-    let hidden_size = json.size("hidden_size")?.unwrap_or(4096);
-    let layers = json.size("num_hidden_layers")?.unwrap_or(32);
-    let heads = json.size("num_attention_heads")?.unwrap_or(32);
-    let max_context_tokens = json
-        .size("max_position_embeddings")?
-        .unwrap_or(family.max_context_tokens);
+    let common: CommonSettings = json.parse()?;
+    let hidden_size = size_or(common.hidden_size, 4096);
+    let layers = size_or(common.num_hidden_layers, 32);
+    let heads = size_or(common.num_attention_heads, 32);
+    let max_context_tokens = size_or(common.max_position_embeddings, family.max_context_tokens);
     let (qkv_bias, out_bias) = match family.bias {
         Bias::QueryKeyValue => (true, false),
-        Bias::ByFlag if json.flag("attention_bias")? == Some(true) => (true, true),
+        Bias::ByFlag if json.parse_key("attention_bias")? == Some(true) => (true, true),
         Bias::ByFlag | Bias::Never => (false, false),
     };
     Ok(Config {
-        vocab_size: json.size("vocab_size")?.unwrap_or(family.vocab_size),
+        vocab_size: size_or(common.vocab_size, family.vocab_size),
         hidden_size,
-        intermediate_size: json
-            .size("intermediate_size")?
-            .unwrap_or(family.intermediate_size),
+        intermediate_size: size_or(common.intermediate_size, family.intermediate_size),
         layers,
         heads,
         kv_heads: nullable_size(json, "num_key_value_heads", family.kv_heads)?.unwrap_or(heads),
@@ -120,8 +122,8 @@ fn parse(json: &Settings, family: &Family) -> Result<Config> {
             .unwrap_or(hidden_size / heads.max(1)),
         max_context_tokens,
         end_tokens: Vec::new(),
-        norm_epsilon: json.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-        tied_head: json.flag("tie_word_embeddings")?.unwrap_or(false),
+        norm_epsilon: common.rms_norm_eps.map_or(1e-6, |it| it.0) as f32,
+        tied_head: common.tie_word_embeddings.unwrap_or(false),
         qkv_bias,
         out_bias,
         qk_norm: family.qk_norm,
@@ -130,50 +132,42 @@ fn parse(json: &Settings, family: &Family) -> Result<Config> {
     })
 }
 
+fn size_or(size: Option<Size>, default: usize) -> usize {
+    size.map_or(default, |Size(size)| size)
+}
+
 /// A size for which null means something other than the family's default.
 fn nullable_size(json: &Settings, key: &str, default: Option<usize>) -> Result<Option<usize>> {
     if json.has(key) {
-        json.size(key)
+        Ok(json.parse_key(key)?.map(|Size(size)| size))
     } else {
         Ok(default)
     }
 }
 
 fn sliding_window(json: &Settings, family: &Family, layers: usize) -> Result<Option<usize>> {
-    let some_layer_slides = match json.texts("layer_types")? {
+    let some_layer_slides = match json.parse_key::<Vec<String>>("layer_types")? {
         Some(types) => {
+            let slides = |kind: &String| kind == "sliding_attention";
             if !types
                 .iter()
-                .all(|kind| matches!(*kind, "full_attention" | "sliding_attention"))
+                .all(|kind| kind == "full_attention" || slides(kind))
             {
-                return Err(json.unsupported("layer_types", "use a model with full attention"));
+                return Err(json.unsupported(&["layer_types"], "use a model with full attention"));
             }
-            types.contains(&"sliding_attention")
+            types.iter().any(slides)
         }
-        None if family.window_is_opt_in => json.size("max_window_layers")?.unwrap_or(28) < layers,
+        None if family.window_is_opt_in => {
+            size_or(json.parse_key("max_window_layers")?, 28) < layers
+        }
         None => true,
     };
-    let enabled = !family.window_is_opt_in || json.flag("use_sliding_window")? == Some(true);
+    let enabled = !family.window_is_opt_in || json.parse_key("use_sliding_window")? == Some(true);
     if !(enabled && some_layer_slides) {
         return Ok(None);
     }
     match nullable_size(json, "sliding_window", family.sliding_window)? {
-        Some(0) => Err(json.invalid("sliding_window", "a positive whole number or null")),
+        Some(0) => Err(json.invalid(&["sliding_window"], "a positive whole number or null")),
         window => Ok(window),
     }
-}
-
-fn end_tokens(json: &Settings, vocab_size: usize) -> Result<Vec<u32>> {
-    let expected =
-        format!("a token id below the vocabulary size of {vocab_size}, or a list of them");
-    let token = |value| {
-        whole_number(value)
-            .filter(|&id| id < vocab_size)
-            .map(|id| id as u32)
-    };
-    let tokens = json.typed("eos_token_id", &expected, |value| match value {
-        Value::Array(values) => values.iter().map(token).collect(),
-        value => Some(vec![token(value)?]),
-    })?;
-    Ok(tokens.unwrap_or_default())
 }

@@ -3,10 +3,14 @@
 //! The arithmetic is transformers', in f32 and in its order, because a position multiplies any
 //! difference in a frequency.
 
+use std::collections::BTreeMap;
 use std::f32::consts::TAU;
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
 use crate::model::error::Result;
-use crate::model::json::Settings;
+use crate::model::json::{Positive, Settings};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rope {
@@ -29,68 +33,83 @@ pub(super) enum Scaling {
     },
 }
 
+/// The object under `rope_scaling` or `rope_parameters`.
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct RopeSettings {
+    rope_type: Option<String>,
+    /// The older name of `rope_type`.
+    r#type: Option<String>,
+    rope_theta: Option<Positive>,
+    partial_rotary_factor: Option<Positive>,
+    factor: Option<Positive>,
+    low_freq_factor: Option<Positive>,
+    high_freq_factor: Option<Positive>,
+    original_max_position_embeddings: Option<Positive>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+const PARTIAL: &str = "partial_rotary_factor";
+
 impl Rope {
     pub(super) fn parse(json: &Settings, max_context_tokens: usize) -> Result<Self> {
-        refuse_partial_rotation(json)?;
-        let theta = json.positive("rope_theta")?.unwrap_or(10_000.0);
+        refuse_partial_rotation(json, &[PARTIAL], json.parse_key(PARTIAL)?)?;
+        let Positive(theta) = json.parse_key("rope_theta")?.unwrap_or(Positive(10_000.0));
         // Where a file has both spellings, transformers lets the older one win.
-        let spellings = [
-            json.object("rope_scaling")?,
-            json.object("rope_parameters")?,
-        ];
-        let Some(rope) = spellings
-            .into_iter()
-            .flatten()
-            .find(|rope| rope.keys().next().is_some())
-        else {
+        let parent = match json.get("rope_scaling") {
+            Some(older) if *older != serde_json::json!({}) => "rope_scaling",
+            _ => "rope_parameters",
+        };
+        let Some(rope) = json.parse_key::<RopeSettings>(parent)? else {
             return Ok(Self {
                 theta,
                 scaling: Scaling::None,
             });
         };
-        refuse_partial_rotation(&rope)?;
-        if let Some(key) = rope.keys().find(|key| key.ends_with("_attention")) {
-            return Err(rope.unsupported(key, "use a model with one rope for all layers"));
+        refuse_partial_rotation(json, &[parent, PARTIAL], rope.partial_rotary_factor)?;
+        if let Some(key) = rope.others.keys().find(|key| key.ends_with("_attention")) {
+            let cure = "use a model with one rope for all layers";
+            return Err(json.unsupported(&[parent, key], cure));
         }
 
-        let required = |key| {
-            rope.positive(key)?
-                .ok_or_else(|| rope.invalid(key, "a positive number"))
+        let required = |key, value: Option<Positive>| match value {
+            Some(Positive(value)) => Ok(value),
+            None => Err(json.invalid(&[parent, key], "a positive number")),
         };
-        let type_key = if rope.has("rope_type") {
-            "rope_type"
-        } else {
-            "type"
+        let (type_key, rope_type) = match &rope.rope_type {
+            Some(name) => ("rope_type", Some(name.as_str())),
+            None => ("type", rope.r#type.as_deref()),
         };
-        let scaling = match rope.text(type_key)? {
+        let scaling = match rope_type {
             None | Some("default") => Scaling::None,
             Some("linear") => Scaling::Linear {
-                factor: required("factor")?,
+                factor: required("factor", rope.factor)?,
             },
             Some("llama3") => {
-                let low_frequency_factor = required("low_freq_factor")?;
-                let high_frequency_factor = required("high_freq_factor")?;
+                let low_frequency_factor = required("low_freq_factor", rope.low_freq_factor)?;
+                let high_frequency_factor = required("high_freq_factor", rope.high_freq_factor)?;
                 if high_frequency_factor < low_frequency_factor {
-                    return Err(rope.invalid("high_freq_factor", "at least `low_freq_factor`"));
+                    let expected = "at least `low_freq_factor`";
+                    return Err(json.invalid(&[parent, "high_freq_factor"], expected));
                 }
-                let key = "original_max_position_embeddings";
-                let original = json.positive(key)?.or(rope.positive(key)?);
+                let original = json
+                    .parse_key("original_max_position_embeddings")?
+                    .or(rope.original_max_position_embeddings);
                 Scaling::Llama3 {
-                    factor: required("factor")?,
+                    factor: required("factor", rope.factor)?,
                     low_frequency_factor,
                     high_frequency_factor,
-                    original_context_tokens: original.unwrap_or(max_context_tokens as f64),
+                    original_context_tokens: original.map_or(max_context_tokens as f64, |it| it.0),
                 }
             }
             Some(_) => {
-                return Err(rope.unsupported(
-                    type_key,
-                    "use a model whose rope is default, linear or llama3",
-                ));
+                let cure = "use a model whose rope is default, linear or llama3";
+                return Err(json.unsupported(&[parent, type_key], cure));
             }
         };
         Ok(Self {
-            theta: rope.positive("rope_theta")?.unwrap_or(theta),
+            theta: rope.rope_theta.map_or(theta, |it| it.0),
             scaling,
         })
     }
@@ -133,10 +152,9 @@ impl Scaling {
     }
 }
 
-fn refuse_partial_rotation(json: &Settings) -> Result<()> {
-    let key = "partial_rotary_factor";
-    if json.positive(key)?.is_some_and(|share| share != 1.0) {
-        return Err(json.unsupported(key, "use a model that rotates the whole head"));
+fn refuse_partial_rotation(json: &Settings, keys: &[&str], share: Option<Positive>) -> Result<()> {
+    if share.is_some_and(|Positive(share)| share != 1.0) {
+        return Err(json.unsupported(keys, "use a model that rotates the whole head"));
     }
     Ok(())
 }
