@@ -1,10 +1,11 @@
-"""Writes what Jinja2 makes of a table of chat templates, for the tests to compare ours with.
+"""Writes what Jinja2 makes of a table of chat templates, for the tests to compare with.
 
-    python scripts/template_table.py            # rewrites tests/fixtures/templates.jsonl
-    python scripts/template_table.py --check    # fails if that file is out of date
+    python scripts/template_table.py          # rewrites tests/fixtures/templates.jsonl
+    python scripts/template_table.py --check  # fails if that file is out of date
 
-It needs only jinja2, which it sets up as transformers does. The first line of the file is the
-conversation. Each other line is a template and its text, or null where Jinja2 raises an error.
+It needs only jinja2, which it sets up as transformers does. The first line of the file
+is the conversation. Each other line is a template and its text, or null where Jinja2
+raises an error.
 """
 
 from __future__ import annotations
