@@ -1,17 +1,17 @@
 //! Turns a hub id or a path into a checkpoint's folder, downloading what is missing.
 //!
 //! The small files come first, so an unsupported model is refused before its weights are fetched.
-//! This is the one place that reads the hub's variables from the environment, apart from those
-//! that `hf-hub` reads itself.
 
+mod environment;
+mod file;
 mod remote;
 mod snapshot;
+mod watchdog;
+mod without_xet;
 
-use std::env;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use self::remote::{Remote, Timeouts};
+use self::remote::Remote;
 use self::snapshot::Snapshot;
 use super::checkpoint::shards::ShardIndex;
 use super::config::Config;
@@ -25,8 +25,9 @@ use super::progress::Progress;
 /// Face cache, and the files that are missing there are downloaded. A wholly cached model makes no
 /// network call. `progress` is called on this thread while weights arrive.
 ///
-/// `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_HUB_ETAG_TIMEOUT`
-/// and `HF_HUB_DOWNLOAD_TIMEOUT` mean what they do in Python.
+/// `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_HUB_DISABLE_XET`,
+/// `HF_HUB_ETAG_TIMEOUT` and `HF_HUB_DOWNLOAD_TIMEOUT` mean what they do in Python. A file whose
+/// Xet transfer fails or stalls is downloaded over plain HTTP, and its progress starts again.
 ///
 /// # Errors
 ///
@@ -41,7 +42,7 @@ pub fn locate(id_or_dir: &str, progress: impl Fn(Progress)) -> Result<PathBuf> {
     }
     let id = id_or_dir;
     let cache = hf_hub::resolve_cache_dir();
-    let offline = is_offline();
+    let offline = environment::is_on("HF_HUB_OFFLINE");
     let usable = Snapshot::of_main(&cache, id).filter(Snapshot::is_usable);
     match usable {
         Some(snapshot) if offline || snapshot.is_complete() => Ok(snapshot.into_dir()),
@@ -70,26 +71,8 @@ fn is_hub_id(text: &str) -> bool {
         .is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
-fn is_offline() -> bool {
-    env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| matches!(&*value.to_ascii_lowercase(), "1" | "true" | "yes" | "on"))
-}
-
-fn timeout(variable: &str, default_seconds: u64) -> Duration {
-    let seconds = env::var(variable).ok().and_then(|value| value.parse().ok());
-    Duration::from_secs(
-        seconds
-            .filter(|&seconds| seconds > 0)
-            .unwrap_or(default_seconds),
-    )
-}
-
 fn download(id: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
-    let timeouts = Timeouts {
-        answer: timeout("HF_HUB_ETAG_TIMEOUT", 10),
-        data: timeout("HF_HUB_DOWNLOAD_TIMEOUT", 60),
-    };
-    let remote = Remote::new(id, timeouts)?;
+    let mut remote = Remote::new(id)?;
     let config = remote.fetch("main", files::CONFIG, &|_| ())?;
     let snapshot = config
         .and_then(|config| Snapshot::holding(&config))
@@ -97,8 +80,9 @@ fn download(id: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
     Config::read(snapshot.dir())?;
 
     // The rest comes from the same commit, even if the model changes meanwhile.
-    let fetch = |file: &str, progress: &dyn Fn(Progress)| -> Result<bool> {
-        let found = remote.fetch(snapshot.commit(), file, progress)?.is_some();
+    let mut fetch = |file: &str, progress: &dyn Fn(Progress)| -> Result<bool> {
+        let found =
+            snapshot.has(file) || remote.fetch(snapshot.commit(), file, progress)?.is_some();
         if !found {
             snapshot.note_absent(file);
         }

@@ -2,10 +2,13 @@
 //!
 //! It reads the environment, which threads share, so each call runs in a process of its own.
 
+mod xet;
+
 use std::cell::RefCell;
 use std::path::PathBuf;
 use std::process::{self, Command};
-use std::{env, fs};
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use hipgraph::model::{Checkpoint, locate};
 use serde::{Deserialize, Serialize};
@@ -78,6 +81,11 @@ impl User {
 }
 
 fn locate_for_parent(id: &str) -> ! {
+    // A hang fails its test.
+    thread::spawn(|| {
+        thread::sleep(Duration::from_secs(60));
+        process::exit(1)
+    });
     let progress = RefCell::new(Vec::new());
     let outcome = locate(id, |now| {
         progress
@@ -280,6 +288,17 @@ fn a_hub_that_does_not_answer_is_an_error_and_not_a_hang() {
     assert_refused(
         user.locate_with("tiny/llama", &[("HF_HUB_ETAG_TIMEOUT", "1")]),
         &["nothing for 1 s", "network"],
+    );
+}
+
+#[test]
+fn a_download_that_stalls_ends_at_the_timeout() {
+    let user = User::new();
+    user.hub.set(Fault::Stalls(WEIGHTS.into()));
+
+    assert_refused(
+        user.locate_with("tiny/llama", &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]),
+        &[WEIGHTS, "nothing for 1 s", "network"],
     );
 }
 

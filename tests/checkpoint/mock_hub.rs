@@ -1,11 +1,14 @@
 //! A hub on 127.0.0.1 that serves the fixtures as `tiny/<name>`, and fails on demand.
 
+mod xet;
+
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::{fs, io, thread};
 
+pub use self::xet::XetService;
 use crate::fixture;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -27,17 +30,21 @@ pub enum Fault {
     EndsEarly(String),
     /// Describes the named file, then answers its download with an error page.
     ErrorPage(String),
+    /// Sends half of the named file, and then nothing.
+    Stalls(String),
 }
 
 #[derive(Default)]
-struct State {
+struct Shared {
     fault: Fault,
+    /// Present if the weights are in Xet storage.
+    xet: Option<XetService>,
     requests: Vec<String>,
 }
 
 pub struct MockHub {
     pub endpoint: String,
-    state: Arc<Mutex<State>>,
+    shared: Arc<Mutex<Shared>>,
 }
 
 impl MockHub {
@@ -45,29 +52,35 @@ impl MockHub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let hub = Self {
             endpoint: format!("http://{}", listener.local_addr().unwrap()),
-            state: Arc::default(),
+            shared: Arc::default(),
         };
-        let state = Arc::clone(&hub.state);
+        let shared = Arc::clone(&hub.shared);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let state = Arc::clone(&state);
-                thread::spawn(move || serve(&stream, &state));
+                let shared = Arc::clone(&shared);
+                thread::spawn(move || serve(&stream, &shared));
             }
         });
         hub
     }
 
     pub fn set(&self, fault: Fault) {
-        self.state.lock().unwrap().fault = fault;
+        self.shared.lock().unwrap().fault = fault;
     }
 
-    /// The requests since the last call, each as a method and a file's name.
+    /// Moves every model's weights to Xet storage.
+    pub fn use_xet(&self, service: XetService) {
+        self.shared.lock().unwrap().xet = Some(service);
+    }
+
+    /// The requests since the last call, each as a method and a file's name. The method of a
+    /// transfer from the Xet service is `XET`.
     pub fn take_requests(&self) -> Vec<String> {
-        std::mem::take(&mut self.state.lock().unwrap().requests)
+        std::mem::take(&mut self.shared.lock().unwrap().requests)
     }
 }
 
-fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
+fn serve(mut stream: &TcpStream, shared: &Mutex<Shared>) -> io::Result<()> {
     let head: Vec<String> = BufReader::new(stream)
         .lines()
         .map_while(Result::ok)
@@ -78,17 +91,31 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
         .take(1)
         .flat_map(|line| line.split([' ', '/']))
         .collect();
-    let [method, "", _owner, name, "resolve", _revision, file, ..] = parts[..] else {
-        return refuse(stream, 400, "BadRequest");
+    let [
+        method,
+        "",
+        _owner,
+        name,
+        route @ ("resolve" | "cdn"),
+        _,
+        file,
+        ..,
+    ] = parts[..]
+    else {
+        return xet::serve(stream, &parts, &head, shared);
     };
-    let fault = {
-        let mut state = state.lock().unwrap();
-        state.requests.push(format!("{method} {file}"));
-        state.fault.clone()
+    let (fault, in_xet) = {
+        let mut shared = shared.lock().unwrap();
+        let in_xet = shared.xet.is_some() && file.ends_with(".safetensors");
+        // A download from the CDN starts with a redirect, and counts once.
+        if route == "resolve" {
+            shared.requests.push(format!("{method} {file}"));
+        }
+        (shared.fault.clone(), in_xet)
     };
     let dir = match &fault {
         Fault::HangsUp => return Ok(()),
-        Fault::Silent => return io::copy(&mut stream, &mut io::sink()).map(drop),
+        Fault::Silent => return fall_silent(stream),
         Fault::Gated
             if !head
                 .iter()
@@ -105,11 +132,17 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let Ok(body) = fs::read(dir.join(file)) else {
         return refuse(stream, 404, "EntryNotFound");
     };
+    if in_xet && route == "resolve" {
+        return xet::redirect(stream, name, file, body.len());
+    }
 
+    let stalls = method == "GET" && matches!(&fault, Fault::Stalls(broken) if broken == file);
     let length = format!("Content-Length: {}\r\n", body.len());
     let (length, body) = match fault {
         _ if method == "HEAD" => (&*length, &[][..]),
-        Fault::CutsOff(broken) if broken == file => (&*length, &body[..body.len() / 2]),
+        Fault::CutsOff(broken) | Fault::Stalls(broken) if broken == file => {
+            (&*length, &body[..body.len() / 2])
+        }
         Fault::EndsEarly(broken) if broken == file => ("", &body[..body.len() / 2]),
         Fault::ErrorPage(broken) if broken == file => return refuse(stream, 403, "Expired"),
         _ => (&*length, &body[..]),
@@ -119,7 +152,13 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
         stream,
         "ETag: \"{name}-{file}\"\r\nX-Repo-Commit: {COMMIT}\r\n\r\n"
     )?;
-    stream.write_all(body)
+    stream.write_all(body)?;
+    if stalls { fall_silent(stream) } else { Ok(()) }
+}
+
+/// Keeps the connection open until the client closes it.
+fn fall_silent(mut stream: &TcpStream) -> io::Result<()> {
+    io::copy(&mut stream, &mut io::sink()).map(drop)
 }
 
 fn refuse(mut stream: &TcpStream, status: u16, code: &str) -> io::Result<()> {

@@ -21,7 +21,7 @@ pub(super) struct Snapshot {
 impl Snapshot {
     /// The commit that the main branch had at the last download.
     pub(super) fn of_main(cache: &Path, id: &str) -> Option<Self> {
-        let model = cache.join(format!("models--{}", id.replace('/', "--")));
+        let model = cache.join(model_folder(id));
         let commit =
             files::read_text(&model.join("refs/main"), files::MAX_SETTINGS_BYTES).ok()??;
         Some(Self::new(&model, commit.trim()))
@@ -97,9 +97,14 @@ impl Snapshot {
         }
     }
 
-    fn has(&self, file: &str) -> bool {
+    pub(super) fn has(&self, file: &str) -> bool {
         self.dir.join(file).is_file()
     }
+}
+
+/// The name of a model's folder in the cache.
+pub(super) fn model_folder(id: &str) -> String {
+    format!("models--{}", id.replace('/', "--"))
 }
 
 /// Removes a snapshot's file and its blob, which `hf-hub` would otherwise link again.
