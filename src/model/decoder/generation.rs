@@ -6,12 +6,13 @@
 
 use std::collections::VecDeque;
 use std::iter::FusedIterator;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::plan::{Kind, MAX_ROWS};
 use super::{Decoder, Finish, Request, Token};
-use crate::Ticket;
 use crate::model::kernels::{Choice, RowRequest};
 use crate::model::{Error, Result};
+use crate::{Stats, Ticket};
 
 const STEPS_IN_FLIGHT: usize = 2;
 
@@ -43,7 +44,8 @@ pub struct Generation<'a> {
     slots: Vec<Option<Active>>,
     in_flight: VecDeque<InFlight>,
     ready: VecDeque<Token>,
-    failed: bool,
+    stop: Option<&'a AtomicBool>,
+    ended: bool,
 }
 
 impl<'a> Generation<'a> {
@@ -57,13 +59,34 @@ impl<'a> Generation<'a> {
             requests,
             in_flight: VecDeque::new(),
             ready: VecDeque::new(),
-            failed: false,
+            stop: None,
+            ended: false,
         }
     }
 
-    /// Reads all but the last token of the next request's prompt into `slot`.
-    fn admit(&mut self, slot: usize) -> Result<Active> {
-        let (decoder, request) = (&mut *self.decoder, &self.requests[self.admitted]);
+    /// Queues no more steps once `flag` is set, even in the middle of a prompt's prefill. The
+    /// iterator gives the tokens of the steps that were already queued, and ends.
+    pub fn stop_on(mut self, flag: &'a AtomicBool) -> Self {
+        self.stop = Some(flag);
+        self
+    }
+
+    /// [`Decoder::stats`], while the decoder is lent to this generation.
+    ///
+    /// # Errors
+    /// As for that function.
+    pub fn stats(&self) -> Result<Stats> {
+        self.decoder.stats()
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.stop.is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+
+    /// Reads all but the last token of the next request's prompt into `slot`. Returns `None` if
+    /// it was stopped first.
+    fn admit(&mut self, slot: usize) -> Result<Option<Active>> {
+        let request = &self.requests[self.admitted];
         let sequence = request.sequence();
         let row = |(position, &token)| RowRequest {
             slot: slot as u32,
@@ -75,8 +98,17 @@ impl<'a> Generation<'a> {
             .map(row)
             .collect();
         for chunk in rows.chunks(MAX_ROWS) {
-            decoder.step(Kind::Prompt, chunk, chunk[0].position + chunk.len() as u32)?;
+            // A stop would have to wait for every step that the host had queued ahead.
+            if self.stop.is_some() && chunk[0].position > 0 {
+                self.decoder.engine.stream().synchronize()?;
+            }
+            if self.is_stopped() {
+                return Ok(None);
+            }
+            self.decoder
+                .step(Kind::Prompt, chunk, chunk[0].position + chunk.len() as u32)?;
         }
+        let decoder = &*self.decoder;
         let place = decoder.state.sequences.view(slot..=slot)?;
         decoder.engine.stream().write(&place, &[sequence])?;
 
@@ -84,7 +116,7 @@ impl<'a> Generation<'a> {
         let wanted = u32::try_from(request.max_tokens - 1)
             .map_or(u32::MAX, |more| more.saturating_add(context));
         self.admitted += 1;
-        Ok(Active {
+        Ok(Some(Active {
             request: self.admitted - 1,
             context,
             last: if wanted <= capacity {
@@ -93,16 +125,23 @@ impl<'a> Generation<'a> {
                 (capacity, Finish::ContextFull)
             },
             cutoff: sequence.temperature > 0.0 && (sequence.top_k > 0 || sequence.top_p < 1.0),
-        })
+        }))
     }
 
-    /// Fills the free slots and queues one step. Returns `None` if no sequence needs one.
+    /// Fills the free slots and queues one step. Returns `None` if none can be queued now.
     fn queue_step(&mut self) -> Result<Option<InFlight>> {
         for slot in 0..self.slots.len() {
             self.slots[slot]
                 .take_if(|active| self.finished[active.request] || active.context > active.last.0);
             if self.slots[slot].is_none() && self.admitted < self.requests.len() {
-                self.slots[slot] = Some(self.admit(slot)?);
+                // A prefill can take long, so the tokens that are on their way are given out first.
+                if !self.in_flight.is_empty() {
+                    return Ok(None);
+                }
+                self.slots[slot] = self.admit(slot)?;
+            }
+            if self.is_stopped() {
+                return Ok(None);
             }
         }
         let (mut requests, mut rows) = (Vec::new(), Vec::new());
@@ -168,12 +207,12 @@ impl Iterator for Generation<'_> {
     type Item = Result<Token>;
 
     fn next(&mut self) -> Option<Result<Token>> {
-        if self.failed {
+        if self.ended {
             return None;
         }
-        self.next_token()
-            .inspect_err(|_| self.failed = true)
-            .transpose()
+        let next = self.next_token().transpose();
+        self.ended = !matches!(next, Some(Ok(_)));
+        next
     }
 }
 
