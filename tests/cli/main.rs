@@ -1,8 +1,11 @@
 //! The `hipgraph` command, run as a user would, on the CPU and the tiny checkpoints.
 
 mod generate;
+mod prompts;
 mod refusals;
 mod reports;
+#[cfg(unix)]
+mod streaming;
 
 use std::process::{Command, Output};
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::{MODEL, generate, hipgraph, notices};
 
 #[track_caller]
-fn assert_refused(mut command: Command, code: i32, words: &[&str]) {
+pub fn assert_refused(mut command: Command, code: i32, words: &[&str]) {
     let output = command.output().unwrap();
     let message = notices(&output);
     assert_eq!(output.status.code(), Some(code), "{message}");

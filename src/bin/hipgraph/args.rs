@@ -43,9 +43,10 @@ pub enum Command {
 Examples:
   hipgraph generate \"Why is the sky blue?\"
   hipgraph generate --model ./my-model --raw \"Once upon a time\" --temperature 0.8 --top-p 0.9
+  cat report.txt | hipgraph generate -
   hipgraph generate --prompts questions.txt --json")]
 pub struct Generate {
-    /// The text, which goes through the model's chat template
+    /// The text, or - for standard input; it goes through the model's chat template
     #[arg(group = "input")]
     pub prompt: Option<String>,
     /// Token ids in place of a text; needs no tokenizer
@@ -84,7 +85,7 @@ pub struct Generate {
     /// Give each token's log-probability
     #[arg(long)]
     pub logprobs: bool,
-    /// Print one JSON object for each prompt
+    /// Print one JSON object for each prompt, as it is finished
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
@@ -160,12 +161,12 @@ pub struct ModelChoice {
 
 #[derive(clap::Args)]
 pub struct DeviceChoice {
-    /// auto takes the first that works; any other is an error if it is missing
+    /// auto takes the strongest device's; any other is an error if it is missing
     #[arg(long, value_enum, default_value_t = BackendChoice::Auto)]
     pub backend: BackendChoice,
-    /// The device's number within its back end
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub device: usize,
+    /// The device's number within its back end [default: the strongest]
+    #[arg(long, value_name = "N")]
+    pub device: Option<usize>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -10,7 +10,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub const INTERRUPTED: u8 = 130;
 
 static WATCHING: AtomicBool = AtomicBool::new(false);
-static SEEN: AtomicBool = AtomicBool::new(false);
+/// Set by the first Ctrl-C.
+pub static CTRL_C: AtomicBool = AtomicBool::new(false);
 
 /// Writes a line to standard error. Unlike `eprintln!`, it does not panic if that is closed.
 macro_rules! notice {
@@ -25,19 +26,19 @@ pub(crate) use notice;
 pub fn catch_interrupts() {
     // Without a handler the default action remains, which also ends the process.
     let _ = ctrlc::set_handler(|| {
-        if SEEN.swap(true, SeqCst) || !WATCHING.load(SeqCst) {
+        if CTRL_C.swap(true, SeqCst) || !WATCHING.load(SeqCst) {
             std::process::exit(INTERRUPTED.into());
         }
     });
 }
 
-/// From now on, the first Ctrl-C only sets [`interrupted`].
+/// From now on, the first Ctrl-C only sets [`CTRL_C`].
 pub fn watch_interrupts() {
     WATCHING.store(true, SeqCst);
 }
 
 pub fn interrupted() -> bool {
-    SEEN.load(SeqCst)
+    CTRL_C.load(SeqCst)
 }
 
 /// A callback that draws a bar on a terminal, from its first call until it is dropped.

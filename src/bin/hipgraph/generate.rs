@@ -9,20 +9,12 @@ use hipgraph::model::{
 
 use crate::args::Generate;
 use crate::console::{self, notice, progress_bar};
+use crate::prompts::Prompts;
 use crate::transcript::Transcript;
-use crate::{Result, open, prompts};
+use crate::{Result, open};
 
 pub fn run(args: &Generate) -> Result {
-    let texts = match (&args.prompts, &args.prompt) {
-        (Some(path), _) => {
-            let place = |(line, text)| (format!("line {line} of {}: ", path.display()), text);
-            prompts::read(path)?.into_iter().map(place).collect()
-        }
-        (None, Some(text)) if text.trim().is_empty() && (text.is_empty() || !args.raw) => {
-            return Err(model::Error::EmptyPrompt.into());
-        }
-        (None, text) => Vec::from_iter(text.clone().map(|text| (String::new(), text))),
-    };
+    let prompts = Prompts::read(args)?;
     let device = open::device(&args.device)?;
     let driver_up = Instant::now();
     let checkpoint = open::checkpoint(&args.model)?;
@@ -30,7 +22,7 @@ pub fn run(args: &Generate) -> Result {
         Err(model::Error::MissingFile { .. }) if args.prompt_tokens.is_some() => None,
         outcome => Some(outcome?),
     };
-    let requests = requests(args, &checkpoint, tokenizer.as_ref(), &texts)?;
+    let requests = requests(args, &checkpoint, tokenizer.as_ref(), prompts)?;
 
     let mut options = DecoderOptions::default();
     options.max_batch = args.batch.min(requests.len());
@@ -39,22 +31,22 @@ pub fn run(args: &Generate) -> Result {
     let mut decoder = Decoder::new(&device, &checkpoint, &options, progress_bar("Loading"))?;
     decoder.set_mode(args.mode.into());
 
-    let mut transcript = Transcript::new(args, &requests, tokenizer.as_ref());
+    let info = device.info();
+    let mut transcript = Transcript::new(args, &requests, tokenizer.as_ref(), info.backend);
     let (mut count, mut first, mut cut_short) = (0, None, false);
-    for token in decoder.generate(requests.clone())? {
+    let mut generation = decoder
+        .generate(requests.clone())?
+        .stop_on(&console::CTRL_C);
+    while let Some(token) = generation.next() {
         let token = token?;
         first.get_or_insert_with(Instant::now);
         console::watch_interrupts();
         count += 1;
         cut_short |= token.finish == Some(Finish::ContextFull);
-        transcript.push(token)?;
-        if console::interrupted() {
-            break;
-        }
+        transcript.push(token, &generation)?;
     }
     let (first, last) = (first.unwrap_or(driver_up), Instant::now());
-    let info = device.info();
-    transcript.finish(info.backend, &decoder.stats()?.counters)?;
+    transcript.finish(&generation)?;
 
     if cut_short {
         notice!("The model's context filled up before --max-tokens was reached.");
@@ -76,12 +68,12 @@ pub fn run(args: &Generate) -> Result {
     Ok(())
 }
 
-/// Makes and checks the requests, from texts that each come with a prefix for their errors.
+/// Makes and checks the requests.
 fn requests(
     args: &Generate,
     checkpoint: &Checkpoint,
     tokenizer: Option<&Tokenizer>,
-    texts: &[(String, String)],
+    prompts: Option<Prompts>,
 ) -> Result<Vec<Request>> {
     let seed = args
         .seed
@@ -93,31 +85,27 @@ fn requests(
     } else if args.temperature > 0.0 && args.seed.is_none() {
         notice!("Sampling with --seed {seed}.");
     }
-    let request = |place: &str, tokens: model::Result<Vec<u32>>| {
-        let checked = tokens.and_then(|tokens| {
-            let mut request = Request::new(tokens, args.max_tokens);
-            (request.temperature, request.seed) = (args.temperature, seed);
-            (request.top_k, request.top_p) = (args.top_k, args.top_p);
-            request.check(checkpoint.config()).map(|()| request)
-        });
-        checked.map_err(|error| match error {
+    let request = |tokens: Vec<u32>| {
+        let mut request = Request::new(tokens, args.max_tokens);
+        (request.temperature, request.seed) = (args.temperature, seed);
+        (request.top_k, request.top_p) = (args.top_k, args.top_p);
+        request.check(checkpoint.config()).map(|()| request)
+    };
+    let (Some(prompts), Some(tokenizer)) = (prompts, tokenizer) else {
+        let request = request(args.prompt_tokens.clone().unwrap_or_default());
+        return Ok(vec![
+            request.map_err(|error| format!("--prompt-tokens: {error}"))?,
+        ]);
+    };
+    let encode = |(line, text)| {
+        let tokens = match args.raw {
+            true => tokenizer.encode(text),
+            false => tokenizer.encode_chat(&[Message::user(text)]),
+        };
+        tokens.and_then(request).map_err(|error| match error {
             model::Error::NoChatTemplate { .. } => format!("{error} (--raw)").into(),
-            _ => format!("{place}{error}").into(),
+            _ => prompts.blame(line, error).into(),
         })
     };
-    match (&args.prompt_tokens, tokenizer) {
-        (None, Some(tokenizer)) => {
-            let encode = |text: &str| match args.raw {
-                true => tokenizer.encode(text),
-                false => tokenizer.encode_chat(&[Message::user(text)]),
-            };
-            texts
-                .iter()
-                .map(|(place, text)| request(place, encode(text)))
-                .collect()
-        }
-        (tokens, _) => {
-            request("--prompt-tokens: ", Ok(tokens.clone().unwrap_or_default())).map(|it| vec![it])
-        }
-    }
+    prompts.iter().map(encode).collect()
 }

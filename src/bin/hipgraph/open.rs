@@ -9,6 +9,7 @@ use crate::Result;
 use crate::args::{BackendChoice, DeviceChoice, ModelChoice};
 use crate::console::{notice, progress_bar};
 
+/// The device that `--device` names, or else the strongest.
 pub fn device(choice: &DeviceChoice) -> hipgraph::Result<Device> {
     let backend = match choice.backend {
         BackendChoice::Hip => Backend::Hip,
@@ -21,13 +22,20 @@ pub fn device(choice: &DeviceChoice) -> hipgraph::Result<Device> {
                     "No usable GPU was found, so this runs on the CPU back end. `hipgraph doctor` says why."
                 );
             }
-            if choice.device == 0 {
+            if choice.device.is_none() {
                 return Ok(best);
             }
             best.info().backend
         }
     };
-    Device::open(backend, choice.device)
+    if choice.device.is_none()
+        && backend != Backend::Cpu
+        && let Ok(best) = Device::best()
+        && best.info().backend == backend
+    {
+        return Ok(best);
+    }
+    Device::open(backend, choice.device.unwrap_or(0))
 }
 
 pub fn checkpoint(id_or_dir: &str) -> Result<Checkpoint> {

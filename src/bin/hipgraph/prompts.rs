@@ -1,54 +1,123 @@
-//! Reads the file of `--prompts`.
+//! The text of the prompts: from the command line, standard input or a file, and of bounded size.
 
 use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{self, IsTerminal, Read};
+
+use hipgraph::model;
 
 use crate::Result;
+use crate::args::Generate;
+use crate::console::notice;
 
-const MAX_BYTES: u64 = 256 << 20;
+const MAX_FILE_BYTES: usize = 256 << 20;
+/// About two million tokens. Tokenizing takes over a hundred times a text's size in memory.
+const MAX_PROMPT_BYTES: usize = 8 << 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
-/// The lines that are not blank, each with its number.
-pub fn read(path: &Path) -> Result<Vec<(usize, String)>> {
-    let refuse = |problem: String| format!("--prompts {}: {problem}", path.display());
-    let mut bytes = Vec::new();
-    let file = match path.to_str() {
-        Some("-") => Ok(Box::new(std::io::stdin()) as Box<dyn Read>),
-        _ => File::open(path).map(|file| Box::new(file) as _),
-    };
-    file.and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| refuse(format!("{cause}; name a text file with one prompt a line")))?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(refuse(format!("it is over {} MiB; split it", MAX_BYTES >> 20)).into());
-    }
-    let text =
-        decode(bytes).ok_or_else(|| refuse("it is not Unicode text; save it as UTF-8".into()))?;
-    let lines = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let prompts: Vec<_> = ((1..).zip(lines.split(['\n', '\r'])))
-        .filter(|(_, line)| !line.trim().is_empty())
-        .map(|(number, line)| (number, line.to_owned()))
-        .collect();
-    if prompts.is_empty() {
-        return Err(refuse("it has no prompts; write one on each line".into()).into());
-    }
-    Ok(prompts)
+/// The prompts that the flags give as text.
+pub struct Prompts {
+    text: String,
+    /// The name of the file or stream that they came from.
+    origin: Option<String>,
+    one_a_line: bool,
 }
 
-/// UTF-8, or the UTF-16 with a byte-order mark that Windows tools write.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes)
-                .ok()
-                .filter(|text| !text.contains('\0'));
+impl Prompts {
+    /// Reads and checks them. There are none with `--prompt-tokens`.
+    pub fn read(args: &Generate) -> Result<Option<Self>> {
+        let (origin, text) = match (&args.prompts, args.prompt.as_deref()) {
+            (Some(path), _) if path.as_os_str() != "-" => {
+                let text = File::open(path)
+                    .map_err(|cause| {
+                        format!("{cause}; name a text file with one prompt a line").into()
+                    })
+                    .and_then(|file| read_text(file, MAX_FILE_BYTES));
+                (Some(format!("--prompts {}", path.display())), text)
+            }
+            (Some(_), _) => (Some("standard input".into()), read_stdin(MAX_FILE_BYTES)),
+            (None, Some("-")) => (Some("standard input".into()), read_stdin(MAX_PROMPT_BYTES)),
+            (None, Some(text)) => (None, Ok(text.into())),
+            (None, None) => return Ok(None),
+        };
+        let one_a_line = args.prompts.is_some();
+        let mut prompts = Self {
+            text: String::new(),
+            origin,
+            one_a_line,
+        };
+        prompts.text = text.map_err(|problem| prompts.blame(None, problem))?;
+
+        if one_a_line && prompts.iter().next().is_none() {
+            return Err(prompts
+                .blame(None, "it has no prompts; write one on each line")
+                .into());
         }
-    };
-    let (pairs, []) = bytes.as_chunks() else {
-        return None;
-    };
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<std::result::Result<_, _>>()
-        .ok()
+        for (line, text) in prompts.iter() {
+            if text.trim().is_empty() && (text.is_empty() || !args.raw) {
+                return Err(prompts.blame(line, model::Error::EmptyPrompt).into());
+            }
+            if text.len() > MAX_PROMPT_BYTES {
+                let problem = format!(
+                    "the prompt is over {} MiB; shorten it",
+                    MAX_PROMPT_BYTES >> 20
+                );
+                return Err(prompts.blame(line, problem).into());
+            }
+        }
+        Ok(Some(prompts))
+    }
+
+    /// Each prompt, after its line's number if there is one a line. Blank lines are skipped.
+    pub fn iter(&self) -> Box<dyn Iterator<Item = (Option<usize>, &str)> + '_> {
+        if !self.one_a_line {
+            return Box::new(std::iter::once((None, &*self.text)));
+        }
+        // Files that were joined end to end have a mark at the start of each.
+        let lines = self
+            .text
+            .lines()
+            .map(|line| line.trim_start_matches(BYTE_ORDER_MARK));
+        Box::new(
+            (1..)
+                .map(Some)
+                .zip(lines)
+                .filter(|(_, line)| !line.trim().is_empty()),
+        )
+    }
+
+    /// A message that says where `problem` is.
+    pub fn blame(&self, line: Option<usize>, problem: impl std::fmt::Display) -> String {
+        match (&self.origin, line) {
+            (Some(origin), Some(line)) => format!("{origin}, line {line}: {problem}"),
+            (Some(origin), None) => format!("{origin}: {problem}"),
+            (None, _) => problem.to_string(),
+        }
+    }
+}
+
+fn read_stdin(max_bytes: usize) -> Result<String> {
+    if io::stdin().is_terminal() {
+        notice!("Reading standard input; end it with Ctrl-D.");
+    }
+    read_text(io::stdin(), max_bytes)
+}
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark. Line endings become `\n`, and those at the end
+/// are dropped, as in a shell's `"$(cat file)"`.
+fn read_text(input: impl Read, max_bytes: usize) -> Result<String> {
+    let mut bytes = Vec::new();
+    (input.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|cause| format!("{cause}; give a text file"))?;
+    if bytes.len() > max_bytes {
+        return Err(format!("it is over {} MiB; split it", max_bytes >> 20).into());
+    }
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let is_bad = |c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER);
+    if let Some(bad) = text.find(is_bad) {
+        let line = text[..bad].matches('\n').count() + 1;
+        return Err(format!("line {line} is not Unicode text; save it as UTF-8").into());
+    }
+    text.truncate(text.trim_end_matches('\n').len());
+    Ok(text)
 }

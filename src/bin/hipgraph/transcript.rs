@@ -1,10 +1,10 @@
 //! Prints what `generate` makes, in the order of the prompts: the first that is unfinished streams,
-//! and the others wait their turn.
+//! and the others wait their turn. A JSON line is printed once its answer and those before it end.
 
 use std::io::{Stdout, Write};
 
 use hipgraph::Backend;
-use hipgraph::model::{Finish, Request, TextStream, Token, Tokenizer};
+use hipgraph::model::{Finish, Generation, Request, TextStream, Token, Tokenizer};
 use serde_json::json;
 
 use crate::Result;
@@ -14,9 +14,12 @@ pub struct Transcript<'a> {
     args: &'a Generate,
     requests: &'a [Request],
     tokenizer: Option<&'a Tokenizer>,
+    backend: Backend,
     answers: Vec<Vec<Token>>,
-    /// The answer that is being printed, and how many of its tokens have been.
-    current: (usize, usize),
+    /// The first answer that is not wholly printed.
+    current: usize,
+    /// How many of its tokens are.
+    printed_tokens: usize,
     text: Option<TextStream<'a>>,
     out: Stdout,
 }
@@ -26,35 +29,62 @@ impl<'a> Transcript<'a> {
         args: &'a Generate,
         requests: &'a [Request],
         tokenizer: Option<&'a Tokenizer>,
+        backend: Backend,
     ) -> Self {
         Self {
             args,
             requests,
             tokenizer,
+            backend,
             answers: vec![Vec::new(); requests.len()],
-            current: (0, 0),
+            current: 0,
+            printed_tokens: 0,
             text: None,
             out: std::io::stdout(),
         }
     }
 
-    pub fn push(&mut self, token: Token) -> Result {
+    pub fn push(&mut self, token: Token, generation: &Generation<'_>) -> Result {
         self.answers[token.request].push(token);
-        if self.args.json {
-            return Ok(());
-        }
-        while let Some(&token) =
-            (self.answers.get(self.current.0)).and_then(|it| it.get(self.current.1))
-        {
-            self.print(token)?;
+        while let Some(answer) = self.answers.get(self.current) {
+            match (answer.last(), answer.get(self.printed_tokens)) {
+                (Some(last), _) if self.args.json && last.finish.is_some() => {
+                    self.print_object(generation)?;
+                }
+                (_, Some(&next)) if !self.args.json => self.print_token(next)?,
+                _ => break,
+            }
         }
         Ok(self.out.flush()?)
     }
 
-    fn print(&mut self, token: Token) -> Result {
-        if self.current.1 == 0 {
-            self.text = self.tokenizer.map(Tokenizer::stream);
-            if self.current.0 > 0 {
+    /// After an interruption, ends the open line, or prints the JSON objects that are left.
+    pub fn finish(mut self, generation: &Generation<'_>) -> Result {
+        while self.args.json && self.current < self.answers.len() {
+            self.print_object(generation)?;
+        }
+        if self.printed_tokens > 0 && !self.args.logprobs {
+            writeln!(self.out)?;
+        }
+        Ok(())
+    }
+
+    /// Starts the text of the current answer.
+    fn text_stream(&self) -> Option<TextStream<'a>> {
+        self.tokenizer.map(Tokenizer::stream)
+    }
+
+    /// Moves on to the next answer, and returns the tokens of this one.
+    fn take_answer(&mut self) -> Vec<Token> {
+        let answer = std::mem::take(&mut self.answers[self.current]);
+        (self.current, self.printed_tokens) = (self.current + 1, 0);
+        answer
+    }
+
+    fn print_token(&mut self, token: Token) -> Result {
+        if self.printed_tokens == 0 {
+            self.text = self.text_stream();
+            if self.current > 0 {
                 writeln!(self.out)?;
             }
         }
@@ -63,11 +93,11 @@ impl<'a> Transcript<'a> {
             .as_mut()
             .map(|text| text.push(token.id))
             .transpose()?;
-        self.current.1 += 1;
+        self.printed_tokens += 1;
         if token.finish.is_some() {
             let rest = self.text.take().map(TextStream::finish).transpose()?;
             piece = piece.zip(rest).map(|(piece, rest)| piece + &rest);
-            self.current = (self.current.0 + 1, 0);
+            self.take_answer();
         }
         let end = if token.finish.is_some() { "\n" } else { "" };
         Ok(match piece {
@@ -81,40 +111,36 @@ impl<'a> Transcript<'a> {
         }?)
     }
 
-    /// Ends a line that an interruption left open, or prints the JSON objects.
-    pub fn finish(mut self, backend: Backend, counters: &hipgraph::Counters) -> Result {
-        if !self.args.json {
-            if self.current.1 > 0 && !self.args.logprobs {
-                writeln!(self.out)?;
+    fn print_object(&mut self, generation: &Generation<'_>) -> Result {
+        let (request, stream) = (&self.requests[self.current], self.text_stream());
+        let answer = self.take_answer();
+        let mut text = String::new();
+        if let Some(mut stream) = stream {
+            for token in &answer {
+                text += &stream.push(token.id)?;
             }
-            return Ok(());
+            text += &stream.finish()?;
         }
-        for (request, answer) in self.requests.iter().zip(&self.answers) {
-            let ids: Vec<u32> = answer.iter().map(|token| token.id).collect();
-            let text = self
-                .tokenizer
-                .map(|tokenizer| tokenizer.decode(&ids))
-                .transpose()?;
-            let finish = match answer.last().and_then(|token| token.finish) {
-                Some(Finish::EndToken) => "end_token",
-                Some(Finish::ContextFull) => "context_full",
-                Some(_) => "max_tokens",
-                None => "interrupted",
-            };
-            let mut object = json!({
-                "prompt_tokens": request.prompt,
-                "tokens": ids,
-                "text": text.unwrap_or_default(),
-                "finish": finish,
-                "backend": backend.to_string(),
-                "captures": counters.captures,
-                "replays": counters.replays,
-            });
-            if self.args.logprobs {
-                object["logprobs"] = answer.iter().map(|token| token.logprob).collect();
-            }
-            writeln!(self.out, "{object}")?;
+        let finish = match answer.last().and_then(|token| token.finish) {
+            Some(Finish::EndToken) => "end_token",
+            Some(Finish::ContextFull) => "context_full",
+            Some(_) => "max_tokens",
+            None => "interrupted",
+        };
+        let counters = generation.stats()?.counters;
+        let mut object = json!({
+            "prompt_tokens": request.prompt,
+            "tokens": Vec::from_iter(answer.iter().map(|token| token.id)),
+            "text": text,
+            "finish": finish,
+            "backend": self.backend.to_string(),
+            "captures": counters.captures,
+            "replays": counters.replays,
+        });
+        if self.args.logprobs {
+            object["logprobs"] = answer.iter().map(|token| token.logprob).collect();
         }
-        Ok(())
+        // One write, so that a process which is killed leaves no half of a line.
+        Ok(self.out.write_all(format!("{object}\n").as_bytes())?)
     }
 }
