@@ -1,6 +1,7 @@
 //! Weights in Xet storage, as most on the hub are.
 
-use std::fs;
+use std::time::Duration;
+use std::{fs, thread};
 
 use super::{User, WEIGHTS, assert_same_file};
 use crate::fixture::{a_shard, assert_refused};
@@ -89,6 +90,34 @@ fn a_broken_http_download_is_never_taken_for_a_whole_file() {
     user.hub.set(Fault::None);
 
     assert_same_file(&user.locate("tiny/llama").unwrap(), "llama", WEIGHTS);
+}
+
+#[test]
+fn an_http_download_waits_for_another_process_and_takes_its_blob() {
+    let user = user_of(XetService::Absent);
+    let weights = user.locate("tiny/llama").unwrap().dir.join(WEIGHTS);
+    let (blob, aside) = (
+        weights.canonicalize().unwrap(),
+        user.home.path().join("aside"),
+    );
+    fs::remove_file(weights).unwrap();
+    fs::rename(&blob, &aside).unwrap();
+    let locks = user.home.path().join("hub/.locks/models--tiny--llama");
+    let lock = locks.join(blob.file_name().unwrap()).with_extension("lock");
+    let lock = fs::File::create(lock).unwrap();
+    lock.lock().unwrap();
+    user.hub.take_requests();
+    // The other process takes longer than the timeout.
+    thread::spawn(move || {
+        thread::sleep(Duration::from_secs(3));
+        fs::rename(aside, blob).unwrap();
+        lock.unlock().unwrap();
+    });
+
+    let located = user.locate_with("tiny/llama", &[NO_XET, SHORT_TIMEOUT]);
+
+    assert_same_file(&located.unwrap(), "llama", WEIGHTS);
+    assert!(transfers(&user).is_empty());
 }
 
 #[test]
