@@ -45,6 +45,7 @@ fn standard_input_that_is_no_prompt_is_named() {
         (&b""[..], "empty"),
         (b" \n", "empty"),
         (b"a\ncaf\xe9", "line 2"),
+        (b"H\0i\0", "NUL"),
     ] {
         assert_refused(fed(&["-"], input), 1, &["standard input", word]);
     }
@@ -62,15 +63,15 @@ fn files_joined_end_to_end_give_the_prompts_of_each() {
 fn a_prompt_past_the_limit_is_refused_before_the_model_is_opened() {
     let mut command = crate::hipgraph(&["generate", "--model", "./absent", "--prompts"]);
     let mut file = tempfile::NamedTempFile::new().unwrap();
-    write!(file, "Hi\n{}", "x ".repeat(5 << 20)).unwrap();
+    write!(file, "Hi\n{}", "x ".repeat((2 << 20) + 1)).unwrap();
     command.arg(file.path());
-    assert_refused(command, 1, &["line 2", "8 MiB"]);
+    assert_refused(command, 1, &["line 2", "4 MiB"]);
 }
 
 #[test]
 #[cfg(unix)]
 fn input_with_no_end_is_refused() {
-    for (args, limit) in [(&["-"][..], "8 MiB"), (&["--prompts", "-"], "256 MiB")] {
+    for (args, limit) in [(&["-"][..], "4 MiB"), (&["--prompts", "-"], "256 MiB")] {
         let mut command = generate(args);
         command.stdin(File::open("/dev/zero").unwrap());
         assert_refused(command, 1, &["standard input", limit]);

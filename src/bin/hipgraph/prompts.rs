@@ -10,8 +10,8 @@ use crate::args::Generate;
 use crate::console::notice;
 
 const MAX_FILE_BYTES: usize = 256 << 20;
-/// About two million tokens. Tokenizing takes over a hundred times a text's size in memory.
-const MAX_PROMPT_BYTES: usize = 8 << 20;
+/// About a million tokens. Tokenizing takes over a hundred times a text's size in memory.
+const MAX_PROMPT_BYTES: usize = 4 << 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// The prompts that the flags give as text.
@@ -113,10 +113,12 @@ fn read_text(input: impl Read, max_bytes: usize) -> Result<String> {
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let is_bad = |c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER);
-    if let Some(bad) = text.find(is_bad) {
-        let line = text[..bad].matches('\n').count() + 1;
+    let line_of = |character: char| Some(text[..text.find(character)?].matches('\n').count() + 1);
+    if malformed && let Some(line) = line_of(char::REPLACEMENT_CHARACTER) {
         return Err(format!("line {line} is not Unicode text; save it as UTF-8").into());
+    }
+    if let Some(line) = line_of('\0') {
+        return Err(format!("line {line} has a NUL character; save it as UTF-8 text").into());
     }
     text.truncate(text.trim_end_matches('\n').len());
     Ok(text)
