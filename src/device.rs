@@ -55,21 +55,17 @@ struct Inner {
 }
 
 impl Device {
-    /// The first device of the first back end that works: HIP, else CUDA, else the CPU.
-    /// [`Backend::probe`] says why one was passed over.
+    /// The [strongest](Backend::strongest_device) usable GPU, or else the CPU. A discrete GPU comes
+    /// before an integrated one, and then HIP before CUDA. [`Backend::probe`] says why a back end
+    /// was passed over.
     ///
     /// # Errors
     /// Only if a GPU is present and its driver fails.
     pub fn best() -> Result<Self> {
-        for backend in [Backend::Hip, Backend::Cuda] {
-            match Self::open(backend, 0) {
-                Err(error @ (Error::Unavailable { .. } | Error::UnknownArch { .. })) => {
-                    tracing::info!(%backend, %error, "passed over");
-                }
-                outcome => return outcome,
-            }
+        match crate::backend::strongest_gpu()? {
+            Some((backend, ordinal)) => Self::open(backend, ordinal),
+            None => Ok(Self::cpu()),
         }
-        Ok(Self::cpu())
     }
 
     /// A new CPU device.

@@ -5,6 +5,7 @@ pub mod cpu;
 mod driver;
 mod gpu;
 mod probe;
+mod strongest;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub(crate) use driver::{
 };
 pub(crate) use gpu::rtc::Rtc;
 pub use probe::Probe;
+pub(crate) use strongest::strongest_gpu;
 
 use crate::Result;
 

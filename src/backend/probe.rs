@@ -11,7 +11,8 @@ pub struct Probe {
     pub libraries: Vec<(String, Option<String>)>,
     /// The version of the HIP runtime or the CUDA driver, if it loaded.
     pub runtime_version: Option<String>,
-    /// The name and version of the run-time compiler, if it loaded.
+    /// The name and version of the run-time compiler, if it loaded. Of several, it is the one that
+    /// suits the first device.
     pub compiler_version: Option<String>,
     /// The devices that opened.
     pub devices: Vec<DeviceInfo>,
@@ -41,11 +42,17 @@ impl Backend {
             probe.libraries.clone_from(&runtime.tried);
             probe.runtime_version = runtime.get().ok().map(|found| found.version_text());
 
-            let compiler = Rtc::search(self);
-            probe.libraries.extend(compiler.tried.iter().cloned());
-            match compiler.get() {
-                Ok(rtc) => probe.compiler_version = Some(rtc.version().to_owned()),
-                Err(error) => probe.problems.push(error),
+            probe.libraries.extend_from_slice(Rtc::tried(self));
+            let mut archs = Vec::from_iter(probe.devices.iter().map(|info| Some(&*info.arch)));
+            if archs.is_empty() || Rtc::find(self, None).is_err() {
+                archs = vec![None];
+            }
+            archs.dedup();
+            for arch in archs {
+                match Rtc::find(self, arch) {
+                    Ok(rtc) => _ = probe.compiler_version.get_or_insert(rtc.version().into()),
+                    Err(error) => probe.problems.push(error),
+                }
             }
         }
         probe

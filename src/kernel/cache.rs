@@ -19,6 +19,40 @@ pub(crate) fn default_folder() -> Option<PathBuf> {
     chosen.map(PathBuf::from).or_else(usual)
 }
 
+/// Whether a compiler might read a file for this source and these options. NVRTC cannot list what
+/// it has read, so such a program is not cached. A wrong yes costs only a compile.
+pub(super) fn can_read_files(source: &str, options: &[&str]) -> bool {
+    let option_reads_file = |option: &&str| match option.strip_prefix("-D") {
+        Some(definition) => text_reads_file(definition),
+        None => names_file(option),
+    };
+    text_reads_file(source) || options.iter().any(option_reads_file)
+}
+
+fn text_reads_file(source: &str) -> bool {
+    // A backslash joins two lines, and `%:` is another way to write `#`.
+    let join = |line| str::strip_suffix(line, '\\').unwrap_or(line);
+    let text = String::from_iter(source.lines().map(str::trim_end).map(join)).replace("%:", "#");
+    // A comment after the `#` could hide any directive.
+    let directives = ["include", "import", "embed", "/*"];
+    let reads = |rest: &str| {
+        directives
+            .iter()
+            .any(|it| rest.trim_start().starts_with(it))
+    };
+    let elsewhere = ["__has_include", "__has_embed", ".incbin", ".include"];
+    text.split('#').skip(1).any(reads) || elsewhere.iter().any(|word| text.contains(word))
+}
+
+/// True of the options for headers, such as `-I`, `-imacros` and `--pre-include`, and of any that
+/// holds a path.
+fn names_file(option: &str) -> bool {
+    let is_for_headers =
+        ["-I", "-i"].iter().any(|start| option.starts_with(start)) || option.contains("include");
+    let mut values = option.split(['=', ',', ' ', '@']);
+    is_for_headers || values.any(|value| value.contains('/') || Path::new(value).exists())
+}
+
 pub(super) struct Entry<'a> {
     folder: &'a Path,
     name: String,
@@ -78,6 +112,42 @@ mod tests {
         entry(["ab", "c"]).store(b"code").unwrap();
         assert_eq!(entry(["ab", "c"]).load().unwrap(), b"code");
         assert_eq!(entry(["a", "bc"]).load(), None);
+    }
+
+    #[test]
+    fn every_way_to_read_a_file_is_seen() {
+        for source in [
+            "#include <a.h>",
+            "int x;\r\n  # \t include HEADER",
+            "#inc\\\nlude \"a.h\"",
+            "%:include \"a.h\"",
+            "# /* why */ include \"a.h\"",
+            "#import \"a.h\"",
+            "#embed \"a.bin\"",
+            "#if __has_include(<a.h>)",
+            "asm(\".incbin \\\"a.bin\\\"\");",
+        ] {
+            assert!(can_read_files(source, &[]), "{source}");
+        }
+        for option in [
+            "-Iheaders",
+            "-includea.h",
+            "-imacros",
+            "--pre-include=a.h",
+            "--rocm-device-lib-path=/opt/bitcode",
+            "@Cargo.toml",
+            "Cargo.toml",
+            "-DHAS=__has_include(<a.h>)",
+        ] {
+            assert!(can_read_files("", &[option]), "{option}");
+        }
+    }
+
+    #[test]
+    fn a_program_that_reads_no_file_is_cached() {
+        let source = "#define N 2\n// This includes the bias.\nvoid embed() {}";
+        let options = ["-O3", "-ffp-contract=off", "--use_fast_math", "-DHALF=1/2."];
+        assert!(!can_read_files(source, &options));
     }
 
     #[test]

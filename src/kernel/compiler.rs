@@ -1,14 +1,21 @@
 //! Turns a [`Program`] into code for one architecture, through the disk cache.
 
 use std::ffi::CString;
-use std::fmt;
 use std::path::PathBuf;
+use std::{env, fmt};
 
 use super::{Builtins, CodeObject, Program, cache};
 use crate::backend::Rtc;
 use crate::{Backend, Error, Result};
 
 const OVERLAP_MACROS: &str = include_str!("../../kernels/overlap.hip");
+/// The environment variables from which the compilers take more options.
+const OPTION_VARIABLES: [&str; 4] = [
+    "HIPRTC_COMPILE_OPTIONS_APPEND",
+    "HIPRTC_LINK_OPTIONS_APPEND",
+    "AMD_COMGR_DRIVER_OPTIONS_APPEND",
+    "NVRTC_APPEND_FLAGS",
+];
 
 /// hiprtc or NVRTC, aimed at one architecture. It needs no GPU, so it can fill the kernel cache
 /// on a build machine. [`Device::compile`](crate::Device::compile) uses one for you.
@@ -36,12 +43,10 @@ impl Compiler {
                 )));
             }
         };
-        let rtc = Rtc::search(backend).get()?;
         // Feature suffixes, as in `gfx942:xnack-`, are dropped: code without them runs in any mode.
         let arch = arch.split(':').next().unwrap_or(arch);
-        rtc.check_arch(arch)?;
         Ok(Self {
-            rtc,
+            rtc: Rtc::find(backend, Some(arch))?,
             backend,
             arch: arch.into(),
             cache: cache::default_folder(),
@@ -68,7 +73,8 @@ impl Compiler {
         if is_wide { 64 } else { 32 }
     }
 
-    /// Compiles a program, or finds it in the cache.
+    /// Compiles a program, or finds it in the cache. One that includes a header, or has an option
+    /// that names a file, is compiled every time.
     ///
     /// # Errors
     /// [`Error::Compile`], with the compiler's log.
@@ -85,9 +91,7 @@ impl Compiler {
         }
         let source = format!("{OVERLAP_MACROS}#line 1\n{}\n", program.source);
         let options = self.options(program);
-        let key = [self.rtc.version(), &source];
-        let key = key.into_iter().chain(options.iter().map(String::as_str));
-        let entry = (self.cache.as_deref()).map(|folder| cache::Entry::new(folder, key));
+        let entry = self.cache_entry(&source, &options);
         if let Some(code) = entry.as_ref().and_then(cache::Entry::load) {
             return CodeObject::new(code);
         }
@@ -113,6 +117,17 @@ impl Compiler {
     /// As for [`compile`](Self::compile).
     pub fn compile_builtins(&self) -> Result<CodeObject> {
         self.compile(Builtins::program())
+    }
+
+    /// `None` if there is no cache, or if the code can depend on a file that no key would cover.
+    fn cache_entry(&self, source: &str, options: &[String]) -> Option<cache::Entry<'_>> {
+        let added = Vec::from_iter(OPTION_VARIABLES.iter().filter_map(|it| env::var(it).ok()));
+        let added = added.iter().flat_map(|text| text.split_whitespace());
+        let options = Vec::from_iter(options.iter().map(String::as_str).chain(added));
+        let folder = self.cache.as_deref()?;
+        let key = [self.rtc.version(), source].into_iter();
+        (!cache::can_read_files(source, &options))
+            .then(|| cache::Entry::new(folder, key.chain(options)))
     }
 
     fn options(&self, program: &Program) -> Vec<String> {

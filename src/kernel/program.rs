@@ -8,8 +8,9 @@ use crate::backend::cpu::{Call, Twin};
 
 /// HIP source text to compile at run time, and the Rust twins that stand for it on the CPU.
 ///
-/// Declare kernels `extern "C" __global__`. Include no headers: hiprtc and NVRTC may have none.
-/// The compiler defines `HIPGRAPH_WAVE_SIZE` as 32 or 64. A `&str` converts into a program.
+/// Declare kernels `extern "C" __global__`. Avoid headers: hiprtc and NVRTC may have none, and a
+/// program that includes one is never cached. The compiler defines `HIPGRAPH_WAVE_SIZE` as 32 or 64.
+/// A `&str` converts into a program.
 #[derive(Clone)]
 pub struct Program {
     pub(super) name: String,

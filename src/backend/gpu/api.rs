@@ -115,6 +115,9 @@ impl CaptureInfo {
 /// The calls whose signatures, structs or constants differ between vendors. Handles follow the
 /// rule of [`Driver`](crate::backend::Driver).
 pub(crate) trait Vendor: Clone + Send + Sync {
+    /// The device attribute that is 1 for a GPU inside the processor.
+    const ATTRIBUTE_INTEGRATED: c_int;
+
     fn rules(&self) -> Rules;
     fn host_flags(&self) -> c_uint;
     /// The driver's words for a status. Also clears any record of it that the driver keeps.

@@ -73,14 +73,14 @@ pub fn search() -> Search<Runtime> {
         cure: "install an NVIDIA driver for CUDA 12.4 or later",
     };
     let candidates = vec!["libcuda.so.1".into(), "libcuda.so".into()];
-    Search::new(Backend::Cuda, candidates, missing, |library| {
+    Search::first(Backend::Cuda, candidates, missing, |library| {
         let lookup = |name: &str| library.address(name);
         let (api, vendor) = (Api::load(&lookup, 1)?, Cuda::load(&lookup, 0)?);
         Ok(Runtime::new(
             Backend::Cuda,
             api,
             AnyVendor::Cuda(vendor),
-            None,
+            &lookup,
         ))
     })
 }
@@ -93,6 +93,8 @@ pub fn no_device() -> Problem {
 }
 
 impl Vendor for Cuda {
+    const ATTRIBUTE_INTEGRATED: c_int = 18;
+
     fn rules(&self) -> Rules {
         Rules {
             copies_beat_launches: true,
@@ -248,6 +250,12 @@ mod tests {
     use cudarc::driver::sys as nvidia;
 
     use super::*;
+
+    #[test]
+    fn the_integrated_attribute_has_the_value_in_nvidias_headers() {
+        let theirs = nvidia::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
+        assert_eq!(Cuda::ATTRIBUTE_INTEGRATED, theirs as c_int);
+    }
 
     #[test]
     fn structs_have_the_sizes_in_nvidias_headers() {

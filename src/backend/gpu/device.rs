@@ -11,6 +11,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use smallvec::SmallVec;
 
+use super::Card;
 use super::api::{self, Api, Failure, Status, Vendor, call};
 use crate::backend::{
     Backend, DeviceInfo, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status,
@@ -46,35 +47,15 @@ impl<V: Vendor> Drop for Restore<'_, V> {
 
 impl<V: Vendor> Gpu<V> {
     pub fn open(backend: Backend, api: &Api, vendor: &V, ordinal: usize) -> Result<Self> {
-        let open = || -> Status<Self> {
-            let mut name = [0u8; 256];
-            let (text, device) = (name.as_mut_ptr().cast(), ordinal as c_int);
-            // SAFETY: the call writes at most 255 bytes, so the last stays zero.
-            unsafe { call!(api.device_name, text, 255, device) }?;
-            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
-            let mut info = DeviceInfo {
-                backend,
-                ordinal,
-                name: name.to_string_lossy().into_owned(),
-                arch: String::new(),
-                wave_size: 0,
-                multiprocessors: 0,
-                max_shared_bytes: 0,
-                overlaps_launches: false,
-            };
-            vendor.describe(api, &mut info)?;
-            if info.name.is_empty() {
-                info.name.clone_from(&info.arch);
-            }
-            Ok(Self {
-                api: api.clone(),
-                vendor: vendor.clone(),
-                context: vendor.context(device)?,
-                info,
-                lost: OnceLock::new(),
-            })
-        };
-        open().map_err(|failure| driver_error(vendor, failure))
+        let info = Card::describe(backend, api, vendor, ordinal)?.info;
+        let context = vendor.context(ordinal as c_int);
+        Ok(Self {
+            api: api.clone(),
+            vendor: vendor.clone(),
+            context: context.map_err(|failure| driver_error(vendor, failure))?,
+            info,
+            lost: OnceLock::new(),
+        })
     }
 
     #[inline]
@@ -124,7 +105,7 @@ impl<V: Vendor> Gpu<V> {
     }
 }
 
-fn driver_error(vendor: &impl Vendor, Failure { call, status }: Failure) -> Error {
+pub(super) fn driver_error(vendor: &impl Vendor, Failure { call, status }: Failure) -> Error {
     Error::Driver {
         call,
         status,

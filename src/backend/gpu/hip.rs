@@ -1,18 +1,21 @@
 //! HIP's own calls, structs and constants, for ROCm 6.3 to 7.x.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
-use std::path::Path;
+use std::io::ErrorKind;
 use std::ptr::null_mut;
 
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
-use super::library::{Lookup, Problem, Search, function_table};
+use super::library::{Lookup, Problem, Search, Toolkit, function_table};
 use super::{AnyVendor, Runtime};
 use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules};
 
 /// Before 6.3 an exec in flight is not reference-counted and a failed capture poisons the process.
 const OLDEST_VERSION: c_int = 60_300_000;
-pub const ROOT_VARIABLES: &[&str] = &["ROCM_PATH", "HIP_PATH"];
-pub const USUAL_ROOT: &str = "/opt/rocm";
+pub const ROCM: Toolkit = Toolkit {
+    variables: &["ROCM_PATH", "HIP_PATH"],
+    usual_root: "/opt/rocm",
+    wheels: &["_rocm_sdk_core"],
+};
 pub const INSTALL: &str = "install ROCm 6.3 or later, or set ROCM_PATH to where it is";
 
 // Other attribute numbers have moved between releases; these have not.
@@ -59,11 +62,13 @@ function_table! {
 
 #[cfg(feature = "link-hip")]
 pub fn search() -> Search<Runtime> {
-    let mut search = Search::settled(Backend::Hip, load(&super::linked::address, None));
+    let mut search = Search::settled(Backend::Hip, load(&super::linked::address));
     search.tried.push(("libamdhip64 (linked)".into(), None));
     search
 }
 
+/// A runtime that the process already holds is the only candidate, even if it is too old: the host
+/// application's streams, memory and kernels mean nothing to a second one.
 #[cfg(not(feature = "link-hip"))]
 pub fn search() -> Search<Runtime> {
     let names = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
@@ -71,15 +76,22 @@ pub fn search() -> Search<Runtime> {
         cause: "libamdhip64 was not found".into(),
         cure: INSTALL,
     };
-    let candidates = super::library::candidates(&names, ROOT_VARIABLES, USUAL_ROOT);
-    Search::new(Backend::Hip, candidates, missing, |library| {
-        load(&|name| library.address(name), library.path.parent())
-    })
+    let accept = |library: &super::library::Loaded| load(&|name| library.address(name));
+    let mut known_names = names.into_iter().chain(["libamdhip64.so.5"]);
+    match known_names.find(|name| super::loader::is_loaded(name)) {
+        None => Search::first(Backend::Hip, ROCM.candidates(&names), missing, accept),
+        Some(name) => Search::first(Backend::Hip, vec![name.into()], missing, |library| {
+            accept(library).map_err(|problem| Problem {
+                cause: format!("{name} is already loaded, and {}", problem.cause),
+                cure: "update the part of this program that loads it to ROCm 6.3 or later",
+            })
+        }),
+    }
 }
 
-fn load(lookup: Lookup<'_>, folder: Option<&Path>) -> Result<Runtime, Problem> {
+fn load(lookup: Lookup<'_>) -> Result<Runtime, Problem> {
     let vendor = AnyVendor::Hip(Hip::load(lookup, 0)?);
-    let runtime = Runtime::new(Backend::Hip, Api::load(lookup, 0)?, vendor, folder);
+    let runtime = Runtime::new(Backend::Hip, Api::load(lookup, 0)?, vendor, lookup);
     if runtime.version < OLDEST_VERSION {
         return Err(Problem {
             cause: format!("HIP {} is too old for safe graphs", runtime.version_text()),
@@ -95,18 +107,24 @@ pub fn no_device() -> Problem {
         .read(true)
         .write(true)
         .open("/dev/kfd");
-    let (cause, cure) = match node.map_err(|error| error.kind()) {
-        Err(std::io::ErrorKind::NotFound) => (
+    explain_no_device(node.err().map(|error| error.kind()))
+}
+
+/// `kfd_error` is why the kernel driver's device file does not open.
+fn explain_no_device(kfd_error: Option<ErrorKind>) -> Problem {
+    let (cause, cure) = match kfd_error {
+        Some(ErrorKind::NotFound) => (
             "it sees no device, and /dev/kfd does not exist",
             "load the amdgpu driver, or pass /dev/kfd and /dev/dri into the container",
         ),
-        Err(_) => (
+        Some(_) => (
             "it sees no device, and this user has no access to /dev/kfd",
             "join the `render` and `video` groups, then log in again",
         ),
-        Ok(_) => (
+        None => (
             "it sees no device",
-            "check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES, and that ROCm supports the card",
+            "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES, each of \
+             which hides AMD cards, and that ROCm supports the card",
         ),
     };
     Problem {
@@ -116,6 +134,8 @@ pub fn no_device() -> Problem {
 }
 
 impl Vendor for Hip {
+    const ATTRIBUTE_INTEGRATED: c_int = 16;
+
     fn rules(&self) -> Rules {
         Rules {
             patches_leak: true,
@@ -245,6 +265,17 @@ mod tests {
     use crate::backend::status;
 
     #[test]
+    fn the_hint_for_no_device_names_every_variable_that_hides_one() {
+        for prefix in ["HIP", "ROCR", "CUDA"] {
+            let cure = explain_no_device(None).cure;
+            assert!(
+                cure.contains(&format!("{prefix}_VISIBLE_DEVICES")),
+                "{cure}"
+            );
+        }
+    }
+
+    #[test]
     fn structs_are_laid_out_as_in_amds_headers() {
         type Node = amd::hipKernelNodeParams;
         type Props = amd::hipDeviceProp_tR0600;
@@ -272,6 +303,7 @@ mod tests {
             ATTRIBUTE_MULTIPROCESSORS => hipDeviceAttribute_t_hipDeviceAttributeMultiprocessorCount,
             ATTRIBUTE_SHARED_PER_BLOCK => hipDeviceAttribute_t_hipDeviceAttributeMaxSharedMemoryPerBlock,
             ATTRIBUTE_WAVE_SIZE => hipDeviceAttribute_t_hipDeviceAttributeWarpSize,
+            Hip::ATTRIBUTE_INTEGRATED => hipDeviceAttribute_t_hipDeviceAttributeIntegrated,
             COPY_DEFAULT => hipMemcpyKind_hipMemcpyDefault,
             HOST_COHERENT => hipHostMallocCoherent,
             api::STREAM_NON_BLOCKING => hipStreamNonBlocking,

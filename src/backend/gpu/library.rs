@@ -4,10 +4,11 @@
 
 use std::env;
 use std::ffi::c_void;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
+use super::loader;
 use crate::{Backend, Result};
 
 /// Why a library cannot be used.
@@ -26,7 +27,7 @@ pub(crate) struct Search<T> {
 
 impl<T> Search<T> {
     /// Offers each candidate that loads to `accept`, and keeps the first that it takes.
-    pub fn new(
+    pub fn first(
         backend: Backend,
         candidates: Vec<PathBuf>,
         missing: Problem,
@@ -34,20 +35,12 @@ impl<T> Search<T> {
     ) -> Self {
         let mut search = Self::settled(backend, Err(missing));
         for path in candidates {
-            let name = path.display().to_string();
-            let refusal = match Loaded::open(path).map(|library| accept(&library)) {
-                Ok(Ok(found)) => {
-                    search.outcome = Ok(found);
-                    search.tried.push((name, None));
-                    break;
-                }
-                Ok(Err(problem)) => {
-                    search.outcome = Err(problem.clone());
-                    problem.cause
-                }
-                Err(reason) => reason,
-            };
-            search.tried.push((name, Some(refusal)));
+            if let Some(outcome) = try_library(&path, &accept, &mut search.tried) {
+                search.outcome = outcome;
+            }
+            if search.outcome.is_ok() {
+                break;
+            }
         }
         search
     }
@@ -68,26 +61,56 @@ impl<T> Search<T> {
     }
 }
 
-/// A loaded library.
-#[derive(Clone)]
-pub(crate) struct Loaded {
-    library: &'static Library,
-    #[cfg_attr(
-        feature = "link-hip",
-        expect(dead_code, reason = "a linked runtime is not searched for")
-    )]
-    pub path: PathBuf,
+impl<T> Search<Vec<T>> {
+    /// As [`first`](Search::first), but keeps all that `accept` takes, in order.
+    pub fn all(
+        backend: Backend,
+        candidates: Vec<PathBuf>,
+        mut problem: Problem,
+        accept: impl Fn(&Loaded) -> Result<T, Problem>,
+    ) -> Self {
+        let (mut found, mut tried) = (Vec::new(), Vec::new());
+        for path in candidates {
+            match try_library(&path, &accept, &mut tried) {
+                Some(Ok(library)) => found.push(library),
+                Some(Err(refusal)) => problem = refusal,
+                None => {}
+            }
+        }
+        let outcome = (!found.is_empty()).then_some(found).ok_or(problem);
+        Self {
+            backend,
+            tried,
+            outcome,
+        }
+    }
 }
 
+/// What `accept` makes of the library at `path`, if that loads. Adds a line to `tried`.
+fn try_library<T>(
+    path: &Path,
+    accept: impl Fn(&Loaded) -> Result<T, Problem>,
+    tried: &mut Vec<(String, Option<String>)>,
+) -> Option<Result<T, Problem>> {
+    let outcome = Loaded::open(path).map(|library| accept(&library));
+    let refusal = match &outcome {
+        Ok(Ok(_)) => None,
+        Ok(Err(Problem { cause, .. })) | Err(cause) => Some(cause.clone()),
+    };
+    tried.push((path.display().to_string(), refusal));
+    outcome.ok()
+}
+
+/// A loaded library.
+#[derive(Clone)]
+pub(crate) struct Loaded(&'static Library);
+
 impl Loaded {
-    pub fn open(path: PathBuf) -> Result<Self, String> {
+    pub fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: only the vendors' runtime libraries are named here, and their initialisers
         // have no preconditions.
-        match unsafe { Library::new(&path) } {
-            Ok(library) => Ok(Self {
-                library: Box::leak(Box::new(library)),
-                path,
-            }),
+        match unsafe { Library::new(path) } {
+            Ok(library) => Ok(Self(Box::leak(Box::new(library)))),
             Err(error) => Err(std::error::Error::source(&error)
                 .map_or_else(|| error.to_string(), ToString::to_string)),
         }
@@ -95,26 +118,57 @@ impl Loaded {
 
     pub fn address(&self, symbol: &str) -> Option<*const c_void> {
         // SAFETY: the symbol is read as an untyped address and not called here.
-        let found = unsafe { self.library.get::<*const c_void>(symbol) };
+        let found = unsafe { self.0.get::<*const c_void>(symbol) };
         found.ok().map(|address| *address)
     }
 }
 
-/// Every file name under the folders that `variables` name, then on the loader's own path, then
-/// under `usual_root`.
-pub(crate) fn candidates(names: &[&str], variables: &[&str], usual_root: &str) -> Vec<PathBuf> {
-    let under = |root: PathBuf| {
-        let folders = ["lib", "lib64"].map(|folder| root.join(folder));
-        let present = folders.into_iter().filter(|folder| folder.is_dir());
-        present.flat_map(|folder| names.iter().map(move |name| folder.join(name)))
-    };
-    let roots = variables.iter().filter_map(env::var_os);
-    roots
-        .filter(|root| !root.is_empty())
-        .flat_map(|root| under(root.into()))
-        .chain(names.iter().map(PathBuf::from))
-        .chain(under(usual_root.into()))
-        .collect()
+/// The file that defines `symbol`, with links followed.
+pub(crate) fn file_of(lookup: Lookup<'_>, symbol: &str) -> Option<PathBuf> {
+    loader::file_holding(lookup(symbol)?)?.canonicalize().ok()
+}
+
+/// Where a vendor's toolkit may be installed. Each place holds a `lib` or `lib64` folder.
+pub(crate) struct Toolkit {
+    /// The environment variables that name it.
+    pub variables: &'static [&'static str],
+    pub usual_root: &'static str,
+    /// Where pip puts it, under `site-packages`.
+    pub wheels: &'static [&'static str],
+}
+
+impl Toolkit {
+    /// Each of `names` under the folders that the variables name, on the loader's own path, under
+    /// the usual root, and then in the active Python environment.
+    pub fn candidates(&self, names: &[&str]) -> Vec<PathBuf> {
+        let under = |root: PathBuf| {
+            let folders = ["lib", "lib64"].map(|folder| root.join(folder));
+            let present = folders.into_iter().filter(|folder| folder.is_dir());
+            present.flat_map(|folder| names.iter().map(move |name| folder.join(name)))
+        };
+        let wheels = site_packages()
+            .flat_map(|packages| self.wheels.iter().map(move |wheel| packages.join(wheel)));
+        folders_named_by(self.variables)
+            .flat_map(under)
+            .chain(names.iter().map(PathBuf::from))
+            .chain(under(self.usual_root.into()))
+            .chain(wheels.flat_map(under))
+            .collect()
+    }
+}
+
+fn folders_named_by(variables: &[&str]) -> impl Iterator<Item = PathBuf> {
+    let values = variables.iter().filter_map(env::var_os);
+    values.filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// `lib/python3.N/site-packages` of the active Python environment.
+fn site_packages() -> impl Iterator<Item = PathBuf> {
+    folders_named_by(&["VIRTUAL_ENV", "CONDA_PREFIX"])
+        .filter_map(|root| root.join("lib").read_dir().ok())
+        .flat_map(|entries| entries.flatten())
+        .map(|entry| entry.path().join("site-packages"))
+        .filter(|folder| folder.is_dir())
 }
 
 /// Finds a function's address by name.

@@ -4,20 +4,23 @@ mod api;
 mod cuda;
 mod device;
 mod hip;
+mod hiprtc;
 mod library;
 #[cfg(feature = "link-hip")]
 mod linked;
+mod loader;
+mod nvrtc;
 pub(super) mod rtc;
 
 use std::ffi::{CStr, c_char, c_int};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use api::{Api, Failure, Vendor, call};
-use device::Gpu;
-use library::Search;
+use device::{Gpu, driver_error};
+use library::{Lookup, Search};
 
-use super::{Backend, Driver, status};
+use super::{Backend, DeviceInfo, Driver, status};
 use crate::Result;
 
 /// A vendor's runtime library, with every function resolved.
@@ -26,8 +29,8 @@ pub(super) struct Runtime {
     api: Api,
     vendor: AnyVendor,
     version: c_int,
-    /// Where it was found, unless the loader's own path supplied it.
-    folder: Option<PathBuf>,
+    /// The library's file, with links followed.
+    file: Option<PathBuf>,
 }
 
 enum AnyVendor {
@@ -36,16 +39,23 @@ enum AnyVendor {
 }
 
 impl Runtime {
-    fn new(backend: Backend, api: Api, vendor: AnyVendor, folder: Option<&Path>) -> Self {
+    fn new(backend: Backend, api: Api, vendor: AnyVendor, lookup: Lookup<'_>) -> Self {
         let mut version = 0;
         // SAFETY: the call writes one integer and needs no device. A failure leaves version 0.
         unsafe { (api.version.function)(&mut version) };
         Self {
             backend,
+            file: library::file_of(lookup, api.version.name),
             api,
             vendor,
             version,
-            folder: folder.map(Path::to_owned),
+        }
+    }
+
+    fn major_version(&self) -> c_int {
+        match self.backend {
+            Backend::Hip => self.version / 10_000_000,
+            _ => self.version / 1000,
         }
     }
 
@@ -71,6 +81,61 @@ pub(super) fn open(backend: Backend, ordinal: usize) -> Result<Arc<dyn Driver>> 
         AnyVendor::Hip(hip) => Arc::new(Gpu::open(backend, api, hip, ordinal)?),
         AnyVendor::Cuda(cuda) => Arc::new(Gpu::open(backend, api, cuda, ordinal)?),
     })
+}
+
+/// A device as it is known before it is opened.
+pub(super) struct Card {
+    pub info: DeviceInfo,
+    /// Whether it is part of the processor, and shares its memory.
+    pub integrated: bool,
+}
+
+/// Describes each device. Unlike opening them, this makes no context and takes no device memory.
+/// One that the driver cannot describe is left out, unless all are.
+pub(super) fn cards(backend: Backend) -> Result<Vec<Card>> {
+    let count = device_count(backend)?;
+    let Runtime { api, vendor, .. } = runtime(backend).get()?;
+    let describe = |ordinal| match vendor {
+        AnyVendor::Hip(hip) => Card::describe(backend, api, hip, ordinal),
+        AnyVendor::Cuda(cuda) => Card::describe(backend, api, cuda, ordinal),
+    };
+    let (cards, failures): (Vec<_>, Vec<_>) = (0..count).map(describe).partition(Result::is_ok);
+    let kept = if cards.is_empty() { failures } else { cards };
+    kept.into_iter().collect()
+}
+
+impl Card {
+    fn describe<V: Vendor>(
+        backend: Backend,
+        api: &Api,
+        vendor: &V,
+        ordinal: usize,
+    ) -> Result<Self> {
+        let describe = || {
+            let device = ordinal as c_int;
+            let mut name = [0u8; 256];
+            // SAFETY: the call writes at most 255 bytes, so the last stays zero.
+            unsafe { call!(api.device_name, name.as_mut_ptr().cast(), 255, device) }?;
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+            let mut info = DeviceInfo {
+                backend,
+                ordinal,
+                name: name.to_string_lossy().into_owned(),
+                arch: String::new(),
+                wave_size: 0,
+                multiprocessors: 0,
+                max_shared_bytes: 0,
+                overlaps_launches: false,
+            };
+            vendor.describe(api, &mut info)?;
+            if info.name.is_empty() {
+                info.name.clone_from(&info.arch);
+            }
+            let integrated = api.device_attribute(V::ATTRIBUTE_INTEGRATED, device)? != 0;
+            Ok(Self { info, integrated })
+        };
+        describe().map_err(|failure| driver_error(vendor, failure))
+    }
 }
 
 pub(super) fn runtime(backend: Backend) -> &'static Search<Runtime> {

@@ -1,17 +1,15 @@
 //! hiprtc and NVRTC. No `hiprtc-sys` crate is published, so these bindings stand in for one.
 //!
-//! Neither compiler needs a GPU.
+//! Neither compiler needs a GPU. [`hiprtc`] and [`nvrtc`] find them.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::path::PathBuf;
 use std::ptr::null;
-use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
 use super::api::{Status, call};
-use super::library::{Call, Loaded, Problem, Search, candidates, function_table};
-use super::{c_text, hip};
+use super::library::{Call, function_table};
+use super::{c_text, hiprtc, nvrtc};
 use crate::backend::{Backend, Raw};
 use crate::{Error, Result};
 
@@ -33,22 +31,6 @@ function_table! {
     }
 }
 
-function_table! {
-    /// The list of targets in AMD's code object manager, which hiprtc compiles through.
-    Comgr {
-        count: [amd_comgr_get_isa_count] (*mut usize) -> c_int;
-        name: [amd_comgr_get_isa_name] (usize, *mut *const c_char) -> c_int;
-    }
-}
-
-function_table! {
-    /// NVRTC's list of targets.
-    NvrtcTargets {
-        count: [nvrtcGetNumSupportedArchs] (*mut c_int) -> c_int;
-        list: [nvrtcGetSupportedArchs] (*mut c_int) -> c_int;
-    }
-}
-
 /// A run-time compiler.
 pub(crate) struct Rtc {
     api: RtcApi,
@@ -59,12 +41,36 @@ pub(crate) struct Rtc {
 }
 
 impl Rtc {
-    pub fn search(backend: Backend) -> &'static Search<Self> {
-        static HIPRTC: LazyLock<Search<Rtc>> = LazyLock::new(search_hiprtc);
-        static NVRTC: LazyLock<Search<Rtc>> = LazyLock::new(search_nvrtc);
+    pub(super) fn new(api: RtcApi, version: String, archs: Vec<String>) -> Self {
+        Self {
+            api,
+            version,
+            archs,
+            busy: Mutex::default(),
+        }
+    }
+
+    /// The installed compiler that suits `arch`, or with `None` the first. hiprtc 6.3 to 7.2 crash
+    /// on an architecture that they do not know, so that is refused here.
+    pub fn find(backend: Backend, arch: Option<&str>) -> Result<&'static Self> {
+        let rtc = match backend {
+            Backend::Hip => hiprtc::SEARCH.get()?,
+            _ => nvrtc::choose(arch)?,
+        };
+        match arch {
+            Some(arch) if !rtc.knows(arch) => Err(Error::UnknownArch {
+                arch: arch.into(),
+                known: rtc.archs.join(", "),
+            }),
+            _ => Ok(rtc),
+        }
+    }
+
+    /// Each library that was tried, with the reason if it was passed over.
+    pub fn tried(backend: Backend) -> &'static [(String, Option<String>)] {
         match backend {
-            Backend::Hip => &HIPRTC,
-            _ => &NVRTC,
+            Backend::Hip => &hiprtc::SEARCH.tried,
+            _ => &nvrtc::SEARCH.tried,
         }
     }
 
@@ -72,15 +78,8 @@ impl Rtc {
         &self.version
     }
 
-    /// hiprtc 6.3 to 7.2 crash on an architecture that they do not know, so ask first.
-    pub fn check_arch(&self, arch: &str) -> Result<()> {
-        if self.archs.iter().any(|known| known == arch) {
-            return Ok(());
-        }
-        Err(Error::UnknownArch {
-            arch: arch.into(),
-            known: self.archs.join(", "),
-        })
+    pub(super) fn knows(&self, arch: &str) -> bool {
+        self.archs.iter().any(|known| known == arch)
     }
 
     /// Returns the code object, or the compiler's log.
@@ -142,94 +141,4 @@ fn output(
     unsafe { call!(read, program, buffer.as_mut_ptr()) }?;
     buffer.truncate(bytes);
     Ok(buffer)
-}
-
-/// hiprtc comes from the same install as the runtime, whose version stands for both: hiprtc
-/// reports a constant.
-fn search_hiprtc() -> Search<Rtc> {
-    let missing = |cause: &str| Problem {
-        cause: cause.into(),
-        cure: hip::INSTALL,
-    };
-    let Ok(runtime) = super::runtime(Backend::Hip).get() else {
-        let problem = missing("hiprtc needs a usable libamdhip64");
-        return Search::settled(Backend::Hip, Err(problem));
-    };
-    let nearby = |names: &[&str]| -> Vec<PathBuf> {
-        let folder = runtime.folder.iter().filter(|folder| folder.is_absolute());
-        let beside = folder.flat_map(|folder| names.iter().map(|name| folder.join(name)));
-        let elsewhere = candidates(names, hip::ROOT_VARIABLES, hip::USUAL_ROOT);
-        beside.chain(elsewhere).collect()
-    };
-    let versioned = format!("libhiprtc.so.{}", runtime.version / 10_000_000);
-    let paths = nearby(&[&versioned, "libhiprtc.so"]);
-    let not_found = missing("libhiprtc was not found");
-    Search::new(Backend::Hip, paths, not_found, |library| {
-        // Some builds link the code object manager, and others load it on first use.
-        let managers = nearby(&["libamd_comgr.so.3", "libamd_comgr.so.2", "libamd_comgr.so"]);
-        let comgr = std::iter::once(library.clone())
-            .chain(
-                managers
-                    .into_iter()
-                    .filter_map(|path| Loaded::open(path).ok()),
-            )
-            .find_map(|library| Comgr::load(&|name| library.address(name), 0).ok())
-            .ok_or_else(|| missing("libamd_comgr, which hiprtc needs, was not found"))?;
-        Ok(Rtc {
-            api: RtcApi::load(&|name| library.address(name), 0)?,
-            version: format!("hiprtc {}", runtime.version_text()),
-            archs: amd_archs(&comgr).unwrap_or_default(),
-            busy: Mutex::default(),
-        })
-    })
-}
-
-fn amd_archs(comgr: &Comgr) -> Status<Vec<String>> {
-    let mut count = 0;
-    // SAFETY: the call writes one size.
-    unsafe { call!(comgr.count, &mut count) }?;
-    let mut archs = Vec::new();
-    for index in 0..count {
-        let mut name = null();
-        // SAFETY: the index is below the count, and the call writes one pointer.
-        unsafe { call!(comgr.name, index, &mut name) }?;
-        // SAFETY: the result is a static C string, such as `amdgcn-amd-amdhsa--gfx942`.
-        let name = unsafe { c_text(name) };
-        // Generic targets need a code object version that hiprtc 6.x does not write.
-        let arch = name.rsplit("--").next().filter(|arch| !arch.contains('-'));
-        archs.extend(arch.map(str::to_owned));
-    }
-    Ok(archs)
-}
-
-fn search_nvrtc() -> Search<Rtc> {
-    let names = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
-    let paths = candidates(&names, &["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda");
-    let missing = Problem {
-        cause: "libnvrtc was not found".into(),
-        cure: "install the CUDA toolkit and set CUDA_HOME, or put NVRTC's folder on LD_LIBRARY_PATH",
-    };
-    Search::new(Backend::Cuda, paths, missing, |library| {
-        let lookup = |name: &str| library.address(name);
-        let api = RtcApi::load(&lookup, 1)?;
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the call writes two integers.
-        unsafe { (api.version.function)(&mut major, &mut minor) };
-        Ok(Rtc {
-            api,
-            version: format!("NVRTC {major}.{minor}"),
-            archs: nvidia_archs(&NvrtcTargets::load(&lookup, 0)?).unwrap_or_default(),
-            busy: Mutex::default(),
-        })
-    })
-}
-
-fn nvidia_archs(targets: &NvrtcTargets) -> Status<Vec<String>> {
-    let mut count = 0;
-    // SAFETY: the call writes one integer.
-    unsafe { call!(targets.count, &mut count) }?;
-    let mut numbers = vec![0; count.unsigned_abs() as usize];
-    // SAFETY: the call writes `count` integers.
-    unsafe { call!(targets.list, numbers.as_mut_ptr()) }?;
-    Ok(numbers.iter().map(|sm| format!("sm_{sm}")).collect())
 }
