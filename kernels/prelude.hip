@@ -117,9 +117,10 @@ template <int TYPE> struct Number {
 
   static INLINE float widen(u16 bits) { return TYPE == F16 ? from_f16(bits) : __uint_as_float((u32)bits << 16); }
 
-  // Rounds to nearest, ties to even. An f16 saturates.
+  // Rounds to nearest, ties to even. What is too large for an f16 becomes NaN, which reaches the
+  // logits. An infinity might not: a key can score minus infinity, which the softmax ignores.
   static INLINE u16 narrow(float value) {
-    if (TYPE == F16) return round_to_f16(fminf(fmaxf(value, -65504.f), 65504.f));
+    if (TYPE == F16) return fabsf(value) < 65520.f ? round_to_f16(value) : 0x7e00;
     u32 bits = __float_as_uint(value);
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }

@@ -39,7 +39,7 @@ pub(super) enum Spec {
 }
 
 /// What a kernel's module supplies for building it.
-struct Source {
+struct KernelSource {
     entry: &'static str,
     /// Joined in order, after the prelude.
     files: &'static [&'static str],
@@ -51,7 +51,7 @@ struct Source {
 }
 
 impl Spec {
-    fn source(self, sizes: Sizes) -> Source {
+    fn source(self, sizes: Sizes) -> KernelSource {
         match self {
             Self::Embed(embed) => embed.source(sizes),
             Self::Product(product) => product.source(sizes),

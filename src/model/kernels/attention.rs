@@ -4,7 +4,7 @@ use half::f16;
 use rayon::prelude::*;
 
 use super::number::{Number, dot, with_number};
-use super::{Row, Sizes, Source};
+use super::{KernelSource, Row, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -37,8 +37,8 @@ impl Attention {
         sizes.heads * (sizes.head_pitch + 2)
     }
 
-    pub(super) fn source(self, sizes: Sizes) -> Source {
-        Source {
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        KernelSource {
             entry: "attention",
             files: &[include_str!("../../../kernels/attention.hip")],
             threads: self.threads,

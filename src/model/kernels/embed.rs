@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::number::{Number, with_number};
-use super::{Row, RowRequest, Sequence, Sizes, Source};
+use super::{KernelSource, Row, RowRequest, Sequence, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -15,8 +15,8 @@ pub(in crate::model) struct Embed {
 }
 
 impl Embed {
-    pub(super) fn source(self, sizes: Sizes) -> Source {
-        Source {
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        KernelSource {
             entry: "embed",
             files: &[include_str!("../../../kernels/embed.hip")],
             threads: 256,

@@ -1,12 +1,12 @@
 //! `kernels/head_norm.hip`.
 
 use super::rotary::rotate_and_store;
-use super::{Row, Sizes, Source};
+use super::{KernelSource, Row, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
-pub(super) fn source(sizes: Sizes) -> Source {
-    Source {
+pub(super) fn source(sizes: Sizes) -> KernelSource {
+    KernelSource {
         entry: "head_norm",
         files: &[include_str!("../../../kernels/head_norm.hip")],
         threads: (sizes.head_size / 2).next_multiple_of(64),

@@ -46,8 +46,14 @@ impl Number for f16 {
         f32::from_bits(magnitude.to_bits() | special | (bits & 0x8000) << 16)
     }
 
+    /// What is too large becomes NaN, which unlike an infinity always reaches the logits.
     fn narrow(value: f32) -> Self {
-        Self::from_f32(value.clamp(Self::MIN.into(), Self::MAX.into()))
+        let rounded = Self::from_f32(value);
+        if rounded.is_finite() {
+            rounded
+        } else {
+            Self::NAN
+        }
     }
 }
 
@@ -104,6 +110,14 @@ fn dot_in_lanes<N: Number>(stored: &[N], x: &[f32]) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_an_f16_cannot_hold_becomes_nan() {
+        assert_eq!(f16::narrow(65_520f32.next_down()), f16::MAX);
+        for value in [65_520.0, -65_520.0, f32::INFINITY, f32::NAN] {
+            assert!(f16::narrow(value).is_nan(), "{value}");
+        }
+    }
 
     #[test]
     fn every_f16_widens_exactly() {

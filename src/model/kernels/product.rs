@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::number::{Number, dot, with_number};
-use super::{Epilogue, Row, Sizes, Source, epilogue};
+use super::{Epilogue, KernelSource, Row, Sizes, epilogue};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -66,7 +66,7 @@ impl Product {
         )
     }
 
-    pub(super) fn source(self, sizes: Sizes) -> Source {
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
         const EPILOGUE: &str = include_str!("../../../kernels/epilogue.hip");
         const GEMV: &[&str] = &[EPILOGUE, include_str!("../../../kernels/gemv.hip")];
         const GEMM: &[&str] = &[
@@ -91,7 +91,7 @@ impl Product {
             ("TILE", self.tiling.tile),
             ("DEPTH", self.tiling.depth),
         ]);
-        Source {
+        KernelSource {
             entry: "product",
             files,
             threads: self.tiling.threads,

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::number::{Number, with_number};
-use super::{Sizes, Source};
+use super::{KernelSource, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -20,8 +20,8 @@ pub(super) fn random_bits(seed: u64, counter: u64) -> u32 {
     (scramble(scramble(seed).wrapping_add(step)) >> 32) as u32
 }
 
-pub(super) fn source(sizes: Sizes) -> Source {
-    Source {
+pub(super) fn source(sizes: Sizes) -> KernelSource {
+    KernelSource {
         entry: "randomise",
         files: &[include_str!("../../../kernels/randomise.hip")],
         threads: 256,

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::random::random_bits;
-use super::{Choice, Row, Sequence, Sizes, Source};
+use super::{Choice, KernelSource, Row, Sequence, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -25,8 +25,8 @@ pub(in crate::model) fn pick_blocks(sizes: Sizes) -> usize {
     sizes.vocab.div_ceil(PICK_THREADS * PER_THREAD)
 }
 
-pub(super) fn cutoff_source(sizes: Sizes) -> Source {
-    Source {
+pub(super) fn cutoff_source(sizes: Sizes) -> KernelSource {
+    KernelSource {
         entry: "cutoff",
         files: FILES,
         threads: (sizes.vocab / PER_THREAD)
@@ -39,8 +39,8 @@ pub(super) fn cutoff_source(sizes: Sizes) -> Source {
     }
 }
 
-pub(super) fn pick_source(sizes: Sizes) -> Source {
-    Source {
+pub(super) fn pick_source(sizes: Sizes) -> KernelSource {
+    KernelSource {
         entry: "pick",
         files: FILES,
         threads: PICK_THREADS,

@@ -1,42 +1,15 @@
-//! Each kernel against its Rust twin, on random inputs. They need a GPU, and fail without one.
+//! Each kernel against its Rust twin, on random inputs. They need a GPU, and fail without one:
+//! `HIPGRAPH_TEST_BACKEND=hip cargo test --lib -- --ignored`.
 
-use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
+mod rig;
 
-use super::number::{Number, with_number};
-use super::random::random_bits;
+use bytemuck::cast_slice;
+
+use self::rig::{Value, compare, given, gpu, input, launch, noise, output};
 use super::*;
-use crate::Backend;
 use crate::model::Config;
 
 const SLOTS: usize = 2;
-
-/// An argument, and for an output the type and the number of the elements to compare.
-enum Value {
-    Scalar(u32),
-    Wide(usize),
-    Buffer(Vec<u8>, Option<(DType, usize)>),
-    /// An output whose 32-bit words are equal, or floats that are close.
-    Record(Vec<u8>),
-}
-
-fn given<T: Pod>(values: &[T]) -> Value {
-    Value::Buffer(cast_slice(values).to_vec(), None)
-}
-
-fn noise(dtype: DType, len: usize, (low, high): (f32, f32)) -> Vec<u8> {
-    let draw =
-        |at| low + (high - low) * random_bits(len as u64, at as u64) as f32 / u32::MAX as f32;
-    with_number!(dtype, N => cast_slice(&Vec::from_iter((0..len).map(draw).map(N::narrow))).to_vec())
-}
-
-fn input(dtype: DType, len: usize) -> Value {
-    Value::Buffer(noise(dtype, len, (-1.0, 1.0)), None)
-}
-
-/// It starts as noise too, so that a stray or missing write shows.
-fn output(dtype: DType, len: usize, compared: usize) -> Value {
-    Value::Buffer(noise(dtype, len, (-1.0, 1.0)), Some((dtype, compared)))
-}
 
 fn sizes(weight_type: DType, head_size: usize) -> Sizes {
     let mut config = Config::shape("smollm2-135m").unwrap();
@@ -57,91 +30,6 @@ fn rows(count: usize, live: usize, length: usize) -> Value {
     let mut rows: Vec<_> = (settled..length as u32).map(row).collect();
     rows.resize(count, bytemuck::Zeroable::zeroed());
     given(&rows)
-}
-
-fn gpu() -> (Device, Target) {
-    let device = Device::best().unwrap();
-    assert_ne!(device.info().backend, Backend::Cpu, "there is no GPU");
-    let target = Target::new(&device.info().arch, device.info().wave_size);
-    (device, target)
-}
-
-/// Launches a kernel twice over, from the same values, and returns the buffers after the second.
-/// Only scratch that starts as zeros is carried between the two, so a ticket must reset itself.
-fn launch(
-    device: &Device,
-    sizes: Sizes,
-    spec: Spec,
-    grid: [usize; 3],
-    values: &[Value],
-) -> Vec<Vec<u8>> {
-    let (stream, kernel) = (
-        device.stream().unwrap(),
-        Kernels::new(device, sizes).get(spec).unwrap(),
-    );
-    let bytes_of = |value: &'_ Value| match value {
-        Value::Buffer(bytes, _) | Value::Record(bytes) => bytes.clone(),
-        _ => Vec::new(),
-    };
-    let buffers: Vec<_> = values
-        .iter()
-        .map(|it| stream.buffer_from(&bytes_of(it)).unwrap())
-        .collect();
-    let args = values
-        .iter()
-        .zip(&buffers)
-        .map(|(value, buffer)| match value {
-            Value::Scalar(scalar) => scalar as &dyn Arg,
-            Value::Wide(scalar) => scalar,
-            _ => buffer,
-        });
-    let args: Vec<_> = args.collect();
-    for _ in 0..if matches!(spec, Spec::Attention(_) | Spec::Pick) {
-        2
-    } else {
-        1
-    } {
-        for (value, buffer) in values.iter().zip(&buffers) {
-            if matches!(value, Value::Buffer(_, Some(_)) | Value::Record(_)) {
-                stream.write(buffer, &bytes_of(value)).unwrap();
-            }
-        }
-        // SAFETY: each test builds the arguments that its kernel states.
-        unsafe { kernel.launch(&stream, grid, &args) }.unwrap();
-    }
-    buffers
-        .iter()
-        .map(|it| stream.read(it).unwrap().wait().unwrap())
-        .collect()
-}
-
-fn compare(device: &Device, sizes: Sizes, spec: Spec, grid: [usize; 3], values: &[Value]) {
-    let results = [device, &Device::cpu()].map(|device| launch(device, sizes, spec, grid, values));
-    for (position, value) in values.iter().enumerate() {
-        let (dtype, len, exact_words) = match value {
-            Value::Buffer(_, Some((dtype, len))) => (*dtype, *len, false),
-            Value::Record(bytes) => (DType::F32, bytes.len() / 4, true),
-            _ => continue,
-        };
-        // The order of the sums differs, which may move a narrow result by one step.
-        let tolerance = match dtype {
-            DType::F32 => 2e-4,
-            DType::F16 => 2e-3,
-            DType::Bf16 => 1e-2,
-        };
-        let [ours, twin] = results.each_ref().map(|buffers| {
-            with_number!(dtype, N => Vec::from_iter(pod_collect_to_vec::<u8, N>(&buffers[position]).iter().map(|x| x.widen())))
-        });
-        for (at, (a, b)) in ours.iter().zip(&twin).take(len).enumerate() {
-            let is_integer = exact_words && !b.is_normal();
-            let agree = a.to_bits() == b.to_bits()
-                || (!is_integer && (a - b).abs() <= tolerance * b.abs().max(1.0));
-            assert!(
-                agree,
-                "{spec:?}: argument {position}, element {at} is {a:e}, not {b:e}"
-            );
-        }
-    }
 }
 
 /// The turns, queries, cache and capacity of a rotation.
@@ -280,20 +168,15 @@ fn attention_matches_its_twin() {
 #[test]
 #[ignore = "needs a GPU"]
 fn head_norm_matches_its_twin() {
-    let sizes = sizes(DType::Bf16, 136);
-    let mut values = vec![
-        rows(3, 2, 5),
-        input(DType::F32, 3 * sizes.joined_pitch),
-        input(DType::F32, 2 * 136),
-    ];
-    values.extend(rotation(sizes, 3, 2, 6));
-    compare(
-        &gpu().0,
-        sizes,
-        Spec::HeadNorm,
-        [sizes.joined_heads(), 3, 1],
-        &values,
-    );
+    let (device, sizes) = (gpu().0, sizes(DType::Bf16, 136));
+    // Values are not normalised, so the second bound takes some past what the cache can hold.
+    for bound in [1.0, 1e5] {
+        let joined = noise(DType::F32, 3 * sizes.joined_pitch, (-bound, bound));
+        let mut values = vec![rows(3, 2, 5), given(&joined), input(DType::F32, 2 * 136)];
+        values.extend(rotation(sizes, 3, 2, 6));
+        let grid = [sizes.joined_heads(), 3, 1];
+        compare(&device, sizes, Spec::HeadNorm, grid, &values);
+    }
 }
 
 fn sequences(temperature: f32, top_k: u32, top_p: f32) -> Vec<u8> {
