@@ -28,6 +28,9 @@ REAL_MODELS = {
 }
 # A tiny model's seed is the first whose every greedy choice wins by this much.
 LEAST_MARGIN = 0.03
+# Rounding may choose any token whose log-probability is this close to the best.
+NEAR_TIE = 0.1
+BATCH_MODEL, BATCH_PROMPTS = "qwen2", 70
 STORY = (
     "The lighthouse stood at the end of a long spit of sand, and the keeper walked "
     "out to it every evening before the tide came in. She carried a can of oil, a "
@@ -63,6 +66,16 @@ class Case:
     new_tokens: int
 
 
+@dataclass(frozen=True)
+class Step:
+    token: int
+    logprob: float
+    # By how much it leads the runner-up.
+    margin: float
+    # The log-probabilities of the other tokens in a near tie with it.
+    rivals: dict[int, float]
+
+
 def longest_prefix(tokenizer: Any, text: str, tokens: int) -> str:
     prefixes = (text[:end].rstrip() for end in range(len(text), 0, -1))
     return next(p for p in prefixes if len(tokenizer(p).input_ids) <= tokens)
@@ -74,6 +87,17 @@ def cases_for(tokenizer: Any) -> list[Case]:
         Case("chat", "chat", "Explain how a lighthouse works.", 32),
         Case("raw", "raw", "At the café in Zürich, 東京 and 🌊 came up because", 32),
         Case("edge", "raw", longest_prefix(tokenizer, STORY, 245), 24),
+    ]
+
+
+def batch_cases(tokenizer: Any) -> list[Case]:
+    """Short prompts, each from another of the story's words."""
+    words = STORY.split()
+    starts = [words.index(word) for word in dict.fromkeys(words) if len(word) > 3]
+    texts = [" ".join(words[start : start + 9]) for start in starts[:BATCH_PROMPTS]]
+    return [
+        Case(f"batch {index}", "raw", longest_prefix(tokenizer, text, 5 + index % 5), 8)
+        for index, text in enumerate(texts)
     ]
 
 
@@ -90,14 +114,18 @@ def prompt_tokens(tokenizer: Any, case: Case) -> list[int]:
     return list(tokenizer(case.prompt).input_ids)
 
 
-def greedy(model: Any, prompt: list[int]) -> Iterator[tuple[int, float, float]]:
-    """Yields each token, its log-probability and its margin over the runner-up."""
+def greedy(model: Any, prompt: list[int]) -> Iterator[Step]:
     fed, cache = prompt, None
     while True:
         output = model(torch.tensor([fed]), cache=cache, use_cache=True)
-        best = output.logits[0, -1].log_softmax(-1).topk(2)
-        token = int(best.indices[0])
-        yield token, float(best.values[0]), float(best.values[0] - best.values[1])
+        ranked = output.logits[0, -1].log_softmax(-1).sort(descending=True)
+        token, logprob = int(ranked.indices[0]), float(ranked.values[0])
+        tied = int((ranked.values > logprob - NEAR_TIE).sum())
+        rivals = {
+            int(ranked.indices[rank]): round(float(ranked.values[rank]), 5)
+            for rank in range(1, tied)
+        }
+        yield Step(token, logprob, logprob - float(ranked.values[1]), rivals)
         fed, cache = [token], output.cache
 
 
@@ -105,10 +133,10 @@ def is_decisive(model: Any, tokenizer: Any, case: Case, ends: list[int]) -> bool
     """Whether the case runs to its full length, with varied tokens and no near tie."""
     seen = set()
     steps = greedy(model, prompt_tokens(tokenizer, case))
-    for token, _, margin in itertools.islice(steps, case.new_tokens):
-        if token in ends or margin < LEAST_MARGIN:
+    for step in itertools.islice(steps, case.new_tokens):
+        if step.token in ends or step.margin < LEAST_MARGIN:
             return False
-        seen.add(token)
+        seen.add(step.token)
     return len(seen) >= 0.5 * case.new_tokens
 
 
@@ -118,9 +146,9 @@ def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
     steps = []
     for step in itertools.islice(greedy(model, prompt), case.new_tokens):
         steps.append(step)
-        if step[0] in (ends if isinstance(ends, list) else [ends]):
+        if step.token in (ends if isinstance(ends, list) else [ends]):
             break
-    tokens = [token for token, _, _ in steps]
+    tokens = [step.token for step in steps]
     if case.name == "edge" and not len(prompt) < 256 < len(prompt) + len(tokens) - 8:
         raise SystemExit("the edge case does not cross position 256: change STORY")
     return {
@@ -129,8 +157,9 @@ def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
         "prompt": case.prompt,
         "prompt_tokens": prompt,
         "tokens": tokens,
-        "logprobs": [round(logprob, 5) for _, logprob, _ in steps],
-        "margins": [round(margin, 5) for _, _, margin in steps],
+        "logprobs": [round(step.logprob, 5) for step in steps],
+        "margins": [round(step.margin, 5) for step in steps],
+        "rivals": [list(step.rivals.items()) for step in steps],
         "text": tokenizer.decode(tokens, skip_special_tokens=True),
     }
 
@@ -146,6 +175,17 @@ def write_reference(source: str, path: Path, more_cases: list[Case]) -> None:
         "conversation_tokens": chat_tokens(tokenizer, CONVERSATION),
         "cases": [run_case(model, tokenizer, case) for case in cases],
     }
+    write_json(reference, path)
+
+
+def write_batch(folder: Path) -> None:
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    cases = [run_case(model, tokenizer, case) for case in batch_cases(tokenizer)]
+    write_json({"cases": cases}, folder / "batch.json")
+
+
+def write_json(reference: dict[str, Any], path: Path) -> None:
     # One line to a key, so that a change of reference reads well as a diff.
     text = json.dumps(reference, ensure_ascii=False, indent=1)
     lines = [line.strip() for line in text.split("\n")]
@@ -168,6 +208,8 @@ def write_tiny(tiny: Tiny) -> None:
     )
     write_model(tiny, model, folder)
     write_reference(str(folder), folder / "reference.json", [])
+    if tiny.name == BATCH_MODEL:
+        write_batch(folder)
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
 //! Many sequences at once, and where each one stops.
 
+use std::collections::HashSet;
+
 use hipgraph::Device;
-use hipgraph::model::{Config, Decoder, Finish, Mode, Request, Source};
+use hipgraph::model::{Config, Decoder, Finish, Request, Source};
 
 use crate::harness::{Case, Outcome, cases};
-use crate::references::Reference;
+use crate::references::{Reference, check};
 use crate::{answer, answers, ids, load, tiny};
 
 pub const CASES: &[Case] = cases![Everywhere:
@@ -16,43 +18,36 @@ pub const CASES: &[Case] = cases![Everywhere:
     a_long_context_gives_the_same_tokens_whether_read_or_generated,
 ];
 
-/// Runs `count` requests of many lengths, each a prefix of a reference.
-fn staggered(device: &Device, family: &str, count: usize, max_batch: usize) -> Outcome<Decoder> {
-    let mut references = Reference::all(&format!("{family}/reference.json"))?;
-    references.retain(|reference| count < 16 || reference.prompt_tokens.len() < 32);
-    let cycled = || references.iter().cycle().take(count);
-    let request = |(index, reference): (usize, &Reference)| {
-        Request::new(
-            reference.prompt_tokens.clone(),
-            1 + index * 5 % reference.tokens.len(),
-        )
-    };
-    let requests: Vec<_> = cycled().enumerate().map(request).collect();
+/// Checks a request for each of `references`. They have many lengths, so they end at many steps.
+fn staggered<'a>(
+    device: &Device,
+    family: &str,
+    references: impl Iterator<Item = &'a Reference>,
+    max_batch: usize,
+) -> Outcome<Decoder> {
     let mut decoder = load(device, &tiny(family)?, |options| {
         options.max_batch = max_batch
     })?;
-
-    let graph = answers(&mut decoder, &requests)?;
-    for ((tokens, request), reference) in graph.iter().zip(&requests).zip(cycled()) {
-        let (agreed, _) = reference.check(tokens);
-        assert!(agreed < tokens.len() || agreed == request.max_tokens);
-        let last = tokens.iter().position(|token| token.finish.is_some());
-        assert_eq!(last, Some(tokens.len() - 1));
-    }
-    decoder.set_mode(Mode::Eager);
-    assert_eq!(answers(&mut decoder, &requests)?, graph);
+    let wanted = (references.enumerate()).map(|(index, it)| (it, 1 + index * 5 % it.tokens.len()));
+    let worst = check(&mut decoder, &Vec::from_iter(wanted))?;
+    println!("{family}: log-probabilities are within {worst:.4}");
     Ok(decoder)
 }
 
 fn sequences_that_join_and_leave_get_what_they_would_alone(device: &Device) -> Outcome {
     for family in ["qwen3", "mistral"] {
-        staggered(device, family, 7, 3)?;
+        let references = Reference::all(&format!("{family}/reference.json"))?;
+        staggered(device, family, references.iter().cycle().take(7), 3)?;
     }
     Ok(())
 }
 
 fn a_batch_of_64_passes_through_every_bucket(device: &Device) -> Outcome {
-    let stats = staggered(device, "qwen2", 70, 64)?.stats()?;
+    // With a prompt each, a sequence that reads another's cache gets other tokens.
+    let references = Reference::all("qwen2/batch.json")?;
+    let prompts: HashSet<_> = references.iter().map(|it| &it.prompt_tokens).collect();
+    assert_eq!(prompts.len(), 70);
+    let stats = staggered(device, "qwen2", references.iter(), 64)?.stats()?;
     // Decode steps of 64, 32, 16 and 8 rows, and a step for prompts.
     assert!(stats.counters.captures >= 5, "{stats:?}");
     assert_eq!(stats.counters.patches, 0);

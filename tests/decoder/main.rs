@@ -4,6 +4,7 @@
 mod harness;
 
 mod batching;
+mod overflow;
 mod references;
 mod requests;
 mod sampling;
@@ -17,6 +18,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         references::CASES,
         batching::CASES,
+        overflow::CASES,
         sampling::CASES,
         requests::CASES,
     ])

@@ -1,12 +1,14 @@
 //! Greedy decoding against what transformers gives in float32. `scripts/make_references.py` writes
 //! the references.
 
+use std::ops::Range;
+
 use hipgraph::Device;
-use hipgraph::model::{Checkpoint, Message, Mode, Request, Token, locate};
+use hipgraph::model::{Checkpoint, Decoder, Message, Mode, Request, Token, locate};
 use serde::Deserialize;
 
 use crate::harness::{Case, Outcome, cases, scaled};
-use crate::{answer, load, tiny};
+use crate::{answers, load, tiny};
 
 pub const CASES: &[Case] = cases![
     Everywhere:
@@ -15,14 +17,14 @@ pub const CASES: &[Case] = cases![
         mistral_matches_transformers,
         qwen2_matches_transformers,
         qwen3_matches_transformers;
+    Cpu:
+        a_near_tie_excuses_only_its_rivals_and_the_check_goes_on;
     OnRequest:
         smollm2_135m_matches_transformers,
         smollm2_360m_matches_transformers;
 ];
 
 const LOGPROB_TOLERANCE: f32 = 0.1;
-/// When the two best logits are closer than this, rounding may choose either.
-const NEAR_TIE: f32 = 0.1;
 
 #[derive(Deserialize)]
 pub struct Reference {
@@ -32,7 +34,9 @@ pub struct Reference {
     pub prompt_tokens: Vec<u32>,
     pub tokens: Vec<u32>,
     logprobs: Vec<f32>,
-    margins: Vec<f32>,
+    /// At each position, the tokens within 0.1 of the best, with their log-probabilities. Rounding
+    /// may choose one of these instead, and no other.
+    rivals: Vec<Vec<(u32, f32)>>,
 }
 
 impl Reference {
@@ -45,29 +49,73 @@ impl Reference {
         Ok(serde_json::from_str::<File>(&text)?.cases)
     }
 
-    /// Checks `tokens` until they part from the reference, which only a near tie excuses. Returns
-    /// how many agree, and the largest error in their log-probabilities.
-    pub fn check(&self, tokens: &[Token]) -> (usize, f32) {
-        let (name, mut worst) = (&self.name, 0f32);
-        for (at, token) in tokens.iter().enumerate() {
-            if token.id != self.tokens[at] {
-                let (expected, margin) = (self.tokens[at], self.margins[at]);
-                assert!(
-                    margin < NEAR_TIE,
-                    "{name}: token {at} is {}, not {expected} (margin {margin})",
-                    token.id
-                );
-                return (at, worst);
-            }
-            let error = (token.logprob - self.logprobs[at]).abs();
-            assert!(
-                error <= LOGPROB_TOLERANCE,
-                "{name}: the log-probability of token {at} is off by {error}"
-            );
-            worst = worst.max(error);
-        }
-        (tokens.len(), worst)
+    /// Asks for the tokens at `positions`, after the reference's own.
+    fn request(&self, positions: &Range<usize>) -> Request {
+        let prompt = [&self.prompt_tokens, &self.tokens[..positions.start]].concat();
+        Request::new(prompt, positions.len())
     }
+
+    /// The error in the log-probability of `token`, if it may stand at `position`.
+    fn error_of(&self, position: usize, token: &Token) -> Outcome<f32> {
+        let (name, best) = (&self.name, (self.tokens[position], self.logprobs[position]));
+        let allowed = [&[best], &self.rivals[position][..]].concat();
+        let error = match allowed.iter().find(|(id, _)| *id == token.id) {
+            Some((_, logprob)) => (token.logprob - logprob).abs(),
+            None => f32::INFINITY,
+        };
+        if error <= LOGPROB_TOLERANCE {
+            return Ok(error);
+        }
+        Err(format!("{name}: position {position} has {token:?}, not one of {allowed:?}").into())
+    }
+}
+
+/// Decodes the given number of tokens of each reference, all together, and checks every one.
+/// Returns the largest error in a log-probability.
+///
+/// A sequence that takes a rival in a near tie starts again after that position, from the
+/// reference's tokens.
+pub fn check(decoder: &mut Decoder, wanted: &[(&Reference, usize)]) -> Outcome<f32> {
+    let mut unchecked = Vec::from_iter(wanted.iter().map(|&(it, count)| (it, 0..count)));
+    let mut worst = 0f32;
+    while !unchecked.is_empty() {
+        let requests = Vec::from_iter(
+            unchecked
+                .iter()
+                .map(|(it, positions)| it.request(positions)),
+        );
+        let answers = answers_in_both_modes(decoder, &requests)?;
+        for ((reference, positions), tokens) in unchecked.iter_mut().zip(answers) {
+            let last = tokens.iter().position(|token| token.finish.is_some());
+            assert_eq!(last, Some(tokens.len() - 1));
+            let mut tokens = tokens.iter();
+            for position in positions {
+                let token = tokens.next().expect("it stopped early");
+                worst = worst.max(reference.error_of(position, token)?);
+                if token.id != reference.tokens[position] {
+                    break;
+                }
+            }
+        }
+        unchecked.retain(|(_, positions)| !positions.is_empty());
+    }
+    Ok(worst)
+}
+
+fn answers_in_both_modes(decoder: &mut Decoder, requests: &[Request]) -> Outcome<Vec<Vec<Token>>> {
+    let before = decoder.stats()?.counters;
+    decoder.set_mode(Mode::Eager);
+    let eager = answers(decoder, requests)?;
+    assert_eq!(decoder.stats()?.counters, before);
+    decoder.set_mode(Mode::Graph);
+    let graph = answers(decoder, requests)?;
+    let after = decoder.stats()?.counters;
+    assert_eq!(graph, eager);
+    for (tokens, request) in graph.iter().zip(requests) {
+        assert!(tokens.len() <= request.max_tokens);
+        assert!(after.replays >= before.replays + tokens.len() as u64 && after.eager_runs() == 0);
+    }
+    Ok(graph)
 }
 
 fn matches(device: &Device, checkpoint: &Checkpoint, references: &str) -> Outcome {
@@ -82,28 +130,27 @@ fn matches(device: &Device, checkpoint: &Checkpoint, references: &str) -> Outcom
             _ => tokenizer.encode(&reference.prompt)?,
         };
         assert_eq!(prompt, reference.prompt_tokens);
-        let request = Request::new(prompt, reference.tokens.len());
-
-        let before = decoder.stats()?.counters;
-        decoder.set_mode(Mode::Eager);
-        let eager = answer(&mut decoder, &request)?;
-        assert_eq!(decoder.stats()?.counters, before);
-        decoder.set_mode(Mode::Graph);
-        let graph = answer(&mut decoder, &request)?;
-        let after = decoder.stats()?.counters;
-        assert!(after.replays >= before.replays + graph.len() as u64 && after.eager_runs() == 0);
-        assert_eq!(graph, eager);
-
-        let (agreed, worst) = reference.check(&graph);
-        let (name, all) = (&reference.name, reference.tokens.len());
-        assert!(
-            agreed < graph.len() || agreed == all,
-            "{name}: it stopped early"
-        );
-        println!(
-            "{name}: {agreed} of {all} tokens agree, with log-probabilities within {worst:.4}"
-        );
+        let (name, count) = (&reference.name, reference.tokens.len());
+        let worst = check(&mut decoder, &[(&reference, count)])?;
+        println!("{name}: {count} positions agree, with log-probabilities within {worst:.4}");
     }
+    Ok(())
+}
+
+/// Tests [`check`] itself, on a reference that took the other side of a tie at position 0.
+fn a_near_tie_excuses_only_its_rivals_and_the_check_goes_on(device: &Device) -> Outcome {
+    let mut decoder = load(device, &tiny("mistral")?, |_| ())?;
+    let mut reference = Reference::all("mistral/reference.json")?.remove(0);
+    let ours = (reference.tokens[0], reference.logprobs[0]);
+    (reference.tokens[0], reference.logprobs[0]) = reference.rivals[0][0];
+    let refusal = check(&mut decoder, &[(&reference, 1)]).unwrap_err();
+    assert!(refusal.to_string().contains("position 0"), "{refusal}");
+
+    reference.rivals[0] = vec![ours];
+    check(&mut decoder, &[(&reference, 1)])?;
+    // Its later tokens do not follow from the first that it now has.
+    let refusal = check(&mut decoder, &[(&reference, 2)]).unwrap_err();
+    assert!(refusal.to_string().contains("position 1"), "{refusal}");
     Ok(())
 }
 
