@@ -1,7 +1,13 @@
 //! The vendors' real libraries, on a machine with no GPU. `.ci/run` installs them and asks for these
-//! tests with `--ignored`: `ROCM_PATH` names a HIP runtime, and NVRTC is on `LD_LIBRARY_PATH`.
+//! tests with `--ignored`: `ROCM_PATH` names a HIP runtime, and `CUDA_HOME` an NVRTC.
+//!
+//! hiprtc takes most of a second for any program, so no architecture gets every program. The
+//! benchmark shapes, which have every tiling, go to gfx942 and gfx1100. The checkpoints, which have
+//! every option, go to gfx90a and gfx1201, of the same two wave sizes. NVRTC gets some of both.
 
+use std::collections::BTreeMap;
 use std::process::{Command, Output};
+use std::{env, thread};
 
 use hipgraph::model::{Checkpoint, Config, Decoder, Source};
 use hipgraph::{Backend, CodeObject, Compiler, Device, Error, Program};
@@ -9,13 +15,24 @@ use hipgraph::{Backend, CodeObject, Compiler, Device, Error, Program};
 /// Between them they have every weight type, bias and head norms.
 const CHECKPOINTS: [&str; 4] = ["llama3", "mistral", "qwen2", "qwen3"];
 
-/// The sources in `kernels/` that neither a decoder nor a stream compiles.
-fn other_programs() -> [Program; 2] {
-    let bandwidth = Program::new(include_str!("../kernels/bandwidth.hip"));
-    [
-        bandwidth.define("THREADS", 256).define("LOADS", 4),
-        Program::new(include_str!("../kernels/self_test.hip")),
-    ]
+/// Runs `test` in a process of its own. A process compiles one program at a time, so only this lets
+/// tests use several cores.
+fn in_own_process(test: impl FnOnce()) {
+    const IS_CHILD: &str = "HIPGRAPH_TEST_CHILD";
+    if env::var_os(IS_CHILD).is_some() {
+        return test();
+    }
+    let output = Command::new(env::current_exe().unwrap())
+        .args(["--ignored", "--exact", thread::current().name().unwrap()])
+        .env(IS_CHILD, "1")
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("1 passed"), "{}\n{report}", output.status);
+}
+
+fn uncached(arch: &str) -> Compiler {
+    Compiler::new(arch).unwrap().with_cache(None)
 }
 
 fn compile(compiler: &Compiler, program: &Program) -> CodeObject {
@@ -25,18 +42,57 @@ fn compile(compiler: &Compiler, program: &Program) -> CodeObject {
     code
 }
 
-fn every_kernel_compiles_for(arch: &str) {
-    let compiler = Compiler::new(arch).unwrap();
-    let shape = Config::shape("smollm2-135m").unwrap();
-    let mut programs = Decoder::programs(Source::Random(&shape), &compiler).unwrap();
+fn shape_programs(name: &str, compiler: &Compiler) -> Vec<Program> {
+    Decoder::programs(Source::Random(&Config::shape(name).unwrap()), compiler).unwrap()
+}
+
+/// Of programs whose names differ only in their sizes, the last, which is for the largest step.
+fn one_of_each_kind(programs: Vec<Program>) -> impl Iterator<Item = Program> {
+    let with_kind = |it: Program| (it.name().replace(char::is_numeric, ""), it);
+    BTreeMap::from_iter(programs.into_iter().map(with_kind)).into_values()
+}
+
+/// Compiles the sources in `kernels/` that are no part of a decoder.
+fn compile_others(compiler: &Compiler) {
+    let bandwidth = Program::new(include_str!("../kernels/bandwidth.hip"));
+    compile(
+        compiler,
+        &bandwidth.define("THREADS", 256).define("LOADS", 4),
+    );
+    compile(compiler, &include_str!("../kernels/self_test.hip").into());
+    compiler.compile_builtins().unwrap();
+}
+
+/// Compiles each kind of kernel of each checkpoint, and the programs of the smallest benchmark shape
+/// whose names start with `shape_prefix`.
+fn every_kernel_compiles(arch: &str, shape_prefix: &str) {
+    let compiler = uncached(arch);
+    let mut programs = shape_programs("smollm2-135m", &compiler);
+    programs.retain(|program| program.name().starts_with(shape_prefix));
+    assert!(!programs.is_empty());
     for name in CHECKPOINTS {
         let checkpoint = Checkpoint::open(format!("tests/fixtures/{name}")).unwrap();
-        programs.extend(Decoder::programs(&checkpoint, &compiler).unwrap());
+        let all = Decoder::programs(&checkpoint, &compiler).unwrap();
+        programs.extend(one_of_each_kind(all));
     }
-    for program in programs.iter().chain(&other_programs()) {
+    for program in &programs {
         compile(&compiler, program);
     }
-    compiler.compile_builtins().unwrap();
+    compile_others(&compiler);
+}
+
+fn no_kernel_of_the_benchmark_shapes_spills(arch: &str) {
+    let (compiler, mut spilling) = (uncached(arch), Vec::new());
+    for name in Config::SHAPES {
+        for program in shape_programs(name, &compiler) {
+            let spills = compile(&compiler, &program).spilled_registers().unwrap();
+            if spills > 0 {
+                spilling.push(format!("{name}, {}: {spills}", program.name()));
+            }
+        }
+    }
+    assert!(spilling.is_empty(), "{spilling:#?}");
+    compile_others(&compiler);
 }
 
 fn hipgraph(args: &[&str]) -> (Output, String) {
@@ -48,35 +104,33 @@ fn hipgraph(args: &[&str]) -> (Output, String) {
 
 #[test]
 #[ignore = "needs hiprtc"]
-fn hiprtc_compiles_every_kernel() {
-    for arch in ["gfx90a", "gfx942", "gfx1100", "gfx1201"] {
-        every_kernel_compiles_for(arch);
-    }
-}
-
-#[test]
-#[ignore = "needs NVRTC"]
-fn nvrtc_compiles_every_kernel() {
-    every_kernel_compiles_for("sm_90");
+fn benchmark_kernels_do_not_spill_on_gfx942() {
+    in_own_process(|| no_kernel_of_the_benchmark_shapes_spills("gfx942"));
 }
 
 #[test]
 #[ignore = "needs hiprtc"]
-fn no_kernel_of_the_benchmark_shapes_spills() {
-    let mut spilling = Vec::new();
-    for arch in ["gfx942", "gfx1100"] {
-        let compiler = Compiler::new(arch).unwrap();
-        for name in Config::SHAPES {
-            let shape = Config::shape(name).unwrap();
-            for program in Decoder::programs(Source::Random(&shape), &compiler).unwrap() {
-                let spills = compile(&compiler, &program).spilled_registers().unwrap();
-                if spills > 0 {
-                    spilling.push(format!("{arch}, {name}, {}: {spills}", program.name()));
-                }
-            }
-        }
-    }
-    assert!(spilling.is_empty(), "{spilling:#?}");
+fn benchmark_kernels_do_not_spill_on_gfx1100() {
+    in_own_process(|| no_kernel_of_the_benchmark_shapes_spills("gfx1100"));
+}
+
+#[test]
+#[ignore = "needs hiprtc"]
+fn every_kernel_compiles_for_gfx90a() {
+    in_own_process(|| every_kernel_compiles("gfx90a", "randomise"));
+}
+
+/// Its matrix unit is its own, so it gets the products for every number of rows.
+#[test]
+#[ignore = "needs hiprtc"]
+fn every_kernel_compiles_for_gfx1201() {
+    in_own_process(|| every_kernel_compiles("gfx1201", "gemm"));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_compiles_for_sm_90() {
+    in_own_process(|| every_kernel_compiles("sm_90", ""));
 }
 
 #[test]
@@ -88,7 +142,7 @@ fn a_kernel_that_spills_is_seen_to() {
           _Pragma("unroll") for (int i = 0; i < 400; i++) held[i] = data[threadIdx.x + i];
           _Pragma("unroll") for (int i = 0; i < 400; i++) data[threadIdx.x + i] = held[399 - i];
         }"#;
-    let code = compile(&Compiler::new("gfx942").unwrap(), &source.into());
+    let code = compile(&uncached("gfx942"), &source.into());
     assert!(code.spilled_registers().unwrap() > 0);
 }
 
@@ -102,6 +156,30 @@ fn an_unknown_architecture_is_an_error_and_not_a_crash() {
     let (output, notices) = hipgraph(&["compile", "--arch", "gfx9999"]);
     assert_eq!(output.status.code(), Some(1));
     assert!(notices.contains("gfx9999") && notices.contains("gfx942"));
+}
+
+#[test]
+#[ignore = "needs hiprtc and NVRTC"]
+fn an_edited_header_is_compiled_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, header) = (folder.path().join("cache"), folder.path().join("value.h"));
+    let store = r#"extern "C" __global__ void store(unsigned* to) { *to = VALUE; }"#;
+    let including = |name: &str| Program::new(format!("#include \"{name}\"\n{store}"));
+    for (arch, include_first) in [("gfx942", "-include"), ("sm_90", "--pre-include=")] {
+        let compiler = Compiler::new(arch).unwrap().with_cache(Some(cache.clone()));
+        for program in [
+            including("value.h").option(format!("-I{}", folder.path().display())),
+            including(header.to_str().unwrap()),
+            Program::new(store).option(format!("{include_first}{}", header.display())),
+        ] {
+            let [before, after] = [0x1234_5678u32, 0x2345_6789].map(|value| {
+                std::fs::write(&header, format!("#define VALUE {value}\n")).unwrap();
+                let code = compile(&compiler, &program);
+                code.bytes().windows(4).any(|it| it == value.to_le_bytes())
+            });
+            assert!(before && after, "{arch}: {before}, {after}");
+        }
+    }
 }
 
 #[test]
