@@ -5,6 +5,7 @@ pub mod cpu;
 mod driver;
 mod gpu;
 mod probe;
+mod strongest;
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 pub(crate) use driver::{Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status};
 pub(crate) use gpu::rtc::Rtc;
 pub use probe::Probe;
+pub(crate) use strongest::strongest_gpu;
 
 use crate::Result;
 
