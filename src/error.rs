@@ -47,7 +47,7 @@ pub enum Error {
         cause: String,
     },
 
-    /// An allocation failed even after the pool gave back its idle memory.
+    /// An allocation failed even after the pool and the engines gave back what they could.
     #[error(
         "cannot allocate {requested_bytes} bytes: {free_bytes} are free; \
          drop buffers, evict graphs or use a smaller shape"
@@ -73,7 +73,9 @@ pub enum Error {
     },
 
     /// The installed compiler cannot target an architecture.
-    #[error("the installed compiler does not know `{arch}`; update it, or choose one of: {known}")]
+    #[error(
+        "the installed compiler does not know `{arch}`; install a release that does, or choose one of: {known}"
+    )]
     #[non_exhaustive]
     UnknownArch {
         /// The name that was given.
@@ -166,8 +168,11 @@ pub enum Error {
         cause: String,
     },
 
-    /// `replay` named a bucket that has no graph.
-    #[error("this bucket was never captured, or was evicted; capture it, or use `run`")]
+    /// `replay` named a bucket that has no graph of its last step.
+    #[error(
+        "this bucket was never captured, was evicted, or has run a step that no graph holds; \
+         capture it, or use `run`"
+    )]
     NotCaptured,
 
     /// A bucket made by `run` reads an output that was dropped and has been reused.

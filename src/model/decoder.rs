@@ -16,7 +16,7 @@ pub use self::generation::Generation;
 use self::plan::{BATCH_LADDER, Kind, MAX_ROWS, StepKey, StepPlan};
 pub use self::request::{Finish, Request, Token};
 pub use self::source::Source;
-use self::step::{State, Step};
+use self::step::{Step, StepBuffers};
 use self::weights::Weights;
 use self::workspace::Workspace;
 use super::kernels::{Kernels, RowRequest, Sizes, Spec, Target};
@@ -88,7 +88,7 @@ pub struct Decoder {
     mode: Mode,
     kernels: Kernels,
     weights: Weights,
-    state: State,
+    state: StepBuffers,
     /// By the number of rows.
     workspaces: HashMap<u32, Workspace>,
     steps: HashMap<StepKey, Step>,
@@ -151,7 +151,7 @@ impl Decoder {
         let mut kernels = Kernels::new(device, sizes);
         Ok(Self {
             weights: Weights::load(engine.stream(), source, sizes, &mut kernels, &progress)?,
-            state: State::new(&engine, config, sizes, options.max_batch, capacity)?,
+            state: StepBuffers::new(&engine, config, sizes, options.max_batch, capacity)?,
             engine,
             config: config.clone(),
             sizes,

@@ -44,7 +44,10 @@ pub enum Error {
     EmptyPrompt,
 
     /// The logits hold a NaN or an infinity.
-    #[error("the model's output is not a number; check that its weights are not damaged")]
+    #[error(
+        "the model's output is not a number: its weights are damaged, or an attention key or value \
+         is past 65,504, the most that the KV cache holds; check the files, or use another model"
+    )]
     NotFinite,
 
     /// The path given for a checkpoint is not a folder.

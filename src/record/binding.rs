@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::op::Op;
 use super::{Action, Value};
 use crate::Result;
+use crate::backend::Dims;
 use crate::param::{PatchedCell, PatchedValue};
 use crate::queue::Queue;
 
@@ -37,7 +38,7 @@ impl Binding {
                 set_argument(at, Value::memory(span, queue)?)
             }
             (PatchedValue::Grid(grid), None, Action::Launch(kernel, dims)) => {
-                let new = crate::backend::Dims {
+                let new = Dims {
                     grid: *grid,
                     ..*dims
                 };

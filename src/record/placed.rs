@@ -12,6 +12,7 @@ use super::recording::LocalKind;
 use super::{Action, Guide, Purpose, Recording, Value, invoke};
 use crate::backend::Raw;
 use crate::memory::{Block, Charge, Hold, Lease, Ledger};
+use crate::param::PatchedValue;
 use crate::queue::Queue;
 use crate::{Error, Result};
 
@@ -303,8 +304,8 @@ impl Placed {
                     .refresh(&mut self.ops, &self.queue)?
                     .then_some(binding.op),
             );
-            rebound |= binding.version != version
-                && matches!(binding.value, crate::param::PatchedValue::Buffer(_));
+            rebound |=
+                binding.version != version && matches!(binding.value, PatchedValue::Buffer(_));
             Ok(())
         });
         if rebound {

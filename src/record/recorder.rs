@@ -10,7 +10,7 @@ use crate::backend::Dims;
 use crate::memory::{Block, Handle, LocalId, Moment, Span};
 use crate::param::{PatchedCell, PatchedValue};
 use crate::queue::Queue;
-use crate::{Kernel, Result};
+use crate::{Error, Kernel, Result};
 
 /// The call that a step is recorded for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,8 +116,11 @@ impl Recorder {
     /// table of pointers comes out the same. Nothing will run with it.
     pub fn keep(&mut self, span: &Span) -> Result<usize> {
         let value = self.value_of(span)?;
-        let block = span.handle.block().ok_or(crate::Error::Unplaced)?;
+        let block = span.handle.block().ok_or(Error::Unplaced)?;
         self.so_far.kept.push(block.clone());
+        if let Some(local) = value.local() {
+            self.so_far.locals[local].kind = LocalKind::Addressed(block.clone());
+        }
         let in_graph = value.local().and_then(|local| {
             let at = (self.addressed_in_graph).binary_search_by_key(&local, |(index, _)| *index);
             Some(&self.addressed_in_graph[at.ok()?].1)
@@ -251,13 +254,12 @@ impl Recorder {
             }
         }
         for local in &mut recording.locals {
-            let LocalKind::Output(handle) = &local.kind else {
-                continue;
+            local.label = match &local.kind {
+                LocalKind::Output(handle) => handle.label.get().cloned(),
+                LocalKind::Addressed(block) => block.label.get().cloned(),
+                _ => None,
             };
-            local.label = handle.label.get().cloned();
-            if let Some(block) = handle.block() {
-                local.kind = LocalKind::Addressed(block.clone());
-            } else if Arc::strong_count(handle) == 1 {
+            if matches!(&local.kind, LocalKind::Output(handle) if Arc::strong_count(handle) == 1) {
                 local.kind = LocalKind::Temporary;
             }
         }

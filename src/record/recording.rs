@@ -71,11 +71,7 @@ impl Recording {
             .iter()
             .flat_map(|op| &op.args)
             .filter_map(Value::block);
-        let addressed = self.locals.iter().filter_map(|local| match &local.kind {
-            LocalKind::Addressed(block) => Some(block),
-            _ => None,
-        });
-        let blocks = Block::distinct(named.chain(addressed).chain(&self.kept));
+        let blocks = Block::distinct(named.chain(&self.kept));
         let orphans = blocks.filter(|block| block.is_orphan());
         (uploads
             .map(|local| size_class(local.bytes))

@@ -47,6 +47,7 @@ impl Placed {
         update: Update,
         replaced: Option<&mut Vec<Retiring<ForeignClosures>>>,
     ) -> Result<Vec<usize>> {
+        // Addressed locals are among those kept.
         let mut moves_memory =
             !(update.new_outputs.is_empty() && new.kept.is_empty() && self.kept.is_empty());
         for (index, block) in update.new_outputs {
@@ -56,9 +57,7 @@ impl Placed {
             local.made_before = fresh.made_before;
             match (&mut local.home, fresh.kind) {
                 (Home::Output(block), LocalKind::Output(handle)) => _ = handle.place(block.clone()),
-                (Home::Addressed(block), LocalKind::Addressed(fresh)) => {
-                    (*block, moves_memory) = (fresh, true);
-                }
+                (Home::Addressed(block), LocalKind::Addressed(fresh)) => *block = fresh,
                 (Home::Upload(block, sent), LocalKind::Upload(bytes)) if *sent != bytes => {
                     self.queue.lock()?.write_block(block, &bytes)?;
                     *sent = bytes;

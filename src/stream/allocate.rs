@@ -53,6 +53,7 @@ impl Stream {
             }
             None => Span::of(block.clone(), bytes),
         });
+        self.keep(&buffer)?;
         self.fill(&buffer, T::zeroed())?;
         block.users.ready_after(&self.0.timeline);
         Ok(buffer)

@@ -48,6 +48,17 @@ fn a_chat_streams_its_text_and_closes_with_the_speed_and_device() {
 }
 
 #[test]
+fn a_raw_answer_keeps_the_space_before_its_first_word() {
+    let command = || {
+        let mut command = hipgraph(&["generate", "--model", "tests/fixtures/mistral"]);
+        command.args(["--backend", "cpu", "--raw", "--max-tokens", "1", "came to"]);
+        command
+    };
+    assert_eq!(text(command()), " so\n");
+    assert_eq!(objects(command())[0]["text"], " so");
+}
+
+#[test]
 fn token_ids_need_no_tokenizer() {
     let folder = tempfile::tempdir().unwrap();
     for file in ["config.json", "model.safetensors"] {

@@ -104,7 +104,7 @@ fn check(case: Case, backend: Backend, cache: &Path) -> Result<(), Failed> {
     if env::var_os("HIPGRAPH_CACHE_DIR").is_none() {
         options.kernel_cache = Some(cache.into());
     }
-    let device = Device::open_with(backend, 0, &options)?;
+    let device = Device::open_with(backend, backend.strongest_device()?, &options)?;
     if let Some(faults) = device.faults() {
         faults.poison_freed_memory(true);
     }

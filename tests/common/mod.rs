@@ -11,6 +11,7 @@ pub mod harness;
 pub mod heap;
 mod kernels;
 mod library;
+mod on_drop;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub use harness::{Case, Outcome, scaled};
 pub use hipgraph::*;
 pub use kernels::{Ops, program};
 pub use library::Library;
+pub use on_drop::OnDrop;
 
 /// Asserts that a result is an error of this pattern.
 macro_rules! assert_fails {

@@ -4,8 +4,13 @@
 mod capture_failures;
 #[path = "../common/mod.rs"]
 mod common;
+mod cost;
+mod drops;
+mod full_device;
 mod interop;
 mod lifetimes;
+mod plans;
+mod races;
 mod values;
 
 use common::harness;
@@ -16,5 +21,10 @@ fn main() -> std::process::ExitCode {
         values::CASES,
         capture_failures::CASES,
         interop::CASES,
+        drops::CASES,
+        plans::CASES,
+        races::CASES,
+        full_device::CASES,
+        cost::CASES,
     ])
 }

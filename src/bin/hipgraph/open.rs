@@ -28,14 +28,10 @@ pub fn device(choice: &DeviceChoice) -> hipgraph::Result<Device> {
             best.info().backend
         }
     };
-    if choice.device.is_none()
-        && backend != Backend::Cpu
-        && let Ok(best) = Device::best()
-        && best.info().backend == backend
-    {
-        return Ok(best);
-    }
-    Device::open(backend, choice.device.unwrap_or(0))
+    let ordinal = choice
+        .device
+        .map_or_else(|| backend.strongest_device(), Ok)?;
+    Device::open(backend, ordinal)
 }
 
 pub fn checkpoint(id_or_dir: &str) -> Result<Checkpoint> {

@@ -69,9 +69,14 @@ impl<'a> Transcript<'a> {
         Ok(())
     }
 
-    /// Starts the text of the current answer.
-    fn text_stream(&self) -> Option<TextStream<'a>> {
-        self.tokenizer.map(Tokenizer::stream)
+    /// Starts the text of the current answer. With no chat template, it continues the prompt's.
+    fn text_stream(&self) -> Result<Option<TextStream<'a>>> {
+        let start =
+            |tokenizer: &'a Tokenizer| match self.args.raw || self.args.prompt_tokens.is_some() {
+                true => tokenizer.stream_after(&self.requests[self.current].prompt),
+                false => Ok(tokenizer.stream()),
+            };
+        Ok(self.tokenizer.map(start).transpose()?)
     }
 
     /// Moves on to the next answer, and returns the tokens of this one.
@@ -83,7 +88,7 @@ impl<'a> Transcript<'a> {
 
     fn print_token(&mut self, token: Token) -> Result {
         if self.printed_tokens == 0 {
-            self.text = self.text_stream();
+            self.text = self.text_stream()?;
             if self.current > 0 {
                 writeln!(self.out)?;
             }
@@ -112,7 +117,7 @@ impl<'a> Transcript<'a> {
     }
 
     fn print_object(&mut self, generation: &Generation<'_>) -> Result {
-        let (request, stream) = (&self.requests[self.current], self.text_stream());
+        let (request, stream) = (&self.requests[self.current], self.text_stream()?);
         let answer = self.take_answer();
         let mut text = String::new();
         if let Some(mut stream) = stream {

@@ -14,7 +14,7 @@ use crate::{Arg, Buffer, Engine, Ladder, ParamArray, Result, Stream};
 ///
 /// The kernels are safe to launch as long as every request names a slot below `slots`, and every
 /// token and position, in a request or in its sequence, is below the vocabulary and `capacity`.
-pub(super) struct State {
+pub(super) struct StepBuffers {
     pub slots: usize,
     pub capacity: u32,
     pub requests: ParamArray<RowRequest>,
@@ -28,7 +28,7 @@ pub(super) struct State {
     leaders: Buffer<[f32; 4]>,
 }
 
-impl State {
+impl StepBuffers {
     pub fn new(
         engine: &Engine<StepKey>,
         config: &Config,
@@ -123,7 +123,7 @@ impl Step {
         })
     }
 
-    pub fn launch(&self, stream: &Stream, weights: &Weights, state: &State) -> Result<()> {
+    pub fn launch(&self, stream: &Stream, weights: &Weights, state: &StepBuffers) -> Result<()> {
         let work = &self.work;
         let args: [&dyn Arg; _] = [
             &state.requests,
@@ -137,7 +137,7 @@ impl Step {
             &work.normed,
             &work.layer_squares,
         ];
-        // SAFETY: the buffers were sized for this plan, and `State` gives the rule for the requests.
+        // SAFETY: the buffers were sized for this plan, and `StepBuffers` gives the rule for the requests.
         unsafe { self.embed.launch(stream, [self.plan.rows, 1, 1], &args) }?;
         for (layer, cache) in weights.layers.iter().zip(&state.caches) {
             self.attend(stream, layer, cache, state.capacity)?;
@@ -213,7 +213,7 @@ impl Step {
         stream: &Stream,
         chooser: &Chooser,
         weights: &Weights,
-        state: &State,
+        state: &StepBuffers,
     ) -> Result<()> {
         let (work, rows) = (&self.work, self.plan.rows);
         let from = (&work.normed, Some(&work.layer_squares));

@@ -1,0 +1,99 @@
+//! What safe code can do from two threads or two streams at once.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
+use std::thread;
+
+use crate::common::*;
+
+pub const CASES: &[Case] = cases![
+    Everywhere:
+        an_output_is_not_handed_out_again_under_a_replay_that_is_being_queued,
+        an_output_is_not_handed_out_again_as_a_patched_parameter_leaves_it;
+    Cpu:
+        transfers_that_race_on_the_cpu_take_turns;
+];
+
+/// Replays a step that writes its input, an output of another engine. The user lets go of that input
+/// `before` the replay or `during` a break in it. Returns what that engine's next output then holds.
+fn output_made_during_a_replay<I: Arg + Sync>(
+    device: &Device,
+    wrap: impl FnOnce(Buffer<u32>) -> I,
+    before: impl FnOnce(I) -> Option<I>,
+    during: impl FnOnce(Option<I>, &Ops) -> Result<()>,
+) -> Result<u32> {
+    let ((producer, ops), (consumer, other)) = (rig(device)?, rig(device)?);
+    let produce = |value| producer.run(0, || ops.word(value));
+    let (pause, is_armed) = (Arc::new(Barrier::new(2)), Arc::new(AtomicBool::new(false)));
+    let input = wrap(produce(1)?);
+    consumer.run(0, || {
+        let (pause, is_armed) = (pause.clone(), is_armed.clone());
+        other.eager(move |_| {
+            if is_armed.load(SeqCst) {
+                pause.wait();
+                pause.wait();
+            }
+            Ok(())
+        })?;
+        // SAFETY: the kernel takes one pointer, and touches one word.
+        unsafe { other.launch(&other.kernel("count_blocks"), (100, 1), &[&input]) }
+    })?;
+    other.synchronize()?;
+    let input = before(input);
+    is_armed.store(true, SeqCst);
+    let fresh = thread::scope(|scope| {
+        let replay = scope.spawn(|| consumer.replay(0));
+        pause.wait();
+        let fresh = during(input, &ops).and_then(|()| produce(2));
+        let waited = ops.synchronize();
+        pause.wait();
+        replay.join().unwrap().and(waited).and(fresh)
+    })?;
+    other.synchronize()?;
+    Ok(ops.get(&fresh)?[0])
+}
+
+fn an_output_is_not_handed_out_again_under_a_replay_that_is_being_queued(
+    device: &Device,
+) -> Outcome {
+    assert_eq!(
+        output_made_during_a_replay(device, |it| it, |_| None, |_, _| Ok(()))?,
+        2
+    );
+    Ok(())
+}
+
+fn an_output_is_not_handed_out_again_as_a_patched_parameter_leaves_it(device: &Device) -> Outcome {
+    let rebind = |input: Option<Patched<Buffer<u32>>>, ops: &Ops| input.unwrap().set(&ops.word(0)?);
+    assert_eq!(
+        output_made_during_a_replay(device, |it| Patched::buffer(&it), Some, rebind)?,
+        2
+    );
+    Ok(())
+}
+
+/// Taking turns is what keeps them from being data races, and it shows: none is ever seen half done.
+fn transfers_that_race_on_the_cpu_take_turns(device: &Device) -> Outcome {
+    let (pinned, is_done) = (device.pinned::<u8>(4 << 20)?, AtomicBool::new(false));
+    let fill = |value| {
+        let stream = device.stream()?;
+        while !is_done.load(SeqCst) {
+            stream.fill(&pinned, value)?;
+            stream.synchronize()?;
+        }
+        Result::<()>::Ok(())
+    };
+    let torn_reads = thread::scope(|scope| {
+        let writers = [1, 2].map(|value| scope.spawn(move || fill(value)));
+        let is_torn = |bytes: Vec<u8>| bytes[1..] != bytes[..bytes.len() - 1];
+        let reads: Result<Vec<_>> = (0..200).map(|_| pinned.to_vec().map(is_torn)).collect();
+        is_done.store(true, SeqCst);
+        writers
+            .into_iter()
+            .try_for_each(|it| it.join().unwrap())
+            .and(reads)
+    })?;
+    assert!(!torn_reads.contains(&true));
+    Ok(())
+}
