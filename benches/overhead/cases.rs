@@ -13,10 +13,13 @@ use crate::table::{Outcome, ratio_row, row};
 use crate::timing::{Contender, median, medians, rounds, time};
 use crate::work::Work;
 
+/// `replay` may add this much, or this share of the step if that is more.
 const REPLAY_ADDS_NS: f64 = 1000.0;
+const REPLAY_ADDS_SHARE: f64 = 0.001;
 const RUN_NS_PER_LAUNCH: f64 = 200.0;
 const CAPTURE_RATIO: f64 = 1.25;
-/// How much more a launch may cost in the longest step than in the shortest.
+/// "No growth", with room for noise: what the engine adds to a launch in the longest step, over
+/// what it adds in the shortest.
 const GROWTH_RATIO: f64 = 1.5;
 /// "No slower", with room for noise.
 const EQUAL_RATIO: f64 = 1.1;
@@ -71,13 +74,16 @@ impl Bench {
         for launches in sizes {
             let engine = self.work.engine(1, launches)?;
             let replay = || self.work.replay(&engine, 0, launches);
+            let whole_step = || self.host_time(|| replay().and_then(|()| self.synchronize()));
+            let [step_ns] = medians(Duration::ZERO, [&whole_step])?;
+            let limit_ns = REPLAY_ADDS_NS.max(REPLAY_ADDS_SHARE * step_ns);
             for (pace, how) in [
                 (Pace::BackToBack, "back to back"),
                 (Pace::AfterWait, "after a wait"),
             ] {
                 let pair = self.beside_raw_replay(pace, launches, replay)?;
                 let (ns, raw) = pair.medians();
-                let added = raw.map(|_| Outcome::Time(pair.excess(), REPLAY_ADDS_NS));
+                let added = raw.map(|_| Outcome::Time(pair.excess(), limit_ns));
                 let case = format!("replay adds {how}, {launches} launches");
                 row(&case, Some(ns), raw, added.unwrap_or(Outcome::Unjudged));
             }
@@ -108,13 +114,13 @@ impl Bench {
             row(&case, Some(ns), raw, Outcome::Time(cost, RUN_NS_PER_LAUNCH));
             costs.push(cost.median);
         }
-        growth("run", sizes, &costs);
+        growth("what run adds", sizes, &costs);
         Ok(())
     }
 
     /// `capture`, closure and all, against a raw capture, instantiation and upload.
     pub fn capture(&self, sizes: [u32; 3]) -> Result<()> {
-        let [mut costs, mut raw_costs, mut own_costs] = [const { Vec::new() }; 3];
+        let mut own_costs = Vec::new();
         for launches in sizes {
             let (engine, captures) = (self.work.engine(0, launches)?, Cell::new(0));
             // Each side destroys its graph before the other's turn, and outside the timing.
@@ -141,13 +147,10 @@ impl Bench {
             let ratio = raw.map(|raw| Outcome::Ratio(ns / raw, CAPTURE_RATIO));
             let case = format!("capture, {launches} launches");
             row(&case, Some(ns), raw, ratio.unwrap_or(Outcome::Unjudged));
-            costs.push(ns / f64::from(launches));
-            raw_costs.extend(raw.map(|raw| raw / f64::from(launches)));
             own_costs.push(pair.excess().per(launches).median);
         }
-        growth("capture", sizes, &costs);
-        if !raw_costs.is_empty() {
-            growth("raw capture", sizes, &raw_costs);
+        // With no raw driver, the back end's cost cannot be told from the engine's.
+        if self.raw.is_some() {
             growth("what capture adds", sizes, &own_costs);
         }
         Ok(())

@@ -60,6 +60,7 @@ fn temporaries_are_packed_in_linear_time(device: &Device) -> Outcome {
         // Every other one ends early, which leaves gaps that the later ones are too large for.
         let step = || {
             let first = words(&ops, count)?;
+            first.iter().try_for_each(|word| ops.fill(word, 1))?;
             (0..count).try_for_each(|_| ops.zeros::<u32>(65).map(drop))?;
             first
                 .iter()

@@ -184,8 +184,8 @@ fn run_lets_go_of_what_the_step_itself_has_dropped(device: &Device) -> Outcome {
     let (engine, ops, word) = small_rig(device)?;
     let input = engine.run(0, || buffer(&ops, 64))?;
     engine.run(1, || {
-        ops.add(&{ input }, 1)
-            .and_then(|()| with_temporary(&ops, &word, 72))
+        ops.add(&{ input }, 1)?;
+        with_temporary(&ops, &word, 72)
     })?;
     engine.run(2, || {
         ops.address(&buffer(&ops, 64)?)?;
