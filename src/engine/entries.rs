@@ -65,15 +65,24 @@ impl Entries {
         self.cached.peek_mut(&id)?.take()
     }
 
-    /// Takes a cached entry out, and makes its place the most recent.
+    /// Finds a cached entry, and makes it the most recent. Usually it already is.
     #[inline]
-    pub fn take_cached(&mut self, id: BucketId) -> Option<Box<Entry>> {
-        self.cached.get_mut(&id)?.take()
+    pub fn hit(&mut self, id: BucketId) -> Option<(&mut Entry, &Arena)> {
+        if *self.cached.peek_mru()?.0 != id && !self.promote(id) {
+            return None;
+        }
+        Some((self.cached.iter_mut().next()?.1.as_mut()?, &self.arena))
     }
 
-    /// As `take_cached`, for any bucket.
+    #[inline(never)]
+    fn promote(&mut self, id: BucketId) -> bool {
+        self.cached.get_mut(&id).is_some()
+    }
+
+    /// Takes any bucket's entry out. If it is cached, its place becomes the most recent.
     pub fn take(&mut self, id: BucketId) -> Box<Entry> {
-        let known = self.take_cached(id).or_else(|| self.uncached.pop(&id));
+        let cached = self.cached.get_mut(&id).and_then(Option::take);
+        let known = cached.or_else(|| self.uncached.pop(&id));
         known.unwrap_or_else(|| Entry::new(id))
     }
 

@@ -12,14 +12,14 @@ use super::entry::BucketId;
 pub(super) type UnusedKeys<K> = SmallVec<[K; 1]>;
 
 pub(super) struct Keys<K> {
-    ids: HashMap<K, BucketId>,
+    ids: HashMap<K, BucketId, lru::DefaultHasher>,
     last_id: BucketId,
 }
 
 impl<K: Hash + Eq> Keys<K> {
     pub fn new() -> Self {
         Self {
-            ids: HashMap::new(),
+            ids: HashMap::default(),
             last_id: 0,
         }
     }

@@ -74,10 +74,40 @@ impl Runner {
     }
 
     /// Queues a bucket's latest step, with its parameters as they are now.
+    ///
+    /// Between two tokens the host's caches go cold, so the usual case costs what it touches. It is
+    /// one call to the driver, which needs no open step and can be made under the cache's lock.
     #[inline]
     pub fn replay(&mut self, cache: &Cache, id: BucketId) -> Result<()> {
+        let mut entries = cache.lock();
+        let (entry, arena) = entries.hit(id).ok_or(Error::NotCaptured)?;
+        let (graph, history) = (
+            entry.latest.as_mut().ok_or(Error::NotCaptured)?,
+            &mut entry.history,
+        );
+        self.touch(history);
+        let bytes = graph.step().scratch_bytes();
+        let scratch = (bytes > 0).then(|| arena.fitting(bytes).cloned());
+        if self.decide(cache, Some(graph), Some(history)) == Plan::Replay
+            && !self.is_timing(history)
+            && !matches!(scratch, Some(None))
+        {
+            let mut ready = graph.ready(scratch.flatten())?;
+            if ready.is_one_call() {
+                return launch(Plan::Replay, &mut ready, history);
+            }
+        }
+        drop(entries);
+        self.replay_as_step(cache, id)
+    }
+
+    /// A replay that allocates, builds, patches, breaks, is timed or is eager.
+    #[cold]
+    #[inline(never)]
+    fn replay_as_step(&mut self, cache: &Cache, id: BucketId) -> Result<()> {
+        let _step = OpenStep::open(&self.queue)?;
         let mut entry = cache
-            .lend(|it| it.take_cached(id))
+            .lend(|it| it.take_quietly(id))
             .ok_or(Error::NotCaptured)?;
         let Entry {
             latest, history, ..
@@ -85,14 +115,7 @@ impl Runner {
         let graph = latest.as_mut().ok_or(Error::NotCaptured)?;
         let scratch = cache.scratch(&self.queue, graph.step().scratch_bytes())?;
         let mut ready = graph.ready(scratch)?;
-        self.touch(history);
-
         let plan = self.decide(cache, Some(ready.bound().graph()), Some(history));
-        if plan == Plan::Replay && ready.is_one_call() && !self.is_timing(history) {
-            // Nothing can come between the parts of one call, so other threads may use the stream.
-            return launch(plan, &mut ready, history);
-        }
-        let _step = OpenStep::open(&self.queue)?;
         let start = self.start_timing(plan, history)?;
         self.execute(cache, &mut ready, history)?;
         self.stop_timing(start, history);

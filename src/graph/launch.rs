@@ -21,8 +21,9 @@ impl Graph {
     /// `scratch` holds the step's temporaries, and belongs to its stream.
     #[inline]
     pub fn bind(&mut self, scratch: Option<Arc<Block>>) -> Bound<'_> {
-        let moved = self.step.move_to(scratch.as_deref());
-        self.note_changes(moved);
+        if let Some(moved) = self.step.move_to(scratch.as_deref()) {
+            self.note_changes(moved);
+        }
         Bound {
             graph: self,
             _scratch: scratch,
@@ -33,13 +34,15 @@ impl Graph {
     #[inline]
     pub fn ready(&mut self, scratch: Option<Arc<Block>>) -> Result<Ready<'_>> {
         let ready = Ready(self.bind(scratch));
-        ready.0.graph.step.hold_inputs()?;
-        ready.0.graph.refresh()?;
+        let graph = &mut *ready.0.graph;
+        if graph.step.can_change() {
+            graph.step.hold_inputs()?;
+            graph.refresh()?;
+        }
         Ok(ready)
     }
 
     /// Takes in the patched parameters that were set.
-    #[inline]
     pub fn refresh(&mut self) -> Result<()> {
         let mut changed = Vec::new();
         let outcome = self.step.refresh_bindings(&mut changed);

@@ -65,7 +65,6 @@ impl Graph {
     }
 
     /// Notes that operations have changed. A captured foreign call can only be captured again.
-    #[inline]
     fn note_changes(&mut self, changed: Vec<usize>) {
         let ops = self.step.ops();
         if changed.iter().any(|op| ops[*op].is_foreign()) {

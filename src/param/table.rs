@@ -4,6 +4,8 @@
 //! before its next launch or replay, so replays in flight keep the values that they started with.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
@@ -16,7 +18,11 @@ use crate::{Error, Result};
 const PAGE_BYTES: usize = 16 << 10;
 const SLOT_ALIGNMENT: usize = 16;
 
-pub(crate) struct ParamTable(Mutex<Pages>);
+pub(crate) struct ParamTable {
+    /// Whether `pages` lists a change, so that a launch with none takes no lock.
+    has_changes: AtomicBool,
+    pages: Mutex<Pages>,
+}
 
 #[derive(Default)]
 struct Pages {
@@ -40,21 +46,12 @@ struct HostCopy {
     changed: Option<Range<usize>>,
 }
 
-impl Pages {
-    fn note_change(&mut self, page: &Arc<Page>, copy: &mut HostCopy, range: Range<usize>) {
-        copy.changed = Some(match copy.changed.take() {
-            Some(old) => old.start.min(range.start)..old.end.max(range.end),
-            None => {
-                self.changed.push(page.clone());
-                range
-            }
-        });
-    }
-}
-
 impl ParamTable {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Rank::ParamTable, Pages::default())))
+        Arc::new(Self {
+            has_changes: false.into(),
+            pages: Mutex::new(Rank::ParamTable, Pages::default()),
+        })
     }
 
     /// Makes a parameter of `len` elements, all `value`. A new page comes from `allocate`.
@@ -65,7 +62,7 @@ impl ParamTable {
         allocate: impl FnOnce(usize) -> Result<Arc<Block>>,
     ) -> Result<ParamSlot> {
         let bytes = crate::Buffer::<T>::bytes_for(len);
-        let mut pages = self.0.lock();
+        let mut pages = self.pages.lock();
         let start = (pages.taken_bytes).next_multiple_of(SLOT_ALIGNMENT.max(align_of::<T>()));
         let has_room = |page: &Arc<Page>| start.saturating_add(bytes) <= page.span.bytes;
         let (page, offset) = match pages.newest.upgrade().filter(has_room) {
@@ -74,7 +71,7 @@ impl ParamTable {
                 drop(pages);
                 let page_bytes = bytes.max(PAGE_BYTES);
                 let page = Page::new(allocate(page_bytes)?, page_bytes);
-                pages = self.0.lock();
+                pages = self.pages.lock();
                 (page, 0)
             }
         };
@@ -100,33 +97,54 @@ impl ParamTable {
         buffer: &mut Vec<u8>,
         mut send: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        loop {
-            let Some(page) = self.0.lock().changed.pop() else {
-                return Ok(());
-            };
+        while self.has_changes.load(Acquire) {
+            let mut pages = self.pages.lock();
+            let page = pages.changed.pop();
+            self.has_changes.store(!pages.changed.is_empty(), Release);
+            drop(pages);
+            let Some(page) = page else { break };
             let mut copy = page.on_host.lock();
             let range = copy.changed.take().unwrap_or_default();
             buffer.clear();
             buffer.extend_from_slice(&copy.bytes[range.clone()]);
             drop(copy);
             send(page.address + range.start, buffer).inspect_err(|_| {
-                let mut pages = self.0.lock();
-                pages.note_change(&page, &mut page.on_host.lock(), range);
+                let mut pages = self.pages.lock();
+                self.note_change(&mut pages, &page, &mut page.on_host.lock(), range);
             })?;
         }
+        Ok(())
+    }
+
+    #[inline]
+    fn note_change(
+        &self,
+        pages: &mut Pages,
+        page: &Arc<Page>,
+        copy: &mut HostCopy,
+        range: Range<usize>,
+    ) {
+        copy.changed = Some(match copy.changed.take() {
+            Some(old) => old.start.min(range.start)..old.end.max(range.end),
+            None => {
+                pages.changed.push(page.clone());
+                self.has_changes.store(true, Release);
+                range
+            }
+        });
     }
 
     /// No parameter can be set until the fork is closed.
     pub fn open_fork(&self, fork: &Arc<Timeline>) {
-        self.0.lock().open_forks.push(fork.clone());
+        self.pages.lock().open_forks.push(fork.clone());
     }
 
     pub fn close_fork(&self, fork: &Arc<Timeline>) {
-        (self.0.lock().open_forks).retain(|open| !Arc::ptr_eq(open, fork));
+        (self.pages.lock().open_forks).retain(|open| !Arc::ptr_eq(open, fork));
     }
 
     pub fn open_forks(&self) -> Vec<Arc<Timeline>> {
-        self.0.lock().open_forks.clone()
+        self.pages.lock().open_forks.clone()
     }
 }
 
@@ -154,6 +172,7 @@ pub(crate) struct ParamSlot {
 }
 
 impl ParamSlot {
+    #[inline]
     pub fn range(&self) -> Range<usize> {
         self.span.offset..self.span.offset + self.span.bytes
     }
@@ -165,7 +184,7 @@ impl ParamSlot {
     /// Sets the first elements to `values`, and the rest to `pad`.
     #[inline]
     pub(super) fn write<T: Pod>(&self, values: &[T], pad: T) -> Result<()> {
-        let mut pages = self.table.0.lock();
+        let mut pages = self.table.pages.lock();
         if !pages.open_forks.is_empty() {
             return Err(Error::invalid(
                 "cannot change a parameter while a fork may be reading it; join the fork first",
@@ -183,6 +202,7 @@ impl ParamSlot {
         for element in padding.chunks_exact_mut(size_of::<T>()) {
             element.copy_from_slice(bytemuck::bytes_of(&pad));
         }
-        pages.note_change(&self.page, &mut copy, self.range());
+        self.table
+            .note_change(pages, &self.page, &mut copy, self.range());
     }
 }

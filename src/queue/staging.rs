@@ -21,7 +21,10 @@ const PIECE_ALIGNMENT: usize = 16;
 pub(super) struct Staging(Option<Ring>);
 
 struct Ring {
-    block: Arc<Block>,
+    _block: Arc<Block>,
+    address: usize,
+    /// Whether even a few bytes go this way.
+    takes_all: bool,
     /// For each segment that was left, the point after its last copy.
     left_at: [Option<Mark>; SEGMENTS],
     segment: usize,
@@ -35,7 +38,9 @@ impl Ring {
         queue.use_block(&block)?;
         queue.timeline.stock_events()?;
         Ok(Self {
-            block,
+            address: block.address,
+            _block: block,
+            takes_all: queue.driver().rules().copies_beat_launches,
             left_at: Default::default(),
             segment: 0,
             used_bytes: 0,
@@ -43,16 +48,23 @@ impl Ring {
     }
 
     /// Returns the address of `bytes`, at most a segment, that no queued copy reads.
+    #[inline]
     fn reserve(&mut self, queue: &Queue, bytes: usize) -> Result<usize> {
         if self.used_bytes + bytes > SEGMENT_BYTES {
-            self.left_at[self.segment] = Some(queue.timeline.mark_now()?);
-            let next = (self.segment + 1) % SEGMENTS;
-            self.left_at[next].iter().try_for_each(Mark::wait)?;
-            (self.segment, self.used_bytes) = (next, 0);
+            self.next_segment(queue)?;
         }
-        let address = self.block.address + self.segment * SEGMENT_BYTES + self.used_bytes;
+        let address = self.address + self.segment * SEGMENT_BYTES + self.used_bytes;
         self.used_bytes += bytes.next_multiple_of(PIECE_ALIGNMENT);
         Ok(address)
+    }
+
+    #[cold]
+    fn next_segment(&mut self, queue: &Queue) -> Result<()> {
+        self.left_at[self.segment] = Some(queue.timeline.mark_now()?);
+        let next = (self.segment + 1) % SEGMENTS;
+        self.left_at[next].iter().try_for_each(Mark::wait)?;
+        (self.segment, self.used_bytes) = (next, 0);
+        Ok(())
     }
 }
 
@@ -65,6 +77,7 @@ impl Staging {
         Ok(())
     }
 
+    #[inline]
     fn ring(&mut self, queue: &Queue) -> Result<&mut Ring> {
         match &mut self.0 {
             Some(ring) => Ok(ring),
@@ -77,20 +90,10 @@ impl Staging {
     #[inline]
     pub unsafe fn upload(&mut self, queue: &Queue, address: usize, bytes: &[u8]) -> Result<()> {
         let (driver, stream) = (queue.driver(), queue.timeline.raw);
-        let prefers_ring = self.0.is_some() && driver.rules().copies_beat_launches;
+        let prefers_ring = self.0.as_ref().is_some_and(|ring| ring.takes_all);
         if bytes.len() <= WRITE_BYTES && !prefers_ring {
-            let mut payload = [0; WRITE_BYTES];
-            payload[..bytes.len()].copy_from_slice(bytes);
-            let launch = RawLaunch {
-                function: queue.builtins.write.function(),
-                dims: Builtins::dims(bytes.len()),
-                args: &[&address.to_ne_bytes(), &bytes.len().to_ne_bytes(), &payload],
-                overlap: false,
-            };
-            // SAFETY: these are the kernel's arguments, and it writes only the caller's range.
-            unsafe { driver.launch(stream, &launch) }?;
-            queue.timeline.note_work();
-            return Ok(());
+            // SAFETY: the caller vouches for the range.
+            return unsafe { upload_as_argument(queue, address, bytes) };
         }
         let ring = self.ring(queue)?;
         for (index, piece) in bytes.chunks(SEGMENT_BYTES).enumerate() {
@@ -105,4 +108,22 @@ impl Staging {
         }
         Ok(())
     }
+}
+
+/// # Safety
+/// As for [`Staging::upload`].
+#[inline(never)]
+unsafe fn upload_as_argument(queue: &Queue, address: usize, bytes: &[u8]) -> Result<()> {
+    let mut payload = [0; WRITE_BYTES];
+    payload[..bytes.len()].copy_from_slice(bytes);
+    let launch = RawLaunch {
+        function: queue.builtins.write.function(),
+        dims: Builtins::dims(bytes.len()),
+        args: &[&address.to_ne_bytes(), &bytes.len().to_ne_bytes(), &payload],
+        overlap: false,
+    };
+    // SAFETY: these are the kernel's arguments, and it writes only the caller's range.
+    unsafe { queue.driver().launch(queue.timeline.raw, &launch) }?;
+    queue.timeline.note_work();
+    Ok(())
 }

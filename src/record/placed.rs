@@ -244,22 +244,28 @@ impl Placed {
         }
     }
 
-    /// Puts the temporaries in `arena`, and returns the operations that this changes.
+    /// Puts the temporaries in `arena`, and returns the operations that this changes if they moved.
     #[inline]
-    pub fn move_to(&mut self, arena: Option<&Block>) -> Vec<usize> {
+    pub fn move_to(&mut self, arena: Option<&Block>) -> Option<Vec<usize>> {
         assert!(
             self.scratch_bytes <= arena.map_or(0, |block| block.bytes),
             "the arena fits"
         );
-        match arena.filter(|block| self.scratch_bytes > 0 && block.address != self.scratch_address)
-        {
-            None => Vec::new(),
-            Some(block) => {
-                self.scratch_address = block.address;
-                self.locate();
-                self.users_of(|local| matches!(self.locals[local].home, Home::Temporary(_)))
-            }
-        }
+        let address = arena.filter(|_| self.scratch_bytes > 0)?.address;
+        (address != self.scratch_address).then(|| self.move_scratch(address))
+    }
+
+    #[cold]
+    fn move_scratch(&mut self, address: usize) -> Vec<usize> {
+        self.scratch_address = address;
+        self.locate();
+        self.users_of(|local| matches!(self.locals[local].home, Home::Temporary(_)))
+    }
+
+    /// Whether it has an input or a patched parameter, which can change between two uses.
+    #[inline]
+    pub fn can_change(&self) -> bool {
+        !(self.inputs.is_empty() && self.bindings.is_empty())
     }
 
     /// The operations that name any local which `is_wanted`.
@@ -271,7 +277,6 @@ impl Placed {
     }
 
     /// Keeps `run` from reusing the step's inputs, until [`release_inputs`](Self::release_inputs).
-    #[inline]
     pub fn hold_inputs(&mut self) -> Result<()> {
         for input in &self.inputs[self.holds.len()..] {
             self.holds.push(input.hold().ok_or(Error::Stale)?);
@@ -294,7 +299,6 @@ impl Placed {
 
     /// Takes in the patched parameters that were set, and adds the operations that changed to
     /// `changed`, even if it then fails.
-    #[inline]
     pub fn refresh_bindings(&mut self, changed: &mut Vec<usize>) -> Result<()> {
         let mut rebound = false;
         let outcome = self.bindings.iter_mut().try_for_each(|binding| {
@@ -343,7 +347,9 @@ impl Placed {
     /// Makes other streams wait for what has been queued before they use the step's outputs.
     #[inline]
     pub fn publish_outputs(&self) {
-        self.publish(0..self.locals.len());
+        if !self.locals.is_empty() {
+            self.publish(0..self.locals.len());
+        }
     }
 
     fn publish(&self, locals: Range<usize>) {

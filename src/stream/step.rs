@@ -12,7 +12,7 @@ use crate::param::{PatchedCell, PatchedValue};
 use crate::queue::{Claim, Issuer, Queue};
 use crate::record::{Arg, ArgKind, Guide, Purpose, Recorder, Recording, Value, Values};
 use crate::sync::drop_later;
-use crate::sync::thread::{InStep, noted, outside_capture, outside_step, step_failure};
+use crate::sync::thread::{InStep, in_step, noted, outside_capture, outside_step, step_failure};
 use crate::{Error, Result};
 
 thread_local! {
@@ -163,6 +163,9 @@ impl Stream {
         &self,
         operation: impl FnOnce(Target<'_, '_>) -> Result<T>,
     ) -> Result<T> {
+        if !in_step() {
+            return self.with_issuer(|issuer| operation(Target::Driver(issuer)));
+        }
         stop_after_failure()?;
         let mut operation = Some(operation);
         let recorded = with_mode(|mode| match mode {
@@ -190,6 +193,11 @@ impl Stream {
         operation: impl FnOnce(&mut Issuer<'_>) -> Result<T>,
     ) -> Result<T> {
         host_action(action)?;
+        self.with_issuer(operation)
+    }
+
+    #[inline]
+    fn with_issuer<T>(&self, operation: impl FnOnce(&mut Issuer<'_>) -> Result<T>) -> Result<T> {
         let mut issuer = self.0.lock()?;
         let outcome = operation(&mut issuer);
         drop(issuer);

@@ -53,6 +53,11 @@ impl Drop for InCapture {
 }
 
 #[inline]
+pub(crate) fn in_step() -> bool {
+    IN_STEP.get()
+}
+
+#[inline]
 pub(crate) fn in_capture() -> bool {
     IN_CAPTURE.get()
 }
@@ -70,7 +75,7 @@ pub(crate) fn outside_capture(action: &'static str) -> Result<()> {
 /// Refuses an action anywhere inside a step.
 #[inline]
 pub(crate) fn outside_step(action: &'static str, cure: &'static str) -> Result<()> {
-    if IN_STEP.get() {
+    if in_step() {
         return Err(noted(Error::InsideStep { action, cure }));
     }
     Ok(())
@@ -80,7 +85,7 @@ pub(crate) fn outside_step(action: &'static str, cure: &'static str) -> Result<(
 /// the step ignores the error.
 #[cold]
 pub(crate) fn noted(error: Error) -> Error {
-    if IN_STEP.get() {
+    if in_step() {
         let cause = error.to_string();
         let _ = FAILURE.try_with(|failure| {
             failure.borrow_mut().get_or_insert(cause);
