@@ -106,6 +106,9 @@ fn drops_behind_a_busy_stream_take_linear_time(device: &Device) -> Outcome {
         let ops = Ops::new(&device)?;
         let unpooled: Result<Vec<_>> = (0..count).map(|_| ops.zeros_unpooled::<u32>(1)).collect();
         let (buffers, _gate) = ((words(&ops, count)?, unpooled?), Gate::close(&ops)?);
-        time_of(|| Ok(drop(buffers)))
+        time_of(|| {
+            drop(buffers);
+            Ok(())
+        })
     })
 }

@@ -151,7 +151,11 @@ fn a_closure_that_owns_its_stream_is_dropped_with_the_last_other_clone(device: &
 fn a_closure_that_owns_a_busy_stream_is_dropped_once_that_has_finished(device: &Device) -> Outcome {
     let (ops, (done, dropped)) = (Ops::new(device)?, mpsc::channel());
     let (gate, owned) = (Gate::close(&ops)?, ops.clone());
-    OnDrop::new(move || done.send(drop(owned)).unwrap()).in_foreign_call(&ops)?;
+    OnDrop::new(move || {
+        drop(owned);
+        done.send(()).unwrap();
+    })
+    .in_foreign_call(&ops)?;
     drop(ops);
     gate.assert(dropped.try_recv().is_err());
     drop(gate);
@@ -187,7 +191,10 @@ fn a_stream_that_is_dropped_in_a_captured_call_still_finishes_its_work(device: &
     // SAFETY: the work goes on the stream that is handed over, and touches no device memory.
     unsafe { loader.foreign(slow, &[]) }?;
     let (ticket, mut loader) = (loader.read(&word)?, Some(loader));
-    let dropping = Foreign::new("dropping", move |_| Ok(drop(loader.take())));
+    let dropping = Foreign::new("dropping", move |_| {
+        loader.take();
+        Ok(())
+    });
     // SAFETY: the closure queues nothing.
     engine.capture(0, || unsafe { ops.foreign(dropping, &[]) })?;
     assert_eq!((ticket.wait()?[0], has_slept.load(SeqCst)), (5, true));

@@ -26,13 +26,16 @@ struct Drops {
     was_shut_out: AtomicBool,
 }
 
+/// What a replay stands for in the reference: a call, its world, and the output that it writes again.
+type LastStep = (World, Call, Option<Buffer<u32>>);
+
 struct Comparison<'a> {
     script: &'a Script,
     engines: Arc<[Engine<u32>; ENGINES]>,
     subject: World,
     reference: World,
-    /// For each engine and bucket, what a replay stands for in the reference.
-    last_steps: HashMap<(usize, u32), (World, Call, Option<Buffer<u32>>)>,
+    /// By engine and bucket.
+    last_steps: HashMap<(usize, u32), LastStep>,
     is_frozen: [bool; ENGINES],
     drops: Arc<Drops>,
     are_drops_armed: bool,
