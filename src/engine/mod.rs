@@ -307,7 +307,8 @@ impl<K: Hash + Eq> Engine<K> {
         self.edit(|_| self.cache.frozen.store(frozen, SeqCst))
     }
 
-    /// The off switch. With graphs off, every call keeps its meaning and launches eagerly.
+    /// The off switch. With graphs off, every call keeps its meaning and launches eagerly. `run`
+    /// still records its step, so for an eager baseline call the step itself.
     ///
     /// # Errors
     /// [`Error::InsideStep`].

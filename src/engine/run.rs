@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::cache::{Cache, Lent};
 use super::entry::{BucketId, Entry};
+use super::history::History;
 use super::runner::Runner;
 use super::{EagerReason, Plan};
 use crate::graph::{Graph, OnUpdate};
@@ -18,6 +19,32 @@ use crate::{Difference, Error, Result};
 
 /// On HIP, k patches of an n-node graph cost about k times n, and make the host wait.
 const MANY_PATCHES: usize = 16;
+
+/// What is known of a step before it is recorded.
+#[derive(Clone, Copy)]
+struct Outlook {
+    /// Why it will be eager, unless that is only to warm up for a capture.
+    eager: Option<EagerReason>,
+    /// Whether the bucket may get a graph if it has none.
+    may_add: bool,
+}
+
+impl Outlook {
+    fn new(plan: Plan, is_admitted: bool) -> Self {
+        let eager = match plan {
+            Plan::Eager(reason) if reason != EagerReason::WarmUp => Some(reason),
+            _ => None,
+        };
+        let lacks_memory = matches!(
+            eager,
+            Some(EagerReason::OverBudget | EagerReason::LowMemory)
+        );
+        Self {
+            eager,
+            may_add: is_admitted && !lacks_memory,
+        }
+    }
+}
 
 /// What became of a recording.
 enum Outcome {
@@ -55,6 +82,7 @@ impl Runner {
         let entries = cache.lock();
         let plan = self.plan(cache, &entries, Some(&entry));
         let is_admitted = entry.graphs().next().is_some() || entries.admits(Some(&entry.history));
+        let outlook = Outlook::new(plan, is_admitted && !cache.is_frozen());
         drop(entries);
         self.touch(&mut entry.history);
         let start = self.start_timing(plan, &entry.history)?;
@@ -74,7 +102,7 @@ impl Runner {
             Recorded::HostAction => entry.history.count_eager(EagerReason::HostAction),
             Recorded::Failure => entry.history.count_eager(EagerReason::StepFailed),
             Recorded::Whole(recording) => {
-                match self.cache_step(cache, &mut entry, recording, plan, is_admitted)? {
+                match self.cache_step(cache, &mut entry, recording, outlook)? {
                     Outcome::Cached(scratch) => {
                         let Entry {
                             latest, history, ..
@@ -86,11 +114,8 @@ impl Runner {
                         entry.history.count_eager(reason);
                         drop(entry);
                         recording.detach();
-                        if !self
-                            .queue
-                            .context()
-                            .make_available(recording.peak_bytes())?
-                        {
+                        let peak_bytes = recording.peak_bytes();
+                        if !self.queue.context().make_available(peak_bytes)? {
                             return Ok(Some(recording));
                         }
                         recording.issue_once(&self.queue)?;
@@ -121,72 +146,65 @@ impl Runner {
         cache: &Cache,
         entry: &mut Lent<'_>,
         mut recording: Recording,
-        plan: Plan,
-        is_admitted: bool,
+        outlook: Outlook,
     ) -> Result<Outcome> {
-        let eager_reason = match plan {
-            Plan::Eager(reason) => Some(reason).filter(|reason| *reason != EagerReason::WarmUp),
-            _ => None,
-        };
         let is_frozen = cache.is_frozen();
-        // A frozen engine could not build these again.
-        let must_keep_execs = is_frozen && entry.graphs().any(Graph::is_built);
-        let frozen = eager_reason.unwrap_or(EagerReason::Frozen);
-        // A step that is eager anyway says nothing about how well a graph would serve it.
-        let judge = |entry: &mut Entry, setback| match setback {
-            _ if eager_reason.is_some() => {}
-            Some(reason) => entry.history.setback(reason),
-            None => entry.history.success(),
-        };
-
+        let frozen = outlook.eager.unwrap_or(EagerReason::Frozen);
         match closest(entry, &recording) {
-            None => {
-                let lacks_memory = matches!(
-                    eager_reason,
-                    Some(EagerReason::OverBudget | EagerReason::LowMemory)
-                );
-                if is_frozen || !is_admitted || lacks_memory {
-                    return uncached(recording, eager_reason.unwrap_or(EagerReason::Overflow));
-                }
-            }
-            Some(Err(_)) if is_frozen => return uncached(recording, frozen),
-            Some(Ok((_, changes))) if must_keep_execs && changes.needs_capture => {
-                return uncached(recording, frozen);
-            }
+            None if outlook.may_add => self.add_graph(cache, entry, recording),
+            None => uncached(recording, outlook.eager.unwrap_or(EagerReason::Overflow)),
+
+            // The structure has changed.
+            Some(Err(_)) if is_frozen => uncached(recording, frozen),
             Some(Err(difference)) => {
                 entry.history.stats.last_change = Some(difference);
-                judge(entry, Some(EagerReason::Unstable));
+                if outlook.eager.is_none() {
+                    entry.history.setback(EagerReason::Unstable);
+                }
                 recording.detach();
                 entry.drop_graphs();
+                self.add_graph(cache, entry, recording)
+            }
+
+            // Only values have. An update must not cost a frozen engine execs that it cannot rebuild.
+            Some(Ok((index, changes)))
+                if is_frozen && changes.needs_capture && entry.spares[index].graph().is_built() =>
+            {
+                uncached(recording, frozen)
             }
             // A second graph lets the bucket alternate between two sets of buffers with no patch.
             Some(Ok((_, changes)))
-                if changes.swaps_buffers && entry.spares.len() == 1 && !is_frozen => {}
+                if changes.swaps_buffers && entry.spares.len() == 1 && !is_frozen =>
+            {
+                self.add_graph(cache, entry, recording)
+            }
             Some(Ok((index, changes))) => {
                 let graph = entry.spares[index].graph();
-                let (edit, is_built) = (
-                    graph.step().first_edit(&recording, &changes),
-                    graph.is_built(),
-                );
-                if edit.is_some() {
-                    entry.history.stats.last_change = edit;
+                let is_built = graph.is_built();
+                if let Some(edit) = graph.step().first_edit(&recording, &changes) {
+                    entry.history.stats.last_change = Some(edit);
                 }
-                if changes.needs_capture {
-                    judge(entry, Some(EagerReason::Unstable));
-                } else if changes.nodes() > MANY_PATCHES && self.queue.driver().rules().patches_leak
-                {
-                    judge(entry, Some(EagerReason::ManyPatches));
-                } else if is_built {
-                    judge(entry, None);
-                }
-                let closures = match eager_reason {
+                let closures = match outlook.eager {
                     Some(_) => OnUpdate::ReplaceClosures,
-                    None => OnUpdate::KeepClosures,
+                    None => {
+                        self.judge(&changes, is_built, &mut entry.history);
+                        OnUpdate::KeepClosures
+                    }
                 };
-                return self.update_graph(cache, entry, recording, (index, changes), closures);
+                self.update_graph(cache, entry, recording, (index, changes), closures)
             }
         }
-        self.add_graph(cache, entry, recording)
+    }
+
+    /// Notes how well a graph serves a step with these changes.
+    fn judge(&self, changes: &Changes, is_built: bool, history: &mut History) {
+        if changes.needs_capture {
+            history.setback(EagerReason::Unstable);
+        } else if changes.nodes() > MANY_PATCHES && self.queue.driver().rules().patches_leak {
+            history.setback(EagerReason::ManyPatches);
+        } else if is_built {
+            history.success();
+        }
     }
 
     fn update_graph(
@@ -204,12 +222,8 @@ impl Runner {
             Err(Error::OutOfMemory { .. }) => return self.start_afresh(cache, entry, recording),
             memory => memory?,
         };
-        entry.latest = Some(
-            entry
-                .spares
-                .remove(index)
-                .update(recording, update, closures)?,
-        );
+        let spare = entry.spares.remove(index);
+        entry.latest = Some(spare.update(recording, update, closures)?);
         Ok(Outcome::Cached(scratch))
     }
 
@@ -262,10 +276,9 @@ impl Runner {
 fn closest(entry: &Entry, recording: &Recording) -> Option<Result<(usize, Changes), Difference>> {
     let compare = |index: usize| Some(entry.spares.get(index)?.graph().step().compare(recording));
     let cost = |changes: &Changes| (changes.swaps_buffers, changes.nodes());
-    Some(compare(0)?.map(
-        |first| match first.swaps_buffers.then(|| compare(1)).flatten() {
-            Some(Ok(second)) if cost(&second) <= cost(&first) => (1, second),
-            _ => (0, first),
-        },
-    ))
+    let choose = |first: Changes| match first.swaps_buffers.then(|| compare(1)).flatten() {
+        Some(Ok(second)) if cost(&second) <= cost(&first) => (1, second),
+        _ => (0, first),
+    };
+    Some(compare(0)?.map(choose))
 }
