@@ -378,6 +378,9 @@ impl<K: Hash + Eq> Engine<K> {
     }
 }
 
+/// Keys are on the heap, and are never pinned.
+impl<K: Hash + Eq> Unpin for Engine<K> {}
+
 impl<K: Hash + Eq> Drop for Engine<K> {
     fn drop(&mut self) {
         let shutdown = Shutdown {
