@@ -14,6 +14,7 @@ use super::arena::Arena;
 use super::entries::Entries;
 use super::entry::{BucketId, Entry};
 use crate::Result;
+use crate::graph::Graph;
 use crate::memory::{Block, Reclaim, Urgency};
 use crate::queue::Queue;
 use crate::record::Purpose;
@@ -134,11 +135,9 @@ impl Reclaim for Cache {
         if entries.arena.release_if_oversized() || (is_own_run && entries.arena.release()) {
             return true;
         }
-        let is_victim = |entry: &&Entry| {
-            entry.graphs().all(|graph| match urgency {
-                Urgency::Replaceable => graph.step().origin == Purpose::Run,
-                Urgency::LastResort => graph.may_own_memory(),
-            })
+        let is_victim = |entry: &&Entry| match urgency {
+            Urgency::Replaceable => entry.graphs().all(|it| it.step().origin == Purpose::Run),
+            Urgency::LastResort => entry.graphs().any(Graph::may_own_memory),
         };
         let victims = entries.oldest_first().filter(is_victim).take(count);
         let victims: Vec<BucketId> = victims.map(Entry::id).collect();

@@ -10,6 +10,7 @@ pub const CASES: &[Case] = cases![
         run_gives_up_the_outputs_that_other_buckets_keep,
         run_gives_up_its_arena_before_a_captured_graph,
         run_evicts_a_captured_graph_last_and_not_while_frozen,
+        run_evicts_a_bucket_if_either_of_its_graphs_keeps_memory,
         run_goes_eager_when_only_eager_fits,
         a_step_that_has_gone_eager_gets_memory_back_too,
         run_gets_back_what_a_cached_break_owns,
@@ -132,6 +133,17 @@ fn run_evicts_a_captured_graph_last_and_not_while_frozen(device: &Device) -> Out
     engine.set_frozen(false)?;
     engine.run(2, || buffer(&ops, 64))?;
     assert!(engine.contains(0)? && !engine.contains(1)?);
+    Ok(())
+}
+
+fn run_evicts_a_bucket_if_either_of_its_graphs_keeps_memory(device: &Device) -> Outcome {
+    let (engine, ops, _) = small_rig(device)?;
+    let captured = engine.capture(0, || buffer(&ops, 40))?;
+    // The captured output is still held, so this makes a second graph.
+    let _held = engine.run(0, || buffer(&ops, 40))?;
+    drop(captured);
+    engine.run(1, || buffer(&ops, 48))?;
+    assert_eq!(stats_of(&engine, 0).counters.evictions, 1);
     Ok(())
 }
 
