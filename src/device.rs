@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use crate::backend::cpu::{Cpu, Faults};
 use crate::backend::{Driver, Function, Raw};
 use crate::kernel::{Builtins, LoadedCode, default_cache_folder};
-use crate::memory::{Block, Context, Origin, Owner, Span};
+use crate::memory::{Block, Context, Loans, Origin, Owner, Span};
 use crate::sync::thread::outside_capture;
 use crate::sync::{Mutex, Rank};
 use crate::{
@@ -53,6 +53,7 @@ struct DeviceInner {
     context: Arc<Context>,
     compiler: Option<Compiler>,
     builtins: Mutex<Option<Builtins>>,
+    loans: Loans,
 }
 
 impl Device {
@@ -105,6 +106,7 @@ impl Device {
             context: Context::new(driver, wait_mode, options.max_idle_bytes),
             compiler,
             builtins: Mutex::new(Rank::Builtins, None),
+            loans: Loans::new(),
         }))
     }
 
@@ -226,6 +228,10 @@ impl Device {
 
     pub(crate) fn context(&self) -> &Arc<Context> {
         &self.0.context
+    }
+
+    pub(crate) fn loans(&self) -> &Loans {
+        &self.0.loans
     }
 
     pub(crate) fn builtins(&self) -> Result<Builtins> {

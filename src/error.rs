@@ -182,6 +182,23 @@ pub enum Error {
     )]
     Stale,
 
+    /// A framework has let go of memory that its captured step uses. Nothing was launched.
+    #[error(
+        "this graph would use memory that the framework has freed: {0}; keep weights and the KV \
+         cache alive and change them in place, or capture the bucket again"
+    )]
+    MemoryFreed(Box<Difference>),
+
+    /// A framework's step does something that no replay could repeat.
+    #[error("the step cannot be captured: {cause}; {cure}")]
+    #[non_exhaustive]
+    Uncapturable {
+        /// What it does, and where.
+        cause: String,
+        /// What to do in its place.
+        cure: &'static str,
+    },
+
     /// The engine is frozen and captures nothing.
     #[error("the engine is frozen; capture before freezing, or call `set_frozen(false)`")]
     Frozen,
@@ -199,9 +216,9 @@ pub enum Error {
         limit_bytes: usize,
     },
 
-    /// A failed capture left a borrowed stream unusable.
+    /// A failed capture left a borrowed stream, or that of a framework's step, unusable.
     #[error(
-        "a failed capture left the borrowed stream unusable, and only its owner can replace it \
+        "a failed capture left the stream unusable, and only its owner can replace it \
          ({cause}); make a new stream and a new engine"
     )]
     #[non_exhaustive]
@@ -211,7 +228,10 @@ pub enum Error {
     },
 
     /// `check` found that the step no longer does what was captured.
-    #[error("the step differs from its graph: {0}; make that value a parameter, or capture again")]
+    #[error(
+        "the step differs from its graph: {0}; make that value a parameter or keep it in device \
+         memory, or capture again"
+    )]
     Mismatch(Box<Difference>),
 
     /// An error of the caller's own, passed through a step or a foreign call.
@@ -236,7 +256,18 @@ impl Error {
     }
 }
 
-/// The first place where two recordings of a step disagree.
+/// Why a call that takes a closure with an error type of its own failed.
+#[derive(Debug, thiserror::Error)]
+pub enum StepError<E> {
+    /// The closure returned this.
+    #[error("{0}")]
+    Step(E),
+    /// The engine refused or failed.
+    #[error(transparent)]
+    Engine(#[from] Error),
+}
+
+/// The first place where two recordings of a step disagree, or where a graph no longer holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Difference {

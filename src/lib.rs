@@ -51,7 +51,7 @@ pub use engine::{
     Bucket, BucketStats, Counters, EagerReason, Engine, EngineOptions, Ladder, Ladders, Plan,
     Stats, StepTime,
 };
-pub use error::{Difference, Error, Result};
+pub use error::{Difference, Error, Result, StepError};
 pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
 pub use memory::{Buffer, MemoryInfo, WaitMode};
 pub use param::{Param, ParamArray, Patched};

@@ -1,11 +1,12 @@
 //! What the engine needs from a back end: HIP's calls, one to one, with typed errors.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use parking_lot::RwLock;
 
 use super::cpu::{Faults, Twin};
-use super::{DeviceInfo, Dims};
+use super::{DeviceInfo, Dims, FoundFunction, Node};
 use crate::Result;
 
 /// Status codes that HIP and CUDA number alike. They stay integers, since new ones keep appearing.
@@ -18,6 +19,7 @@ pub(crate) mod status {
     pub const NOT_READY: i32 = 600;
     pub const CAPTURE_UNSUPPORTED: i32 = 900;
     pub const CAPTURE_INVALIDATED: i32 = 901;
+    pub const CAPTURE_UNJOINED: i32 = 904;
     pub const CAPTURED_EVENT: i32 = 907;
     pub const UNKNOWN: i32 = 999;
 
@@ -74,6 +76,8 @@ pub(crate) struct Limits {
 #[derive(Clone)]
 pub(crate) enum Function {
     Gpu(Raw),
+    /// A framework's. Its nodes are never patched.
+    Found(FoundFunction),
     Cpu(Twin),
 }
 
@@ -109,6 +113,12 @@ pub(crate) trait Driver: Send + Sync {
     fn memory(&self) -> Result<(usize, usize)>;
     /// Returns an address aligned to 256 bytes.
     fn allocate(&self, space: Space, bytes: usize) -> Result<usize>;
+    /// As `allocate`, on a thread that has a capture open, which it leaves intact.
+    fn allocate_beside_capture(&self, space: Space, bytes: usize) -> Result<usize>;
+    /// The driver's number for the allocation that `address` points into, whoever made it.
+    fn identify(&self, address: usize) -> Result<Option<u64>>;
+    /// The address by which this device's kernels reach that memory, if they can.
+    fn device_address(&self, address: usize) -> Result<Option<usize>>;
     /// # Safety
     /// `address` came from `allocate`, and nothing uses it or will.
     unsafe fn free(&self, space: Space, address: usize) -> Result<()>;
@@ -159,6 +169,8 @@ pub(crate) trait Driver: Send + Sync {
     /// The node that the last captured launch made.
     fn capture_last_node(&self, stream: Raw) -> Result<Raw>;
     fn capture_end(&self, stream: Raw) -> Result<Raw>;
+    /// The nodes, in an order in which one stream could run them. Those in `markers` are not read.
+    fn graph_read(&self, graph: Raw, markers: &HashSet<Raw>) -> Result<Vec<Node>>;
     fn graph_destroy(&self, graph: Raw) -> Result<()>;
     /// Makes an exec of a graph of about `nodes` nodes, and uploads it on `stream`.
     fn graph_instantiate(&self, graph: Raw, nodes: usize, stream: Raw) -> Result<Raw>;

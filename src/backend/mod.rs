@@ -4,6 +4,7 @@
 pub mod cpu;
 mod driver;
 mod gpu;
+mod node;
 mod probe;
 mod strongest;
 
@@ -11,7 +12,9 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use driver::{Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status};
+pub(crate) use gpu::metadata;
 pub(crate) use gpu::rtc::Rtc;
+pub(crate) use node::{FoundFunction, Node, Pitched};
 pub use probe::Probe;
 pub(crate) use strongest::strongest_gpu;
 

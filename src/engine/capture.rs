@@ -7,7 +7,7 @@ use super::cache::Cache;
 use super::entry::{BucketId, Entry};
 use super::history::{GraphSize, History};
 use super::runner::{Runner, fall_back};
-use crate::graph::{Bound, Graph};
+use crate::graph::{Bound, Framework, Graph};
 use crate::memory::{Block, Ledger};
 use crate::record::{Guide, Placed, Placement, Purpose, Recording};
 use crate::stream::{OpenStep, Recorded};
@@ -35,8 +35,14 @@ pub(super) fn record(
 
 impl Runner {
     /// Makes `recording` the graph of a bucket. After an error the older graph stays.
-    pub fn capture(&mut self, cache: &Cache, id: BucketId, recording: Recording) -> Result<()> {
-        let added = self.add_captured(cache, id, recording);
+    pub fn capture(
+        &mut self,
+        cache: &Cache,
+        id: BucketId,
+        recording: Recording,
+        framework: Option<Box<Framework>>,
+    ) -> Result<()> {
+        let added = self.add_captured(cache, id, recording, framework);
         // Whatever happened, the graphs are left ready to replay with no allocation.
         if cache.arena_moved.load(SeqCst) {
             let bytes = cache.lock().arena.largest_need();
@@ -47,13 +53,19 @@ impl Runner {
         added.and(followed)
     }
 
-    fn add_captured(&mut self, cache: &Cache, id: BucketId, recording: Recording) -> Result<()> {
+    fn add_captured(
+        &mut self,
+        cache: &Cache,
+        id: BucketId,
+        recording: Recording,
+        framework: Option<Box<Framework>>,
+    ) -> Result<()> {
         let mut entry = cache.entry(id);
         self.touch(&mut entry.history);
-        entry.history.forget_verdicts();
+        entry.history.is_warm |= framework.is_some();
         let memory = self.find_memory(cache, &recording, &mut entry.history)?;
         let (step, scratch) = self.place(recording, memory);
-        let mut graph = Graph::new(step, None);
+        let mut graph = Graph::captured(step, framework);
         if self.enabled
             && let Err(error) = self.build(&mut graph.bind(scratch), &mut entry.history)
         {
@@ -166,10 +178,6 @@ impl Runner {
             .as_ref()
             .map(|graph| graph.step().guide(Purpose::Check));
         let recording = record(&open, Purpose::Check, guide, step)?;
-        let graph = graph.ok_or(Error::NotCaptured)?;
-        graph.step().check_inputs()?;
-        graph.refresh()?;
-        let difference = graph.step().first_difference(&recording);
-        difference.map_or(Ok(()), |found| Err(Error::Mismatch(found.into())))
+        graph.ok_or(Error::NotCaptured)?.check(&recording)
     }
 }

@@ -45,9 +45,10 @@ impl Entry {
         needs.max().unwrap_or(0)
     }
 
-    /// Notes that the bucket has a newer step than its graphs stand for.
+    /// Notes that the bucket has a newer step than its graphs stand for. A graph of a framework's step
+    /// cannot be updated, so it goes.
     pub fn supersede(&mut self) {
-        if let Some(graph) = self.latest.take() {
+        if let Some(graph) = self.latest.take().filter(|it| it.framework().is_none()) {
             self.spares.insert(0, graph.supersede());
         }
     }

@@ -27,6 +27,8 @@ pub(super) struct History {
     pub last_used: u64,
     /// Of its last graph, if the engine has a byte limit.
     pub graph_size: GraphSize,
+    /// Whether a framework's step has run for it, so that its libraries are set up.
+    pub is_warm: bool,
     /// While it is backing off: why, and for how many more steps.
     eager_for: Option<(EagerReason, u32)>,
     back_off_steps: u32,

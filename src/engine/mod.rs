@@ -1,7 +1,7 @@
 //! The engine: graphs cached by bucket, and the policy for when to use one.
 //!
 //! This file is the public face. `replay` goes on in [`runner`], `run` in [`run`], and `capture` and
-//! `check` in [`capture`].
+//! `check` in [`capture`]. The calls for a framework's step are in [`framework`].
 
 mod arena;
 mod bucket;
@@ -9,6 +9,7 @@ mod cache;
 mod capture;
 mod entries;
 mod entry;
+mod framework;
 mod history;
 mod keys;
 mod run;
@@ -182,7 +183,8 @@ impl<K: Hash + Eq> Engine<K> {
                     &self.cache,
                     &mut unused,
                 );
-                runner.capture(&self.cache, id, recording)
+                self.cache.entry(id).history.forget_verdicts();
+                runner.capture(&self.cache, id, recording, None)
             })
         })
     }
@@ -193,8 +195,9 @@ impl<K: Hash + Eq> Engine<K> {
     /// parameters ahead of the device, or a full device has made the engine give up its arena.
     ///
     /// # Errors
-    /// [`Error::NotCaptured`]; [`Error::Stale`]; [`Error::InvalidLaunch`] for a patched grid;
-    /// [`Error::OutOfMemory`]. None of the step has run after these. Also any error of a break.
+    /// [`Error::NotCaptured`]; [`Error::Stale`]; [`Error::MemoryFreed`]; [`Error::OutOfMemory`];
+    /// [`Error::InvalidLaunch`] for a patched grid. None of the step has run after these. Also any
+    /// error of a break.
     #[inline]
     pub fn replay(&self, bucket: K) -> Result<()> {
         self.in_turn(|Turn { keys, runner }| {

@@ -36,7 +36,8 @@ pub enum EagerReason {
     ManyPatches,
     /// The driver failed to capture or patch it. See [`BucketStats::last_failure`].
     CaptureFailed,
-    /// Its foreign calls ran once for real, so that their libraries are set up before the capture.
+    /// Its foreign calls, or a framework's step, ran once for real, so that their libraries are set
+    /// up before the capture.
     WarmUp,
     /// The step read, waited or used another stream.
     HostAction,

@@ -57,14 +57,14 @@ impl Capturer {
 }
 
 /// An open capture. Dropping it ends the capture, exactly once and on its own thread.
-struct OpenCapture<'a> {
+pub(super) struct OpenCapture<'a> {
     driver: &'a Arc<dyn Driver>,
     stream: Option<Raw>,
     _in_capture: InCapture,
 }
 
 impl<'a> OpenCapture<'a> {
-    fn begin(driver: &'a Arc<dyn Driver>, stream: Raw) -> Result<Self> {
+    pub fn begin(driver: &'a Arc<dyn Driver>, stream: Raw) -> Result<Self> {
         driver.capture_begin(stream)?;
         Ok(Self {
             driver,
@@ -73,7 +73,7 @@ impl<'a> OpenCapture<'a> {
         })
     }
 
-    fn end(mut self) -> Result<DriverGraph> {
+    pub fn end(mut self) -> Result<DriverGraph> {
         self.end_once().expect("the capture is open")
     }
 
@@ -118,6 +118,7 @@ impl Bound<'_> {
             execs,
             step,
             warmed_on,
+            ..
         } = &mut *self.graph;
         *execs = None;
         let private = capturer.private_stream(&step.queue)?;
@@ -207,19 +208,22 @@ fn blame(name: &str, error: Error, open: OpenCapture<'_>) -> BuildError {
     }
 }
 
-/// Tells a failed capture from one that has ruined a stream which the engine cannot replace.
+/// The engine cannot replace a borrowed stream, so it matters whether the failure has ruined it.
 fn diagnose(queue: &Queue, error: BuildError) -> BuildError {
-    let (driver, timeline) = (queue.driver(), &queue.timeline);
-    if let BuildError::Refused(cause) = &error
-        && timeline.is_borrowed()
-        && driver.rules().failed_capture_sticks
-        && matches!(
-            driver.stream_synchronize(timeline.raw),
-            Err(Error::Driver { .. })
-        )
+    match error {
+        BuildError::Refused(cause) if queue.timeline.is_borrowed() => stuck_or(queue, cause).into(),
+        error => error,
+    }
+}
+
+/// The error to report after a capture of the engine's own stream has failed for `cause`.
+pub(super) fn stuck_or(queue: &Queue, cause: Error) -> Error {
+    let driver = queue.driver();
+    if driver.rules().failed_capture_sticks
+        && let Err(Error::Driver { .. }) = driver.stream_synchronize(queue.timeline.raw)
     {
         let cause = cause.to_string();
-        return BuildError::Refused(Error::StreamStuck { cause });
+        return Error::StreamStuck { cause };
     }
-    error
+    cause
 }

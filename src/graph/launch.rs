@@ -33,6 +33,7 @@ impl Graph {
     /// Binds it, holds its inputs, and takes in the patched parameters.
     #[inline]
     pub fn ready(&mut self, scratch: Option<Arc<Block>>) -> Result<Ready<'_>> {
+        self.check_watches()?;
         let ready = Ready(self.bind(scratch));
         let graph = &mut *ready.0.graph;
         if graph.step.can_change() {

@@ -13,6 +13,7 @@
 
 mod capture;
 mod exec;
+mod framework;
 mod launch;
 
 use std::sync::Arc;
@@ -20,11 +21,12 @@ use std::sync::Arc;
 pub(crate) use capture::{BuildError, Capturer};
 use exec::Execs;
 pub(crate) use exec::Patching;
+pub(crate) use framework::{Framework, Outputs};
 pub(crate) use launch::{Bound, Ready};
 
-use crate::Result;
 use crate::memory::Block;
 use crate::record::{Placed, Recording, Update};
+use crate::{Error, Result};
 
 pub(crate) struct Graph {
     /// `None` until it is built, and after a change that the execs cannot follow. They are dropped
@@ -33,6 +35,7 @@ pub(crate) struct Graph {
     step: Placed,
     /// The generation of the capture stream on which its foreign calls have run.
     warmed_on: Option<u64>,
+    framework: Option<Box<Framework>>,
 }
 
 impl Graph {
@@ -42,7 +45,37 @@ impl Graph {
             execs: None,
             step,
             warmed_on: sibling.and_then(|sibling| sibling.0.warmed_on),
+            framework: None,
         })
+    }
+
+    /// A graph for `capture`, of the engine's own step or of a framework's.
+    pub fn captured(step: Placed, framework: Option<Box<Framework>>) -> Box<Self> {
+        let mut graph = Self::new(step, None);
+        graph.framework = framework;
+        graph
+    }
+
+    pub fn framework(&self) -> Option<&Framework> {
+        self.framework.as_deref()
+    }
+
+    /// Fails if the framework has let go of memory that the step names.
+    #[inline]
+    fn check_watches(&self) -> Result<()> {
+        let Some(framework) = &self.framework else {
+            return Ok(());
+        };
+        (framework.watches).check(&**self.step.queue.driver(), self.step.ops())
+    }
+
+    /// Fails unless a replay would do what `recording` does.
+    pub fn check(&mut self, recording: &Recording) -> Result<()> {
+        self.step.check_inputs()?;
+        self.check_watches()?;
+        self.refresh()?;
+        let difference = self.step.first_difference(recording);
+        difference.map_or(Ok(()), |found| Err(Error::Mismatch(found.into())))
     }
 
     pub fn step(&self) -> &Placed {
@@ -55,7 +88,9 @@ impl Graph {
 
     /// Whether dropping it could free device memory, apart from scratch.
     pub fn may_own_memory(&self) -> bool {
-        self.step.may_own_memory() || self.execs.as_ref().is_some_and(Execs::has_leaked)
+        self.framework.is_some()
+            || self.step.may_own_memory()
+            || self.execs.as_ref().is_some_and(Execs::has_leaked)
     }
 
     /// Gives up the closures of the step's breaks, which may own its outputs.

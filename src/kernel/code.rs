@@ -9,6 +9,7 @@ use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use rmpv::Value;
 
+use crate::backend::metadata;
 use crate::{Error, Result};
 
 /// The starts of the containers that hold code for several targets.
@@ -71,16 +72,7 @@ impl CodeObject {
     /// The size of each argument that a launch of `name` must pass.
     pub(super) fn argument_bytes(&self, name: &str) -> Option<Vec<usize>> {
         let named = |kernel: &&Value| field(kernel, ".name").as_str() == Some(name);
-        let args = field(self.kernels.iter().find(named)?, ".args").as_array();
-        let hidden = |arg| {
-            field(arg, ".value_kind")
-                .as_str()
-                .is_some_and(|kind| kind.starts_with("hidden_"))
-        };
-        (args.into_iter().flatten())
-            .filter(|arg| !hidden(arg))
-            .map(|arg| Some(field(arg, ".size").as_u64()? as usize))
-            .collect()
+        metadata::argument_bytes(self.kernels.iter().find(named)?)
     }
 }
 
@@ -103,15 +95,8 @@ fn read_elf(bytes: &[u8]) -> Result<Vec<Value>, Box<dyn std::error::Error>> {
             continue;
         }
         section.data(LittleEndian, bytes)?;
-        let Some(mut notes) = section.notes(LittleEndian, bytes)? else {
-            continue;
-        };
-        while let Some(note) = notes.next()? {
-            if note.name() == b"AMDGPU" {
-                let metadata = rmpv::decode::read_value(&mut note.desc())?;
-                let listed = field(&metadata, "amdhsa.kernels").as_array();
-                kernels.extend(listed.into_iter().flatten().cloned());
-            }
+        if let Some(notes) = section.notes(LittleEndian, bytes)? {
+            kernels.extend(metadata::kernels(notes)?);
         }
     }
     Ok(kernels)

@@ -32,9 +32,9 @@ impl LoadedCode {
 
 impl Drop for LoadedCode {
     fn drop(&mut self) {
-        self.context
-            .retired
-            .add(self.users.marks(), self.owner.take());
+        if let Some(owner) = self.owner.take() {
+            self.context.retired.add(self.users.marks(), owner);
+        }
     }
 }
 
@@ -42,12 +42,22 @@ impl Drop for LoadedCode {
 #[derive(Clone)]
 pub struct Kernel(pub(super) Arc<KernelInner>);
 
+/// Where an address lies inside an argument that is a struct.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Embedded {
+    pub argument: usize,
+    pub offset: usize,
+}
+
+#[derive(Clone)]
 pub(super) struct KernelInner {
     name: String,
     function: Function,
     overlap: bool,
     limits: Limits,
     code: Arc<LoadedCode>,
+    /// Set for one launch in a framework's step, whose last values are addresses that go here.
+    embedded: Vec<Embedded>,
 }
 
 impl Kernel {
@@ -66,7 +76,41 @@ impl Kernel {
             overlap,
             limits,
             code,
+            embedded: Vec::new(),
         })))
+    }
+
+    /// A function from a framework's graph. The driver has accepted its launch, and the framework
+    /// keeps it loaded.
+    pub(crate) fn found(context: &Arc<Context>, name: String, function: Function) -> Self {
+        let limits = Limits {
+            max_threads: u32::MAX,
+            max_dynamic_shared_bytes: u32::MAX,
+            argument_bytes: None,
+        };
+        let code = Arc::new(LoadedCode {
+            context: context.clone(),
+            users: Users::default(),
+            owner: None,
+        });
+        Self(Arc::new(KernelInner {
+            name,
+            function,
+            overlap: false,
+            limits,
+            code,
+            embedded: Vec::new(),
+        }))
+    }
+
+    pub(crate) fn with_embedded(&self, embedded: Vec<Embedded>) -> Self {
+        let plain = KernelInner::clone(&self.0);
+        Self(Arc::new(KernelInner { embedded, ..plain }))
+    }
+
+    #[inline]
+    pub(crate) fn embedded(&self) -> &[Embedded] {
+        &self.0.embedded
     }
 
     /// The kernel's name.
@@ -78,13 +122,24 @@ impl Kernel {
     pub fn as_raw(&self) -> *mut c_void {
         match self.0.function {
             Function::Gpu(raw) => raw.0 as *mut c_void,
-            Function::Cpu(_) => std::ptr::null_mut(),
+            _ => std::ptr::null_mut(),
         }
     }
 
     #[inline]
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether two captures of a framework's step, which share no `Kernel`, launch the same code.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let (a, b) = (&self.0, &other.0);
+        match (&a.function, &b.function) {
+            (Function::Found(a), Function::Found(b)) => a == b,
+            // Closures from `cpu::enqueue` cannot be told apart.
+            _ if a.code.owner.is_none() => b.code.owner.is_none(),
+            _ => Arc::ptr_eq(&a.code, &b.code) && a.name == b.name,
+        }
     }
 
     pub(crate) fn function(&self) -> &Function {

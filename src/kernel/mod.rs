@@ -13,6 +13,6 @@ pub(crate) use cache::default_folder as default_cache_folder;
 pub use code::CodeObject;
 pub use compiler::Compiler;
 pub use launchable::Kernel;
-pub(crate) use launchable::LoadedCode;
+pub(crate) use launchable::{Embedded, LoadedCode};
 pub use module::Module;
 pub use program::Program;

@@ -74,6 +74,10 @@ impl Block {
         Ok(Self::new(context, address, bytes, Origin::Pool(space)))
     }
 
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.origin, Origin::Borrowed(_))
+    }
+
     /// The distinct blocks among `blocks`.
     pub fn distinct<'a>(
         blocks: impl Iterator<Item = &'a Arc<Self>>,

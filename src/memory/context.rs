@@ -7,7 +7,7 @@ use super::pool::Pool;
 use super::retired::Retired;
 use super::{Timeline, WaitMode};
 use crate::backend::{Driver, Space, status};
-use crate::sync::{Mutex, Rank};
+use crate::sync::{Mutex, Rank, thread};
 use crate::{Error, Result};
 
 const MAX_IDLE_PINNED_BYTES: usize = 64 << 20;
@@ -111,6 +111,10 @@ impl Context {
         attempt: impl Fn() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let mut outcome = attempt()?;
+        // Both remedies wait for the device.
+        if thread::in_capture() {
+            return Ok(outcome);
+        }
         // The count doubles, so that a large cache takes few rounds.
         let mut count = 0;
         while outcome.is_none() && (count == 0 || self.reclaim(space, bytes, count)?) {

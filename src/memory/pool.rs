@@ -80,7 +80,10 @@ impl Pool {
 
     /// Takes new memory from the driver.
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
-        let address = self.driver.allocate(self.space, bytes)?;
+        let address = match thread::in_capture() {
+            true => self.driver.allocate_beside_capture(self.space, bytes),
+            false => self.driver.allocate(self.space, bytes),
+        }?;
         self.inventory.lock().used_bytes += bytes;
         Ok(address)
     }

@@ -68,6 +68,8 @@ pub(crate) struct Timeline {
     has_work: AtomicBool,
     /// Whether others hold the raw handle, and may queue work unseen.
     exposed: AtomicBool,
+    /// Whether a capture may begin on it at any time.
+    is_captured: AtomicBool,
     closed: AtomicBool,
     events: Mutex<Events>,
     borrowed: bool,
@@ -91,6 +93,7 @@ impl Timeline {
             done_epoch: 0.into(),
             has_work: false.into(),
             exposed: borrowed.is_some().into(),
+            is_captured: borrowed.is_some().into(),
             closed: false.into(),
             events: Mutex::new(Rank::Events, Events::default()),
             borrowed: borrowed.is_some(),
@@ -114,6 +117,12 @@ impl Timeline {
     pub fn expose(&self) -> Raw {
         self.exposed.store(true, SeqCst);
         self.raw
+    }
+
+    /// Call before the driver captures this very stream.
+    pub fn expect_captures(&self) {
+        self.expose();
+        self.is_captured.store(true, SeqCst);
     }
 
     /// The end of the work queued so far. Calls nothing.
@@ -275,8 +284,8 @@ impl Mark {
             match timeline.wait_mode {
                 WaitMode::Spin => std::hint::spin_loop(),
                 WaitMode::Yield => std::thread::yield_now(),
-                // A borrowed stream may begin a capture, which a blocked wait on it would spoil.
-                WaitMode::Block if timeline.is_borrowed() => {
+                // A blocked wait would spoil a capture that begins on the stream.
+                WaitMode::Block if timeline.is_captured.load(SeqCst) => {
                     std::thread::sleep(Duration::from_micros(50));
                 }
                 WaitMode::Block => {

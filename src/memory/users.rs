@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::timeline::WeakMark;
 use super::{Mark, Timeline};
 use crate::Result;
-use crate::sync::{Mutex, Rank};
+use crate::sync::{Mutex, Rank, thread};
 
 /// The points that streams must pass before a resource is free.
 pub(crate) type Marks = SmallVec<[Mark; 1]>;
@@ -62,7 +62,7 @@ impl Default for Users {
 
 impl Users {
     /// Notes a user. A stream that is new to the resource's contents first waits until they are
-    /// ready.
+    /// ready. Inside the driver's capture it cannot, so the caller adds it again afterwards.
     #[inline]
     pub fn add(&self, timeline: &Arc<Timeline>) -> Result<()> {
         while self.latest.load(Acquire) != timeline.id {
@@ -74,10 +74,18 @@ impl Users {
             }
             let ready = list.ready.as_ref().and_then(WeakMark::upgrade);
             drop(list);
+            if ready.is_some() && thread::in_capture() {
+                break;
+            }
             ready.map_or(Ok(()), |ready| timeline.wait_for(&ready))?;
             self.list.lock().user(timeline).version = version;
         }
         Ok(())
+    }
+
+    /// Notes a user that has no need of the contents.
+    pub fn note(&self, timeline: &Arc<Timeline>) {
+        self.list.lock().user(timeline);
     }
 
     /// Says that `timeline` uses the resource, and that it is ready once that stream has done what

@@ -12,6 +12,9 @@ use super::{Action, Placed, Recording, Value};
 use crate::Difference;
 use crate::memory::Block;
 
+/// The most of a struct that a message shows.
+const SHOWN_BYTES: usize = 64;
+
 /// How a recording of the same structure differs from a placed step.
 #[derive(Default)]
 pub(crate) struct Changes {
@@ -36,7 +39,11 @@ impl Changes {
 #[inline]
 fn compare_op(old: &Op, new: &Op) -> Option<bool> {
     let mut equal = match (&old.action, &new.action) {
-        (Action::Launch(a, a_dims), Action::Launch(b, b_dims)) if a.is(b) => a_dims == b_dims,
+        (Action::Launch(a, a_dims), Action::Launch(b, b_dims))
+            if a.is(b) || (a.is_like(b) && a.embedded() == b.embedded()) =>
+        {
+            a_dims == b_dims
+        }
         (Action::Foreign(a, _), Action::Foreign(b, _)) if a == b => true,
         (Action::ForeignBreak(..), Action::ForeignBreak(..))
         | (Action::Break(_), Action::Break(_)) => true,
@@ -182,7 +189,7 @@ impl Placed {
 fn about_local(new: &Recording, local: usize, detail: String) -> Difference {
     let names = |arg: &Value| arg.local() == Some(local);
     let mut ops = new.ops.iter().enumerate();
-    let user = ops.find_map(|(at, op)| Some((at, op.args.iter().position(names)?)));
+    let user = ops.find_map(|(at, op)| Some((at, op.argument_at(op.args.iter().position(names)?))));
     let (launch, argument) = user.unzip();
     let launch = launch.unwrap_or(0);
     Difference {
@@ -196,7 +203,7 @@ fn about_local(new: &Recording, local: usize, detail: String) -> Difference {
 fn describe_op(old: &Op, new: &Op) -> (Option<usize>, String) {
     let detail = match (&old.action, &new.action) {
         _ if old.name() != new.name() => format!("it is now `{}`", new.name()),
-        (Action::Launch(a, _), Action::Launch(b, _)) if !a.is(b) => {
+        (Action::Launch(a, _), Action::Launch(b, _)) if !a.is_like(b) => {
             "it now comes from another module".into()
         }
         (Action::Launch(_, a), Action::Launch(_, b)) if a != b => format!("it had {a}, now {b}"),
@@ -205,13 +212,30 @@ fn describe_op(old: &Op, new: &Op) -> (Option<usize>, String) {
         }
         _ => match old.args.iter().zip(&new.args).position(|(a, b)| a != b) {
             Some(at) => {
-                let (was, now) = (describe_value(&old.args[at]), describe_value(&new.args[at]));
-                return (Some(at), format!("it was {was}, now {now}"));
+                let detail = describe_change(&old.args[at], &new.args[at]);
+                return (Some(old.argument_at(at)), detail);
             }
             None => "it is made in another way".into(),
         },
     };
     (None, detail)
+}
+
+/// Of a long struct, it shows only the first word that differs.
+fn describe_change(old: &Value, new: &Value) -> String {
+    if let (Value::Plain(old), Value::Plain(new)) = (old, new)
+        && old.len() > SHOWN_BYTES
+        && let Some((at, (was, now))) =
+            (old.chunks(8).zip(new.chunks(8)).enumerate()).find(|(_, (was, now))| was != now)
+    {
+        let [was, now] = [was, now].map(|word| describe_value(&Value::plain(word)));
+        return format!("at byte {} it had {was}, now {now}", 8 * at);
+    }
+    format!(
+        "it was {}, now {}",
+        describe_value(old),
+        describe_value(new)
+    )
 }
 
 fn describe_value(value: &Value) -> String {
@@ -224,7 +248,7 @@ fn describe_value(value: &Value) -> String {
                 .fold(0, |n, byte| n << 8 | u64::from(*byte));
             format!("{number} ({number:#x})")
         }
-        Value::Plain(bytes) => format!("the bytes {:02x?}", &bytes[..bytes.len().min(64)]),
+        Value::Plain(bytes) => format!("the bytes {:02x?}", &bytes[..bytes.len().min(SHOWN_BYTES)]),
         Value::Memory(block, offset) => format!("{} + {offset}", describe_block(block)),
         Value::Local(index, offset) => format!("the step's buffer {index} + {offset}"),
     }

@@ -34,7 +34,7 @@ impl Placed {
                 let Some((key, label)) = self.buffer_of(arg) else {
                     continue;
                 };
-                let next = buffers.len();
+                let (next, position) = (buffers.len(), op.argument_at(position));
                 let buffer = *buffers.entry(key).or_insert(next);
                 if buffer == next {
                     line(format!("buffer{buffer} [label={}]", quoted(&label)));

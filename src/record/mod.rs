@@ -10,8 +10,11 @@
 //!
 //! Memory is found first, as a [`Placement`], which may fail and changes nothing. Only then is the
 //! recording consumed.
+//!
+//! A framework's step reaches the second stage by way of the driver's graph: see [`adopt`].
 #![allow(unsafe_code)]
 
+mod adopt;
 mod argument;
 mod binding;
 mod compare;
@@ -20,9 +23,12 @@ mod foreign;
 mod op;
 mod packing;
 mod placed;
+mod pointers;
 mod recorder;
 mod recording;
+mod scope;
 mod update;
+mod watch;
 
 pub use argument::{Arg, ByValue};
 pub(crate) use argument::{ArgKind, ArgView};
@@ -33,4 +39,6 @@ pub(crate) use op::{Action, Op, Value, Values, with_raw};
 pub(crate) use placed::{Placed, Placement};
 pub(crate) use recorder::{Guide, Purpose, Recorder};
 pub(crate) use recording::Recording;
+pub(crate) use scope::Scope;
 pub(crate) use update::Update;
+pub(crate) use watch::Watches;

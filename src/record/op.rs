@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{BreakFn, ForeignClosures, invoke};
-use crate::backend::{Dims, Raw, RawLaunch};
+use crate::backend::{Dims, Function, Raw, RawLaunch};
 use crate::memory::{Block, Retiring, Span};
 use crate::queue::Queue;
 use crate::{Error, Kernel, Result};
@@ -147,8 +147,21 @@ impl Op {
         matches!(self.action, Action::ForeignBreak(..) | Action::Break(_))
     }
 
+    /// Whether another library made its nodes, so that only a new capture can change them.
     pub fn is_foreign(&self) -> bool {
-        matches!(self.action, Action::Foreign(..))
+        match &self.action {
+            Action::Launch(kernel, _) => matches!(kernel.function(), Function::Found(_)),
+            action => matches!(action, Action::Foreign(..)),
+        }
+    }
+
+    /// The kernel's argument that the value at `position` is, or is a field of.
+    pub fn argument_at(&self, position: usize) -> usize {
+        let Action::Launch(kernel, _) = &self.action else {
+            return position;
+        };
+        let field = position.checked_sub(self.args.len() - kernel.embedded().len());
+        field.map_or(position, |field| kernel.embedded()[field].argument)
     }
 
     /// Runs the operation eagerly. A foreign call that a graph would hold goes on `capture_stream`
@@ -192,6 +205,13 @@ pub(crate) fn with_raw<T>(
     locals: &[usize],
     body: impl FnOnce(&RawLaunch<'_>) -> T,
 ) -> T {
+    let filled;
+    let args = if kernel.embedded().is_empty() {
+        args
+    } else {
+        filled = fill_structs(kernel, args, locals);
+        &filled
+    };
     let address = |arg: &Value| arg.address(locals).to_ne_bytes();
     let addresses: SmallVec<[_; 24]> = args.iter().map(address).collect();
     let bytes = args.iter().zip(&addresses).map(|(arg, address)| match arg {
@@ -204,6 +224,20 @@ pub(crate) fn with_raw<T>(
         args: &bytes.collect::<SmallVec<[_; 24]>>(),
         overlap: kernel.may_overlap(),
     })
+}
+
+/// A launch's arguments, with the addresses that follow them written into the structs they belong to.
+#[cold]
+fn fill_structs(kernel: &Kernel, values: &[Value], locals: &[usize]) -> Vec<Value> {
+    let (args, fields) = values.split_at(values.len() - kernel.embedded().len());
+    let mut args = args.to_vec();
+    for (place, field) in kernel.embedded().iter().zip(fields) {
+        if let Value::Plain(bytes) = &mut args[place.argument] {
+            let address = field.address(locals).to_ne_bytes();
+            bytes[place.offset..][..address.len()].copy_from_slice(&address);
+        }
+    }
+    args
 }
 
 /// The operations of a new step, kept as differences from those of an earlier one.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::binding::Binding;
 use super::op::{Closures, ForeignId, Op, OpList};
 use super::recording::{Local, LocalKind};
-use super::{Action, Arg, ArgKind, BreakFn, Foreign, Recording, Value, Values};
+use super::{Action, Arg, ArgKind, BreakFn, Foreign, Recording, Scope, Value, Values};
 use crate::backend::Dims;
 use crate::memory::{Block, Handle, LocalId, Moment, Span};
 use crate::param::{PatchedCell, PatchedValue};
 use crate::queue::Queue;
+use crate::sync::thread::noted;
 use crate::{Error, Kernel, Result};
 
 /// The call that a step is recorded for.
@@ -38,6 +39,8 @@ pub(crate) struct Recorder {
     id: Moment,
     addressed_in_graph: Vec<(usize, Arc<Block>)>,
     so_far: Recording,
+    /// Set while the step is a framework's.
+    pub scope: Option<Box<Scope>>,
 }
 
 impl Recorder {
@@ -52,6 +55,7 @@ impl Recorder {
             purpose,
             id: Moment::now(),
             addressed_in_graph,
+            scope: None,
             so_far: Recording {
                 origin,
                 ops: OpList {
@@ -163,9 +167,16 @@ impl Recorder {
         }
     }
 
+    fn push(&mut self, op: Op) {
+        self.so_far.ops.push(op);
+        if let Some(Err(error)) = self.scope.as_mut().map(|scope| scope.mark()) {
+            noted(error);
+        }
+    }
+
     pub fn add_launch(&mut self, kernel: &Kernel, dims: Dims, args: Values) {
         let action = Action::Launch(kernel.clone(), dims);
-        self.so_far.ops.push(Op { action, args });
+        self.push(Op { action, args });
     }
 
     /// `run` cannot tell when a call with no key has changed, so it makes that call a break.
@@ -183,14 +194,14 @@ impl Recorder {
             lists.foreign.push(closures);
             Action::Foreign(id, lists.foreign.len() - 1)
         };
-        self.so_far.ops.push(Op { action, args });
+        self.push(Op { action, args });
     }
 
     pub fn add_break(&mut self, body: BreakFn) {
         let breaks = &mut self.so_far.closures.breaks;
         let (action, args) = (Action::Break(breaks.len()), Values::new());
         breaks.push(body);
-        self.so_far.ops.push(Op { action, args });
+        self.push(Op { action, args });
     }
 
     /// Records a launch if the baseline has it next, and says whether it did.

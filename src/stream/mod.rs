@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod allocate;
+mod allocator;
 mod event;
 mod foreign;
 mod fork;

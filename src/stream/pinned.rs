@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::step::host_action;
+use super::step::{AFTER_REPLAY, host_action};
 use crate::backend::cpu::exclusive_transfer;
 use crate::memory::{Block, Mark, Span, same_length};
 use crate::record::ArgView;
@@ -64,7 +64,7 @@ impl<T: Pod> PinnedBuffer<T> {
     /// Calls `access` once the work queued so far has ended. Another thread may queue more
     /// meanwhile. A GPU then leaves unspecified values, and the CPU's transfers wait.
     fn on_host<R>(&self, access: impl FnOnce(&Block) -> R) -> Result<R> {
-        host_action("touch pinned memory on the host")?;
+        host_action("touch pinned memory on the host", AFTER_REPLAY)?;
         let block = self.block.lock();
         block.users.marks().iter().try_for_each(Mark::wait)?;
         let is_cpu = block.context.driver.info().backend == Backend::Cpu;

@@ -10,7 +10,7 @@ use super::Stream;
 use crate::memory::Span;
 use crate::param::{PatchedCell, PatchedValue};
 use crate::queue::{Claim, Issuer, Queue};
-use crate::record::{Arg, ArgKind, Guide, Purpose, Recorder, Recording, Value, Values};
+use crate::record::{Arg, ArgKind, Guide, Purpose, Recorder, Recording, Scope, Value, Values};
 use crate::sync::drop_later;
 use crate::sync::thread::{InStep, in_step, noted, outside_capture, outside_step, step_failure};
 use crate::{Error, Result};
@@ -64,10 +64,23 @@ fn stop_after_failure() -> Result<()> {
     step_failure().map_or(Ok(()), |cause| stop_recording(|| cause))
 }
 
+/// Reaches the scope of the framework's step that this thread is recording, if it is.
+pub(super) fn with_scope<T>(body: impl FnOnce(&mut Scope) -> T) -> Option<T> {
+    with_mode(|mode| match mode {
+        Mode::Recording(recorder) => recorder.scope.as_deref_mut().map(body),
+        _ => None,
+    })?
+}
+
+/// The cure for most actions that a captured step is refused.
+pub(super) const AFTER_REPLAY: &str =
+    "a captured step has not run yet, so do it after `replay` or in `Stream::eager`";
+
 /// Makes way for an action that needs everything before it to have been queued.
-pub(super) fn host_action(action: &'static str) -> Result<()> {
-    outside_capture(action)?;
-    let cure = "a captured step has not run yet, so do it after `replay` or in `Stream::eager`";
+pub(super) fn host_action(action: &'static str, cure: &'static str) -> Result<()> {
+    if purpose().is_none() {
+        outside_capture(action)?;
+    }
     let refuse = || outside_step(action, cure);
     match purpose() {
         Some(Purpose::Run) => stop_recording(String::new),
@@ -192,7 +205,7 @@ impl Stream {
         action: &'static str,
         operation: impl FnOnce(&mut Issuer<'_>) -> Result<T>,
     ) -> Result<T> {
-        host_action(action)?;
+        host_action(action, AFTER_REPLAY)?;
         self.with_issuer(operation)
     }
 
@@ -241,7 +254,33 @@ impl OpenStep {
         guide: Option<Guide>,
         step: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Recorded> {
-        let recorder = Box::new(Recorder::new(self.claim.queue(), purpose, guide));
+        let recorder = Recorder::new(self.claim.queue(), purpose, guide);
+        Ok(match Self::call(Box::new(recorder), step)? {
+            Ok(recorder) => Recorded::Whole(recorder.finish()),
+            Err(eager) => eager,
+        })
+    }
+
+    /// As `record` under `capture`, while the driver captures the stream.
+    pub fn record_framework(
+        &self,
+        step: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<(Recording, Box<Scope>)> {
+        let mut recorder = Box::new(Recorder::new(self.claim.queue(), Purpose::Capture, None));
+        recorder.scope = Some(Box::new(Scope::new(self.claim.queue())));
+        let Ok(mut recorder) = Self::call(recorder, step)? else {
+            unreachable!("only a step under `run` goes eager")
+        };
+        let scope = recorder.scope.take().expect("it was set above");
+        Ok((recorder.finish(), scope))
+    }
+
+    /// Returns the recorder, or else why the step ran eagerly.
+    #[inline]
+    fn call(
+        recorder: Box<Recorder>,
+        step: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Result<Box<Recorder>, Recorded>> {
         with_mode(|mode| *mode = Mode::Recording(recorder))
             .ok_or_else(|| Error::other("this thread is exiting, and cannot record a step"))?;
         let outcome = catch_unwind(AssertUnwindSafe(step));
@@ -254,10 +293,10 @@ impl OpenStep {
         let mode = with_mode(std::mem::take).unwrap_or_default();
         outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
         match mode {
-            Mode::Recording(recorder) => Ok(Recorded::Whole(recorder.finish())),
+            Mode::Recording(recorder) => Ok(Ok(recorder)),
             Mode::Spoiled(cause) => Err(Error::Spoiled { cause }),
-            Mode::Eager if has_failed => Ok(Recorded::Failure),
-            Mode::Eager => Ok(Recorded::HostAction),
+            Mode::Eager if has_failed => Ok(Err(Recorded::Failure)),
+            Mode::Eager => Ok(Err(Recorded::HostAction)),
         }
     }
 }

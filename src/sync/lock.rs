@@ -7,9 +7,9 @@ use super::Section;
 /// Every kind of lock. A thread waits only for a lock that comes later in this list than all that
 /// it holds, so threads cannot deadlock. Debug builds check it.
 ///
-/// Users' steps and breaks run under `Engine`. A foreign call that is being captured also runs under
-/// `Events` and `CaptureGate`, so it is refused whatever needs a lock up to those. The locks inside
-/// a back end come last of all: none is held when its call returns.
+/// Users' steps and breaks run under `Engine`. A foreign call or a framework's step that is being
+/// captured also runs under `Events` and `CaptureGate`, so it is refused whatever needs a lock up to
+/// those. The locks inside a back end come last of all: none is held when its call returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
     /// An engine, for the length of a call.
@@ -36,6 +36,8 @@ pub(crate) enum Rank {
     PatchedValue,
     /// The kernels that a module has handed out.
     Module,
+    /// The blocks that frameworks hold by address.
+    Loans,
     /// A caching pool.
     Pool,
     /// The resources that wait for the device to finish with them.

@@ -62,11 +62,12 @@ pub(crate) fn in_capture() -> bool {
     IN_CAPTURE.get()
 }
 
-/// Refuses what would invalidate the driver's capture, which is open during a foreign call.
+/// Refuses what would invalidate the driver's capture, which is open during a foreign call or a
+/// framework's step.
 #[inline]
 pub(crate) fn outside_capture(action: &'static str) -> Result<()> {
     if in_capture() {
-        let cure = "a foreign call may only queue work, so do this before it";
+        let cure = "a foreign call or a framework's step may only queue work, so do this before it";
         return Err(Error::InsideStep { action, cure });
     }
     Ok(())

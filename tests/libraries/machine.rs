@@ -10,10 +10,12 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// The sources that name the vendors' functions.
-const BINDINGS: [&str; 4] = [
+const BINDINGS: [&str; 6] = [
     include_str!("../../src/backend/gpu/api.rs"),
     include_str!("../../src/backend/gpu/cuda.rs"),
     include_str!("../../src/backend/gpu/hip.rs"),
+    include_str!("../../src/backend/gpu/reading/cuda.rs"),
+    include_str!("../../src/backend/gpu/reading/hip.rs"),
     include_str!("../../src/backend/gpu/rtc.rs"),
 ];
 const SEARCH_VARIABLES: [&str; 6] = [

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
-use crate::backend::{Dim3, Dims, Function, RawLaunch};
+use crate::backend::{self, Dim3, Dims, Function, RawLaunch};
 
 /// The Rust function that stands for a kernel.
 pub(crate) type Twin = Arc<dyn Fn(&Call) + Send + Sync>;
@@ -102,6 +102,16 @@ impl Node {
         let (bytes, ends) = Default::default();
         let call = Call { dims, bytes, ends };
         Self { twin, call }
+    }
+
+    /// A node that [`enqueue`](super::enqueue) made, as the engine reads it.
+    pub fn read(&self) -> backend::Node {
+        backend::Node::Launch {
+            name: "cpu::enqueue".into(),
+            function: Function::Cpu(self.twin.clone()),
+            dims: self.call.dims,
+            args: Vec::new(),
+        }
     }
 
     pub fn run(&self) {

@@ -1,6 +1,6 @@
 //! The [`Driver`] of a CPU device. It keeps HIP's rules, leaks included.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::CStr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,7 +15,8 @@ use super::worker::{self, Job, Worker};
 use super::{Faults, refuse};
 use crate::Result;
 use crate::backend::{
-    Backend, DeviceInfo, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status,
+    self, Backend, DeviceInfo, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space,
+    status,
 };
 
 /// What a patch takes on HIP beyond its arguments.
@@ -166,8 +167,12 @@ impl Driver for Cpu {
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<usize> {
-        self.faults.admit("allocate")?;
         self.outside_capture("allocate")?;
+        self.allocate_beside_capture(space, bytes)
+    }
+
+    fn allocate_beside_capture(&self, space: Space, bytes: usize) -> Result<usize> {
+        self.faults.admit("allocate")?;
         let mut heap = self.heap.lock();
         let fits = space == Space::Pinned || bytes <= self.free_bytes(&heap);
         let address = fits.then(|| heap.allocate(space, bytes, self.poisoned()));
@@ -175,6 +180,15 @@ impl Driver for Cpu {
         let address = address.ok_or_else(|| refuse("allocate", status::OUT_OF_MEMORY))?;
         self.faults.live.fetch_add(1, SeqCst);
         Ok(address)
+    }
+
+    /// The only memory that a framework can get from this back end is the pool's.
+    fn identify(&self, _address: usize) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    fn device_address(&self, address: usize) -> Result<Option<usize>> {
+        Ok(Some(address))
     }
 
     unsafe fn free(&self, space: Space, address: usize) -> Result<()> {
@@ -326,6 +340,17 @@ impl Driver for Cpu {
         let nodes = worker::find("capture_end", stream)?.end_capture()?;
         self.faults.admit("capture_end")?;
         Ok(self.insert(&self.graphs, Arc::new(nodes)))
+    }
+
+    fn graph_read(&self, graph: Raw, markers: &HashSet<Raw>) -> Result<Vec<backend::Node>> {
+        self.faults.admit("graph_read")?;
+        let read = |(index, node): (usize, &Node)| match markers.contains(&Raw(index)) {
+            true => backend::Node::Marker,
+            false => node.read(),
+        };
+        Self::with("graph_read", &self.graphs, graph, |nodes| {
+            Ok(nodes.iter().enumerate().map(read).collect())
+        })
     }
 
     fn graph_destroy(&self, graph: Raw) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use super::library::function_table;
+use super::reading::AllocationParams;
 use crate::backend::{DeviceInfo, Raw, RawLaunch, Rules};
 
 /// `hipStreamNonBlocking`: no implicit ordering with the null stream.
@@ -15,12 +16,24 @@ pub const EVENT_NO_TIMING: c_uint = 2;
 pub const HOST_PORTABLE_MAPPED: c_uint = 1 | 2;
 /// `hipStreamCaptureModeThreadLocal`.
 pub const CAPTURE_THREAD_LOCAL: c_int = 1;
+/// `hipStreamCaptureModeRelaxed`.
+pub const CAPTURE_RELAXED: c_int = 2;
 /// `hipStreamCaptureStatusActive`.
 pub const CAPTURE_ACTIVE: c_int = 1;
 /// `HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK`.
 pub const FUNCTION_MAX_THREADS: c_int = 0;
 /// `HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES`.
 pub const FUNCTION_STATIC_SHARED: c_int = 1;
+/// `HIP_FUNC_ATTRIBUTE_NUM_REGS`.
+pub const FUNCTION_REGISTERS: c_int = 4;
+/// `HIP_POINTER_ATTRIBUTE_DEVICE_POINTER`.
+pub const POINTER_DEVICE_ADDRESS: c_int = 3;
+/// `HIP_POINTER_ATTRIBUTE_BUFFER_ID`, which has 32 bits on HIP and 64 on CUDA.
+pub const POINTER_BUFFER_ID: c_int = 7;
+/// `HIP_LAUNCH_PARAM_BUFFER_POINTER`.
+pub const EXTRA_BUFFER: usize = 1;
+/// `HIP_LAUNCH_PARAM_BUFFER_SIZE`.
+pub const EXTRA_SIZE: usize = 2;
 
 /// The array of pointers to a kernel's arguments.
 pub type ArgPointers = *mut *mut c_void;
@@ -38,6 +51,8 @@ function_table! {
         free: [hipFree, cuMemFree_v2] (usize) -> c_int;
         host_malloc: [hipHostMalloc, cuMemHostAlloc] (*mut usize, usize, c_uint) -> c_int;
         host_free: [hipHostFree, cuMemFreeHost] (usize) -> c_int;
+        pointer_attribute: [hipPointerGetAttribute, cuPointerGetAttribute]
+            (*mut u64, c_int, usize) -> c_int;
         stream_create: [hipStreamCreateWithFlags, cuStreamCreate] (*mut Raw, c_uint) -> c_int;
         stream_destroy: [hipStreamDestroy, cuStreamDestroy_v2] (Raw) -> c_int;
         stream_synchronize: [hipStreamSynchronize, cuStreamSynchronize] (Raw) -> c_int;
@@ -58,6 +73,14 @@ function_table! {
             -> c_int;
         capture_begin: [hipStreamBeginCapture, cuStreamBeginCapture_v2] (Raw, c_int) -> c_int;
         capture_end: [hipStreamEndCapture, cuStreamEndCapture] (Raw, *mut Raw) -> c_int;
+        swap_capture_mode: [hipThreadExchangeStreamCaptureMode, cuThreadExchangeStreamCaptureMode]
+            (*mut c_int) -> c_int;
+        graph_nodes: [hipGraphGetNodes, cuGraphGetNodes] (Raw, *mut Raw, *mut usize) -> c_int;
+        node_type: [hipGraphNodeGetType, cuGraphNodeGetType] (Raw, *mut c_int) -> c_int;
+        allocation_params: [hipGraphMemAllocNodeGetParams, cuGraphMemAllocNodeGetParams]
+            (Raw, *mut AllocationParams) -> c_int;
+        free_params: [hipGraphMemFreeNodeGetParams, cuGraphMemFreeNodeGetParams]
+            (Raw, *mut usize) -> c_int;
         graph_destroy: [hipGraphDestroy, cuGraphDestroy] (Raw) -> c_int;
         instantiate: [hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags]
             (*mut Raw, Raw, u64) -> c_int;
@@ -117,6 +140,8 @@ impl CaptureInfo {
 pub(crate) trait Vendor: Clone + Send + Sync {
     /// The device attribute that is 1 for a GPU inside the processor.
     const ATTRIBUTE_INTEGRATED: c_int;
+    /// The key that ends the `extra` list of a launch.
+    const EXTRA_END: usize;
 
     fn rules(&self) -> Rules;
     fn host_flags(&self) -> c_uint;
@@ -134,16 +159,17 @@ pub(crate) trait Vendor: Clone + Send + Sync {
     /// Lets a function use `shared_bytes` of dynamic shared memory, and returns its arguments'
     /// sizes if the driver knows them.
     fn prepare(&self, function: Raw, shared_bytes: u32) -> Status<Option<Vec<usize>>>;
-    /// Launches with leave to overlap the kernel ahead, or returns `None` if the vendor cannot.
+    /// Makes a launch that overlaps the kernel ahead or is a framework's, if the vendor has a call of
+    /// its own for that. `args` are the driver's `kernelParams` and `extra`.
     ///
     /// # Safety
     /// As for [`Driver::launch`](crate::backend::Driver::launch).
-    unsafe fn launch_overlapped(
+    unsafe fn launch_with_attributes(
         &self,
         stream: Raw,
         function: Raw,
         launch: &RawLaunch<'_>,
-        args: ArgPointers,
+        args: [ArgPointers; 2],
     ) -> Option<Status>;
     /// # Safety
     /// As for [`Driver::copy`](crate::backend::Driver::copy).

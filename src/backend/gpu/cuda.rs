@@ -3,10 +3,13 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
 
+use smallvec::SmallVec;
+
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
 use super::library::{Problem, Search, function_table};
+use super::reading::CudaReader;
 use super::{AnyVendor, Runtime};
-use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules, status};
+use crate::backend::{Backend, DeviceInfo, Dim3, Function, Raw, RawLaunch, Rules, status};
 
 const ATTRIBUTE_WARP_SIZE: c_int = 10;
 const ATTRIBUTE_MULTIPROCESSORS: c_int = 16;
@@ -14,27 +17,33 @@ const ATTRIBUTE_MAJOR: c_int = 75;
 const ATTRIBUTE_MINOR: c_int = 76;
 const ATTRIBUTE_SHARED_OPT_IN: c_int = 97;
 const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
+pub const LAUNCH_COOPERATIVE: c_uint = 2;
+pub const LAUNCH_CLUSTER: c_uint = 4;
 const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_uint = 6;
 
 /// `CUDA_KERNEL_NODE_PARAMS_v2`.
 #[repr(C)]
 pub(crate) struct KernelNodeParams {
-    function: Raw,
-    grid: Dim3,
-    block: Dim3,
-    shared_bytes: c_uint,
-    args: ArgPointers,
-    extra: ArgPointers,
-    kernel: Raw,
+    pub function: Raw,
+    pub grid: Dim3,
+    pub block: Dim3,
+    pub shared_bytes: c_uint,
+    pub args: ArgPointers,
+    pub extra: ArgPointers,
+    pub kernel: Raw,
     context: Raw,
 }
 
-/// `CUlaunchAttribute`, holding an integer.
+/// `CUlaunchAttributeValue`, holding integers.
+#[derive(Default)]
 #[repr(C, align(8))]
+pub(crate) struct LaunchValue(pub [c_uint; 16]);
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
 struct LaunchAttribute {
     id: c_uint,
-    padding: c_uint,
-    value: [c_int; 16],
+    value: LaunchValue,
 }
 
 /// `CUlaunchConfig`.
@@ -76,10 +85,12 @@ pub fn search() -> Search<Runtime> {
     Search::first(Backend::Cuda, candidates, missing, |library| {
         let lookup = |name: &str| library.address(name);
         let (api, vendor) = (Api::load(&lookup, 1)?, Cuda::load(&lookup, 0)?);
+        let reader = CudaReader::load(&vendor, &lookup)?;
         Ok(Runtime::new(
             Backend::Cuda,
             api,
             AnyVendor::Cuda(vendor),
+            reader,
             &lookup,
         ))
     })
@@ -92,8 +103,25 @@ pub fn no_device() -> Problem {
     }
 }
 
+impl Cuda {
+    pub fn argument_sizes(&self, function: Raw) -> Status<Vec<usize>> {
+        let mut sizes = Vec::new();
+        loop {
+            let (index, mut offset, mut size) = (sizes.len(), 0, 0);
+            // SAFETY: the function is live, and the call writes two sizes.
+            match unsafe { call!(self.argument_info, function, index, &mut offset, &mut size) } {
+                Ok(()) => sizes.push(size),
+                // The driver has no call for the count: an index past the end is the only sign.
+                Err(end) if end.status == status::INVALID_VALUE => return Ok(sizes),
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+}
+
 impl Vendor for Cuda {
     const ATTRIBUTE_INTEGRATED: c_int = 18;
+    const EXTRA_END: usize = 0;
 
     fn rules(&self) -> Rules {
         Rules {
@@ -152,42 +180,43 @@ impl Vendor for Cuda {
         let (attribute, value) = (FUNCTION_MAX_DYNAMIC_SHARED, shared_bytes as c_int);
         // SAFETY: the function is live.
         unsafe { call!(self.set_attribute, function, attribute, value) }?;
-        let mut sizes = Vec::new();
-        loop {
-            let (index, mut offset, mut size) = (sizes.len(), 0, 0);
-            // SAFETY: the function is live, and the call writes two sizes.
-            match unsafe { call!(self.argument_info, function, index, &mut offset, &mut size) } {
-                Ok(()) => sizes.push(size),
-                // The driver has no call for the count: an index past the end is the only sign.
-                Err(end) if end.status == status::INVALID_VALUE => return Ok(Some(sizes)),
-                Err(failure) => return Err(failure),
-            }
-        }
+        self.argument_sizes(function).map(Some)
     }
 
-    unsafe fn launch_overlapped(
+    unsafe fn launch_with_attributes(
         &self,
         stream: Raw,
         function: Raw,
         launch: &RawLaunch<'_>,
-        args: ArgPointers,
+        [args, extra]: [ArgPointers; 2],
     ) -> Option<Status> {
-        let mut attribute = LaunchAttribute {
-            id: LAUNCH_PROGRAMMATIC_SERIALIZATION,
-            padding: 0,
-            value: [0; _],
+        let mut attributes = SmallVec::<[LaunchAttribute; 2]>::new();
+        let mut add = |id, numbers: &[c_uint]| {
+            let mut value = LaunchValue::default();
+            value.0[..numbers.len()].copy_from_slice(numbers);
+            attributes.push(LaunchAttribute { id, value });
         };
-        attribute.value[0] = 1;
+        if launch.overlap {
+            add(LAUNCH_PROGRAMMATIC_SERIALIZATION, &[1]);
+        }
+        if let Function::Found(found) = launch.function {
+            if found.is_cooperative {
+                add(LAUNCH_COOPERATIVE, &[1]);
+            }
+            if let Some(cluster) = found.cluster {
+                add(LAUNCH_CLUSTER, &cluster.axes());
+            }
+        }
         let config = LaunchConfig {
             grid: launch.dims.grid,
             block: launch.dims.block,
             shared_bytes: launch.dims.shared_bytes,
             stream,
-            attributes: &attribute,
-            attribute_count: 1,
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as c_uint,
         };
         // SAFETY: the caller vouches for the launch, and `config` outlives the call.
-        Some(unsafe { call!(self.launch, &config, function, args, null_mut()) })
+        Some(unsafe { call!(self.launch, &config, function, args, extra) })
     }
 
     unsafe fn copy(&self, stream: Raw, to: usize, from: usize, bytes: usize) -> Status {

@@ -3,18 +3,21 @@
 //! Each call runs with this device current and puts the thread's own choice back. Output values of
 //! a failed call are never read, because HIP writes junk to them.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::RwLock;
 use smallvec::SmallVec;
 
-use super::Card;
 use super::api::{self, Api, Failure, Status, Vendor, call};
+use super::reading::{self, Reader};
+use super::{Card, Runtime, UNLOADING};
 use crate::backend::{
-    Backend, DeviceInfo, Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status,
+    Backend, DeviceInfo, Driver, EventUse, Function, Limits, Node, Raw, RawLaunch, Rules, Space,
+    status,
 };
 use crate::{Error, Result};
 
@@ -33,6 +36,7 @@ pub(super) struct Gpu<V> {
     context: usize,
     info: DeviceInfo,
     lost: OnceLock<String>,
+    reader: Arc<dyn Reader>,
 }
 
 /// Makes the thread's previous context current again, also when a foreign call panics.
@@ -46,7 +50,8 @@ impl<V: Vendor> Drop for Restore<'_, V> {
 }
 
 impl<V: Vendor> Gpu<V> {
-    pub fn open(backend: Backend, api: &Api, vendor: &V, ordinal: usize) -> Result<Self> {
+    pub fn open(runtime: &Runtime, vendor: &V, ordinal: usize) -> Result<Self> {
+        let (backend, api) = (runtime.backend, &runtime.api);
         let info = Card::describe(backend, api, vendor, ordinal)?.info;
         let context = vendor.context(ordinal as c_int);
         Ok(Self {
@@ -55,6 +60,7 @@ impl<V: Vendor> Gpu<V> {
             context: context.map_err(|failure| driver_error(vendor, failure))?,
             info,
             lost: OnceLock::new(),
+            reader: runtime.reader.clone(),
         })
     }
 
@@ -99,6 +105,18 @@ impl<V: Vendor> Gpu<V> {
         Error::DeviceLost { cause }
     }
 
+    /// `None` if the driver knows no allocation at `address`.
+    fn pointer_attribute(&self, attribute: c_int, address: usize) -> Result<Option<u64>> {
+        let mut value = 0;
+        // SAFETY: the call accepts any address, and writes at most 64 bits.
+        match self
+            .enter(|api| unsafe { call!(api.pointer_attribute, &mut value, attribute, address) })
+        {
+            Err(Error::Driver { .. }) => Ok(None),
+            outcome => outcome.map(|()| Some(value)),
+        }
+    }
+
     fn instantiate_here(&self, graph: Raw) -> Result<Raw> {
         // SAFETY: the graph is live, and the call writes one handle.
         self.fetch(|api, exec| unsafe { call!(api.instantiate, exec, graph, 0) })
@@ -116,6 +134,7 @@ pub(super) fn driver_error(vendor: &impl Vendor, Failure { call, status }: Failu
 fn handle(function: &Function) -> Raw {
     match function {
         Function::Gpu(raw) => *raw,
+        Function::Found(found) => found.raw,
         Function::Cpu(_) => unreachable!("launch checks keep a kernel on its own device"),
     }
 }
@@ -164,6 +183,25 @@ impl<V: Vendor> Driver for Gpu<V> {
             // SAFETY: the call writes one address.
             Space::Pinned => unsafe { call!(api.host_malloc, address, bytes, flags) },
         })
+    }
+
+    fn allocate_beside_capture(&self, space: Space, bytes: usize) -> Result<usize> {
+        let mut mode = api::CAPTURE_RELAXED;
+        // SAFETY: the call reads and writes one integer.
+        let mut swap_modes =
+            || self.enter(|api| unsafe { call!(api.swap_capture_mode, &mut mode) });
+        swap_modes()?;
+        let address = self.allocate(space, bytes);
+        swap_modes().and(address)
+    }
+
+    fn identify(&self, address: usize) -> Result<Option<u64>> {
+        self.pointer_attribute(api::POINTER_BUFFER_ID, address)
+    }
+
+    fn device_address(&self, address: usize) -> Result<Option<usize>> {
+        let found = self.pointer_attribute(api::POINTER_DEVICE_ADDRESS, address)?;
+        Ok(found.map(|address| address as usize))
     }
 
     unsafe fn free(&self, space: Space, address: usize) -> Result<()> {
@@ -243,6 +281,7 @@ impl<V: Vendor> Driver for Gpu<V> {
     }
 
     fn module_unload(&self, module: Raw) -> Result<()> {
+        let _no_reading = UNLOADING.lock();
         // SAFETY: the module is live, and its one owner is giving it up.
         self.enter(|api| unsafe { call!(api.module_unload, module) })
     }
@@ -270,16 +309,32 @@ impl<V: Vendor> Driver for Gpu<V> {
 
     unsafe fn launch(&self, stream: Raw, launch: &RawLaunch<'_>) -> Result<()> {
         let (function, mut pointers) = (handle(launch.function), pointers(launch));
-        let args = pointers.as_mut_ptr();
+        let (mut args, mut extra) = (pointers.as_mut_ptr(), null_mut());
         let (vendor, dims) = (&self.vendor, launch.dims);
+        let (size, mut list);
+        let is_found = matches!(launch.function, Function::Found(_));
+        if let (Function::Found(found), [buffer]) = (launch.function, launch.args)
+            && found.is_packed
+        {
+            size = buffer.len();
+            let (buffer, size) = (buffer.as_ptr() as usize, &raw const size as usize);
+            list = [
+                api::EXTRA_BUFFER,
+                buffer,
+                api::EXTRA_SIZE,
+                size,
+                V::EXTRA_END,
+            ];
+            (args, extra) = (null_mut(), list.as_mut_ptr().cast());
+        }
         self.enter(|api| {
-            if launch.overlap
-                // SAFETY: the caller vouches for the launch, and `pointers` outlives the call.
-                && let Some(status) = unsafe { vendor.launch_overlapped(stream, function, launch, args) }
+            if (launch.overlap || is_found)
+                // SAFETY: the caller vouches for the launch, and its arguments outlive the call.
+                && let Some(status) = unsafe { vendor.launch_with_attributes(stream, function, launch, [args, extra]) }
             {
                 return status;
             }
-            // SAFETY: the caller vouches for the launch, and `pointers` outlives the call.
+            // SAFETY: the caller vouches for the launch, and its arguments outlive the call.
             unsafe {
                 call!(
                     api.launch,
@@ -293,7 +348,7 @@ impl<V: Vendor> Driver for Gpu<V> {
                     dims.shared_bytes,
                     stream,
                     args,
-                    null_mut()
+                    extra
                 )
             }
         })
@@ -331,6 +386,10 @@ impl<V: Vendor> Driver for Gpu<V> {
     fn capture_end(&self, stream: Raw) -> Result<Raw> {
         // SAFETY: the stream is live, and the call writes one handle.
         self.fetch(|api, graph| unsafe { call!(api.capture_end, stream, graph) })
+    }
+
+    fn graph_read(&self, graph: Raw, markers: &HashSet<Raw>) -> Result<Vec<Node>> {
+        self.enter(|api| reading::read(api, &*self.reader, graph, markers))
     }
 
     fn graph_destroy(&self, graph: Raw) -> Result<()> {

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
 use super::library::{Lookup, Problem, Search, Toolkit, function_table};
+use super::reading::HipReader;
 use super::{AnyVendor, Runtime};
 use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules};
 
@@ -28,12 +29,12 @@ const HOST_COHERENT: c_uint = 0x4000_0000;
 /// `hipKernelNodeParams`. CUDA's has the same fields in another order.
 #[repr(C)]
 pub(crate) struct KernelNodeParams {
-    block: Dim3,
-    extra: ArgPointers,
-    function: Raw,
-    grid: Dim3,
-    args: ArgPointers,
-    shared_bytes: c_uint,
+    pub block: Dim3,
+    pub extra: ArgPointers,
+    pub function: Raw,
+    pub grid: Dim3,
+    pub args: ArgPointers,
+    pub shared_bytes: c_uint,
 }
 
 /// `hipDeviceProp_tR0600`, of which only the architecture is read.
@@ -91,7 +92,8 @@ pub fn search() -> Search<Runtime> {
 
 fn load(lookup: Lookup<'_>) -> Result<Runtime, Problem> {
     let vendor = AnyVendor::Hip(Hip::load(lookup, 0)?);
-    let runtime = Runtime::new(Backend::Hip, Api::load(lookup, 0)?, vendor, lookup);
+    let (api, reader) = (Api::load(lookup, 0)?, HipReader::load(lookup, 0)?);
+    let runtime = Runtime::new(Backend::Hip, api, vendor, reader, lookup);
     if runtime.version < OLDEST_VERSION {
         return Err(Problem {
             cause: format!("HIP {} is too old for safe graphs", runtime.version_text()),
@@ -135,6 +137,7 @@ fn explain_no_device(kfd_error: Option<ErrorKind>) -> Problem {
 
 impl Vendor for Hip {
     const ATTRIBUTE_INTEGRATED: c_int = 16;
+    const EXTRA_END: usize = 3;
 
     fn rules(&self) -> Rules {
         Rules {
@@ -199,12 +202,12 @@ impl Vendor for Hip {
         Ok(None)
     }
 
-    unsafe fn launch_overlapped(
+    unsafe fn launch_with_attributes(
         &self,
         _: Raw,
         _: Raw,
         _: &RawLaunch<'_>,
-        _: ArgPointers,
+        _: [ArgPointers; 2],
     ) -> Option<Status> {
         None
     }
@@ -256,8 +259,6 @@ impl Vendor for Hip {
 
 #[cfg(test)]
 mod tests {
-    use std::mem::offset_of;
-
     use cubecl_hip_sys as amd;
 
     use super::super::api;
@@ -279,16 +280,9 @@ mod tests {
     fn structs_are_laid_out_as_in_amds_headers() {
         type Node = amd::hipKernelNodeParams;
         type Props = amd::hipDeviceProp_tR0600;
-        macro_rules! same_offset {
-            ($ours:ty, $theirs:ty: $($our:ident = $their:ident),*) => {
-                assert_eq!(size_of::<$ours>(), size_of::<$theirs>());
-                assert_eq!(align_of::<$ours>(), align_of::<$theirs>());
-                $(assert_eq!(offset_of!($ours, $our), offset_of!($theirs, $their));)*
-            };
-        }
-        same_offset!(Dim3, amd::dim3: x = x, y = y, z = z);
-        same_offset!(Properties, Props: arch = gcnArchName);
-        same_offset!(KernelNodeParams, Node: block = blockDim, extra = extra, function = func,
+        same_layout!(Dim3, amd::dim3: x = x, y = y, z = z);
+        same_layout!(Properties, Props: arch = gcnArchName);
+        same_layout!(KernelNodeParams, Node: block = blockDim, extra = extra, function = func,
             grid = gridDim, args = kernelParams, shared_bytes = sharedMemBytes);
     }
 
@@ -310,6 +304,11 @@ mod tests {
             api::EVENT_BLOCKING => hipEventBlockingSync,
             api::EVENT_NO_TIMING => hipEventDisableTiming,
             api::CAPTURE_THREAD_LOCAL => hipStreamCaptureMode_hipStreamCaptureModeThreadLocal,
+            api::CAPTURE_RELAXED => hipStreamCaptureMode_hipStreamCaptureModeRelaxed,
+            api::FUNCTION_REGISTERS => hipFunction_attribute_HIP_FUNC_ATTRIBUTE_NUM_REGS,
+            api::POINTER_BUFFER_ID => hipPointer_attribute_HIP_POINTER_ATTRIBUTE_BUFFER_ID,
+            api::POINTER_DEVICE_ADDRESS => hipPointer_attribute_HIP_POINTER_ATTRIBUTE_DEVICE_POINTER,
+            status::CAPTURE_UNJOINED => hipError_t_hipErrorStreamCaptureUnjoined,
             api::CAPTURE_ACTIVE => hipStreamCaptureStatus_hipStreamCaptureStatusActive,
             api::FUNCTION_MAX_THREADS => hipFunction_attribute_HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
             api::FUNCTION_STATIC_SHARED => hipFunction_attribute_HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,

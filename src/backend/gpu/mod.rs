@@ -1,5 +1,17 @@
 //! GPUs: one [`Driver`] over a HIP or a CUDA function table, loaded at run time.
 
+/// Asserts that a struct of ours is laid out as a vendor's is.
+#[cfg(test)]
+macro_rules! same_layout {
+    ($ours:ty, $theirs:ty: $($($our:ident).+ = $($their:ident).+),*) => {
+        assert_eq!(std::alloc::Layout::new::<$ours>(), std::alloc::Layout::new::<$theirs>());
+        $(assert_eq!(
+            std::mem::offset_of!($ours, $($our).+),
+            std::mem::offset_of!($theirs, $($their).+)
+        );)*
+    };
+}
+
 mod api;
 mod cuda;
 mod device;
@@ -9,7 +21,9 @@ mod library;
 #[cfg(feature = "link-hip")]
 mod linked;
 mod loader;
+pub(crate) mod metadata;
 mod nvrtc;
+mod reading;
 pub(super) mod rtc;
 
 use std::ffi::{CStr, c_char, c_int};
@@ -19,15 +33,20 @@ use std::sync::{Arc, LazyLock};
 use api::{Api, Failure, Vendor, call};
 use device::{Gpu, driver_error};
 use library::{Lookup, Search};
+use reading::Reader;
 
 use super::{Backend, DeviceInfo, Driver, status};
 use crate::Result;
+
+/// Held while a module is unloaded, and while the code of all loaded modules is read.
+static UNLOADING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 
 /// A vendor's runtime library, with every function resolved.
 pub(super) struct Runtime {
     backend: Backend,
     api: Api,
     vendor: AnyVendor,
+    reader: Arc<dyn Reader>,
     version: c_int,
     /// The library's file, with links followed.
     file: Option<PathBuf>,
@@ -39,7 +58,13 @@ enum AnyVendor {
 }
 
 impl Runtime {
-    fn new(backend: Backend, api: Api, vendor: AnyVendor, lookup: Lookup<'_>) -> Self {
+    fn new(
+        backend: Backend,
+        api: Api,
+        vendor: AnyVendor,
+        reader: impl Reader + 'static,
+        lookup: Lookup<'_>,
+    ) -> Self {
         let mut version = 0;
         // SAFETY: the call writes one integer and needs no device. A failure leaves version 0.
         unsafe { (api.version.function)(&mut version) };
@@ -48,6 +73,7 @@ impl Runtime {
             file: library::file_of(lookup, api.version.name),
             api,
             vendor,
+            reader: Arc::new(reader),
             version,
         }
     }
@@ -76,10 +102,10 @@ impl Runtime {
 }
 
 pub(super) fn open(backend: Backend, ordinal: usize) -> Result<Arc<dyn Driver>> {
-    let Runtime { api, vendor, .. } = runtime(backend).get()?;
-    Ok(match vendor {
-        AnyVendor::Hip(hip) => Arc::new(Gpu::open(backend, api, hip, ordinal)?),
-        AnyVendor::Cuda(cuda) => Arc::new(Gpu::open(backend, api, cuda, ordinal)?),
+    let runtime = runtime(backend).get()?;
+    Ok(match &runtime.vendor {
+        AnyVendor::Hip(hip) => Arc::new(Gpu::open(runtime, hip, ordinal)?),
+        AnyVendor::Cuda(cuda) => Arc::new(Gpu::open(runtime, cuda, ordinal)?),
     })
 }
 
