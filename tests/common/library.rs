@@ -20,6 +20,8 @@ macro_rules! call {
     };
 }
 
+mod driver;
+
 fn checked(status: c_int) -> Result<()> {
     match status {
         0 => Ok(()),
@@ -119,10 +121,7 @@ impl Library {
         if let Some(faults) = self.device.faults() {
             return faults.invalidate_captures();
         }
-        // SAFETY: the stream is live.
-        let _ = unsafe {
-            call!(self, hipStreamSynchronize | cuStreamSynchronize(call.stream() => Handle))
-        };
+        let _ = self.wait(call.stream());
     }
 
     /// Reads a word with a blocking copy and ignores the outcome. On HIP, that invalidates every
@@ -148,31 +147,21 @@ impl Library {
         if self.is_cpu() {
             return self.device.pinned::<u8>(1).map(drop);
         }
-        let mut address = 0usize;
-        // SAFETY: the call writes one address.
-        unsafe {
-            call!(self, hipMalloc | cuMemAlloc_v2(&raw mut address => *mut usize, 256 => usize))
-        }?;
+        let address = self.allocate_now(256)?;
         // SAFETY: nothing has used the allocation.
-        unsafe { call!(self, hipFree | cuMemFree_v2(address => usize)) }
+        unsafe { self.free_now(address) }
     }
 
     /// Makes a new stream wait for the call's, adds zero to the call's first word there, and never
     /// joins it. The stream and its event are leaked, since a failed capture may still name them.
     pub fn fork_and_forget(&self, call: &ForeignCall) -> Result<()> {
-        let (mut side, mut event): (Handle, Handle) = (null_mut(), null_mut());
-        // SAFETY: each call writes one handle or takes live ones, and adding zero changes nothing.
+        let mut side: Handle = null_mut();
+        // SAFETY: the first call writes one handle, and adding zero changes nothing.
         unsafe {
             call!(self, hipStreamCreateWithFlags | cuStreamCreate(
                 &raw mut side => *mut Handle, 1 => c_uint
             ))?;
-            call!(self, hipEventCreateWithFlags | cuEventCreate(
-                &raw mut event => *mut Handle, 2 => c_uint
-            ))?;
-            call!(self, hipEventRecord | cuEventRecord(event => Handle, call.stream() => Handle))?;
-            call!(self, hipStreamWaitEvent | cuStreamWaitEvent(
-                side => Handle, event => Handle, 0 => c_uint
-            ))?;
+            self.order_after(side, call.stream())?;
             self.raw_add(side, call.addresses()[0].cast(), 0)
         }
     }

@@ -12,6 +12,7 @@ pub mod heap;
 mod kernels;
 mod library;
 mod on_drop;
+mod tensor;
 
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ pub use hipgraph::*;
 pub use kernels::{Ops, program};
 pub use library::Library;
 pub use on_drop::OnDrop;
+pub use tensor::{Framework, Style, Tensor, Wrap};
 
 /// Asserts that a result is an error of this pattern.
 macro_rules! assert_fails {

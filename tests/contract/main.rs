@@ -1,5 +1,6 @@
 //! What the engine's public API promises, checked on every back end.
 
+mod allocator;
 mod borrowing;
 mod buffers;
 mod capture;
@@ -7,11 +8,13 @@ mod capture;
 mod common;
 mod compiling;
 mod failures;
+mod framework;
 mod launching;
 mod observing;
 mod parameters;
 mod policy;
 mod pool;
+mod reading;
 mod run;
 mod steps;
 mod waiting;
@@ -34,6 +37,9 @@ fn main() -> std::process::ExitCode {
         parameters::CASES,
         run::CASES,
         policy::CASES,
+        framework::CASES,
+        allocator::CASES,
+        reading::CASES,
         steps::CASES,
         observing::CASES,
         failures::CASES,

@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod compare;
+mod framework;
 mod script;
 mod threads;
 mod world;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         cases![Everywhere: any_sequence_of_calls_equals_eager_execution],
         threads::CASES,
+        framework::CASES,
     ])
 }
 

@@ -1,0 +1,188 @@
+//! The pool as a framework's allocator, and the memory of a framework's graphs.
+
+use crate::common::*;
+use crate::framework::{for_each_style, on_the_pool};
+
+pub const CASES: &[Case] = cases![
+    Everywhere:
+        memory_taken_by_address_is_aligned_counted_and_reused,
+        freeing_what_is_not_a_live_allocation_is_an_error,
+        allocating_by_address_is_refused_under_capture_and_makes_run_eager,
+        a_frameworks_temporaries_are_reused_within_a_step,
+        buckets_share_a_frameworks_scratch_and_eviction_returns_it,
+        a_frameworks_output_is_never_another_buckets_scratch,
+        memory_that_a_graph_names_is_not_reused_until_eviction,
+        a_frameworks_memory_is_level_over_replays_and_evictions;
+    Cpu:
+        memory_freed_on_another_stream_waits_for_that_stream,
+        a_full_device_fails_a_frameworks_capture_and_not_the_engine;
+];
+
+fn memory_taken_by_address_is_aligned_counted_and_reused(device: &Device) -> Outcome {
+    let stream = device.stream()?;
+    let (first, empty) = (stream.allocate(1000)?, stream.allocate(0)?);
+    assert_eq!(
+        (first as usize % 256, settled_bytes(device)?),
+        (0, 1024 + 256)
+    );
+    // SAFETY: nothing has used them.
+    unsafe { stream.free(first).and(stream.free(empty)) }?;
+    assert_eq!(stream.allocate(1000)?, first);
+    assert_fails!(stream.allocate(usize::MAX), Error::OutOfMemory { .. });
+    Ok(())
+}
+
+fn freeing_what_is_not_a_live_allocation_is_an_error(device: &Device) -> Outcome {
+    let stream = device.stream()?;
+    let (address, buffer) = (stream.allocate(16)?, stream.zeros::<u32>(1)?);
+    // SAFETY: nothing uses the one allocation that is freed.
+    let free = |address| unsafe { stream.free(address) };
+    assert_fails!(
+        free(address.wrapping_byte_add(4)),
+        Error::InvalidArgument(_)
+    );
+    assert_fails!(
+        free(stream.address(&buffer)?.cast()),
+        Error::InvalidArgument(_)
+    );
+    free(std::ptr::null_mut())?;
+    free(address)?;
+    assert_fails!(free(address), Error::InvalidArgument(_));
+    Ok(())
+}
+
+fn allocating_by_address_is_refused_under_capture_and_makes_run_eager(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
+    let step = || it.advance(&state, &weight, 0);
+    assert_fails!(engine.capture(0, step), Error::InsideStep { cure, .. } if cure.contains("capture_framework"));
+    (0..2).try_for_each(|_| engine.run(0, step))?;
+    assert_eq!(state.get()?, [Ops::folded([3, 3])]);
+    assert_eq!(eager_runs(&engine, EagerReason::HostAction), 2);
+
+    let frees = || {
+        it.combine_into(&state, (&state, 1), &weight, 0)
+            .map(|()| drop(weight))
+    };
+    assert_fails!(engine.capture(0, frees), Error::Spoiled { .. });
+    Ok(())
+}
+
+fn a_frameworks_temporaries_are_reused_within_a_step(device: &Device) -> Outcome {
+    for_each_style(device, |engine, it| {
+        let (state, weight) = (it.tensor(&[0; 256])?, it.tensor(&[1; 256])?);
+        engine.wrap(0, || {
+            (0..20).try_for_each(|term| it.advance(&state, &weight, term))
+        })?;
+        engine.replay(0)?;
+        assert_eq!(state.get()?, [Ops::folded(3..23); 256]);
+        assert_eq!(engine.stats()?.scratch_bytes, 2 * 1024);
+        Ok(())
+    })
+}
+
+fn buckets_share_a_frameworks_scratch_and_eviction_returns_it(device: &Device) -> Outcome {
+    for_each_style(device, |engine, it| {
+        let state = it.tensor(&[0])?;
+        let weights = [64, 256, 1024].map(|len| it.tensor(&vec![len; len as usize]).unwrap());
+        let before = settled_bytes(device)?;
+        // Each capture makes the arena grow, and so move under the graphs before it.
+        for (bucket, weight) in (0..).zip(&weights) {
+            engine.wrap(bucket, || it.advance(&state, weight, 0))?;
+        }
+        assert_eq!(settled_bytes(device)? - before, 2 * 4096);
+        [0, 2, 1]
+            .into_iter()
+            .try_for_each(|bucket| engine.replay(bucket))?;
+        assert_eq!(state.get()?, [Ops::folded([192, 3072, 768])]);
+        assert_eq!(counters(&engine).replays, 3);
+        engine.clear()?;
+        assert_eq!(settled_bytes(device)?, before);
+        Ok(())
+    })
+}
+
+fn a_frameworks_output_is_never_another_buckets_scratch(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
+    engine.wrap(0, || it.advance(&state, &weight, 0))?;
+    let output = engine.wrap(1, || it.sum(&weight, &weight, 40))?;
+    engine.wrap(2, || it.advance(&state, &weight, 0))?;
+    [1, 0, 2]
+        .into_iter()
+        .try_for_each(|bucket| engine.replay(bucket))?;
+    assert_eq!(output.get()?, [42]);
+    Ok(())
+}
+
+fn memory_that_a_graph_names_is_not_reused_until_eviction(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1; 256])?);
+    engine.wrap(0, || it.combine_into(&state, (&state, 1), &weight, 0))?;
+    let (address, held) = (weight.address, settled_bytes(device)?);
+    drop(weight);
+    assert_ne!(it.empty(256)?.address, address);
+    assert_eq!(
+        (settled_bytes(device)?, engine.stats()?.evictable_bytes),
+        (held, 1024)
+    );
+    engine.invalidate(0)?;
+    assert_eq!(settled_bytes(device)?, held - 1024);
+    Ok(())
+}
+
+fn a_frameworks_memory_is_level_over_replays_and_evictions(device: &Device) -> Outcome {
+    for &style in Style::all(&Ops::new(device)?) {
+        let (engine, ops) = rig_with(device, |options| options.max_entries = 1)?;
+        let it = Framework::new(&ops, style)?;
+        let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
+        let step = || {
+            let large = it.empty(1 << 18)?;
+            it.combine_into(&large, (&weight, 1), &weight, 0)?;
+            it.combine_into(&state, (&state, 1), &large, 0)
+        };
+        let free_after = |rounds: u32| {
+            for round in 0..rounds {
+                engine.wrap(round % 2, step)?;
+                (0..10)
+                    .try_for_each(|_| engine.replay(round % 2).and_then(|()| ops.synchronize()))?;
+            }
+            device.trim().and_then(|()| device.memory())
+        };
+        let (early, late) = (free_after(4)?, free_after(20)?);
+        assert_eq!((state.get()?[0], counters(&engine).evictions), (480, 23));
+        assert_eq!(late.used_bytes, early.used_bytes, "{style:?}");
+        assert!(
+            late.free_bytes >= early.free_bytes,
+            "{style:?}: {early:?}, then {late:?}"
+        );
+    }
+    Ok(())
+}
+
+fn memory_freed_on_another_stream_waits_for_that_stream(device: &Device) -> Outcome {
+    let (ops, other) = (Ops::new(device)?, Ops::new(device)?);
+    let address = ops.allocate(4)?;
+    let gate = Gate::close(&other)?;
+    // SAFETY: no work uses it.
+    unsafe { other.free(address) }?;
+    assert_ne!(ops.allocate(4)?, address);
+    drop(gate);
+    other.synchronize().and(ops.synchronize())?;
+    assert_eq!(ops.allocate(4)?, address);
+    Ok(())
+}
+
+fn a_full_device_fails_a_frameworks_capture_and_not_the_engine(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
+    faults(device).set_memory_limit(1 << 20);
+    assert_fails!(
+        engine.wrap(0, || it.empty(1 << 20)),
+        Error::OutOfMemory { .. }
+    );
+    engine.wrap(0, || it.advance(&state, &weight, 0))?;
+    engine.replay(0)?;
+    assert_eq!(state.get()?, [3]);
+    Ok(())
+}
