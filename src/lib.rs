@@ -19,7 +19,8 @@
 //! ```
 //!
 //! Kernels come from a [`Program`]. Values that change between replays are a [`Param`], a
-//! [`ParamArray`] or a [`Patched`]. The manual is in the crate's `docs` folder.
+//! [`ParamArray`] or a [`Patched`]. A model that is written in another framework is wrapped with
+//! [`Engine::step_framework`]. The manual is in the crate's `docs` folder.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -66,6 +67,8 @@ mod manual {
     mod readme {}
     #[doc = include_str!("../docs/guide.md")]
     mod guide {}
+    #[doc = include_str!("../docs/frameworks.md")]
+    mod frameworks {}
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
     #[doc = include_str!("../docs/migrating.md")]

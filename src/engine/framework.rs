@@ -174,7 +174,8 @@ impl<K: Hash + Eq> Engine<K> {
                     .and_then(|id| self.cache.lend(|entries| entries.take_quietly(id)));
                 let mut entry = lent.ok_or(Error::NotCaptured)?;
                 let graph = entry.latest.as_mut().ok_or(Error::NotCaptured)?;
-                let (recording, _framework) = Framework::record(&runner.queue, step)?;
+                let (mut recording, _framework) = Framework::record(&runner.queue, step)?;
+                recording.overlook_stack_addresses(graph.step())?;
                 graph.check(&recording)
             })
         })

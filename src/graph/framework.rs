@@ -31,7 +31,7 @@ impl Framework {
         step: &mut dyn FnMut() -> Result<Outputs>,
     ) -> Result<(Recording, Box<Self>)> {
         let (open, driver, timeline) = (OpenStep::open(queue)?, queue.driver(), &queue.timeline);
-        // Neither can the pool learn inside the capture that memory has gone idle.
+        // Inside the capture, the pool cannot learn that memory has gone idle.
         queue.context().collect();
         timeline.expect_captures();
         let mut outputs = None;

@@ -12,7 +12,7 @@ use std::collections::HashSet;
 use std::mem::take;
 
 use super::op::{Op, OpList};
-use super::pointers::{KEEP_STATE_IN_PLACE, Pointee, Pointers};
+use super::pointers::{KEEP_STATE_IN_PLACE, Pointee, Pointers, WORD};
 use super::recording::{Local, LocalKind};
 use super::watch::{Site, Watches};
 use super::{Action, Recording, Scope, Value, Values};
@@ -22,13 +22,11 @@ use crate::memory::Moment;
 use crate::queue::Queue;
 use crate::{Error, Kernel, Result};
 
-const WORD: usize = size_of::<usize>();
-
 struct Adoption<'a> {
     queue: &'a Queue,
     recording: Recording,
     pointers: Pointers<'a>,
-    /// The driver's allocations that the step has made and not freed: its addresses.
+    /// The addresses that the step has taken from the driver's allocator and not freed.
     unfreed: HashSet<usize>,
 }
 

@@ -6,15 +6,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::Value;
 use super::watch::{Site, Watches};
+use super::{Placed, Recording, Value};
 use crate::memory::Block;
 use crate::queue::Queue;
 use crate::{Error, Result};
 
 /// No allocation starts below this, so the driver is not asked about small numbers.
 const LOWEST_ADDRESS: usize = 1 << 20;
+/// How far from a variable of the engine's a library's variable on the same stack can be.
+const STACK_BYTES: usize = 8 << 20;
 
+pub(super) const WORD: usize = size_of::<usize>();
 pub(super) const KEEP_STATE_IN_PLACE: &str = "state that lasts, such as a KV cache, must have a \
     fixed size and be written in place; make any that this step replaced anew";
 
@@ -100,5 +103,32 @@ impl<'a> Pointers<'a> {
         }
         // An iterator's end points just past its allocation.
         Ok(self.locals.find(address, 1).map_or(Pointee::Unknown, local))
+    }
+}
+
+impl Recording {
+    /// Makes each argument that points into this thread's stack equal to that of `graph`.
+    ///
+    /// cuBLAS passes the addresses of its scale factors even when a kernel does not read them. They
+    /// change with the depth of the call, which is no difference between two steps.
+    pub fn overlook_stack_addresses(&mut self, graph: &Placed) -> Result<()> {
+        let driver = graph.queue.driver();
+        let stack = &raw const driver as usize;
+        for ((_, new), old) in self.ops.written.iter_mut().zip(graph.ops()) {
+            for values in new.args.iter_mut().zip(&old.args) {
+                let (Value::Plain(new), Value::Plain(old)) = values else {
+                    continue;
+                };
+                for (new, old) in (new.as_chunks_mut().0.iter_mut()).zip(old.as_chunks::<WORD>().0)
+                {
+                    let address = usize::from_ne_bytes(*new);
+                    if address.abs_diff(stack) < STACK_BYTES && driver.identify(address)?.is_none()
+                    {
+                        *new = *old;
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 }

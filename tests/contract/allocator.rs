@@ -152,8 +152,9 @@ fn a_frameworks_memory_is_level_over_replays_and_evictions(device: &Device) -> O
         let (early, late) = (free_after(4)?, free_after(20)?);
         assert_eq!((state.get()?[0], counters(&engine).evictions), (480, 23));
         assert_eq!(late.used_bytes, early.used_bytes, "{style:?}");
+        // HIP 6.4 takes and returns one block of 2 MiB by turns. A leak here would be 1 MiB each time.
         assert!(
-            late.free_bytes >= early.free_bytes,
+            late.free_bytes + (2 << 20) >= early.free_bytes,
             "{style:?}: {early:?}, then {late:?}"
         );
     }

@@ -15,6 +15,7 @@ pub const CASES: &[Case] = cases![
         freed_or_reassigned_framework_memory_is_an_error_and_not_a_launch,
         a_frameworks_step_that_replaces_its_state_is_refused,
         check_names_the_kernel_and_argument_that_a_framework_froze,
+        check_overlooks_an_address_on_the_hosts_stack,
         step_framework_warms_up_captures_and_then_skips_the_closure,
         step_framework_is_eager_when_the_bucket_can_have_no_graph,
         a_frameworks_bucket_has_statistics_a_picture_and_the_off_switch,
@@ -239,6 +240,20 @@ fn check_names_the_kernel_and_argument_that_a_framework_froze(device: &Device) -
         assert_eq!((state.get()?, spare.get()?), (vec![8], vec![2]));
         Ok(())
     })
+}
+
+fn check_overlooks_an_address_on_the_hosts_stack(device: &Device) -> Outcome {
+    static ELSEWHERE: u32 = 3;
+    let (engine, it) = on_the_pool(device)?;
+    let on_stack = [1u32, 2];
+    // SAFETY: with a length of zero, the kernel reads through neither pointer.
+    let step = |pointer: *const u32| unsafe {
+        (it.ops).launch(&it.ops.kernel("fold"), (1, 1), &[&pointer, &pointer, &0u32])
+    };
+    engine.wrap(0, || step(&on_stack[0]))?;
+    engine.compare(0, || step(std::hint::black_box(&on_stack[1])))?;
+    assert_fails!(engine.compare(0, || step(&ELSEWHERE)), Error::Mismatch(_));
+    Ok(())
 }
 
 fn step_framework_warms_up_captures_and_then_skips_the_closure(device: &Device) -> Outcome {
