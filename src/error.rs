@@ -96,6 +96,18 @@ pub enum Error {
         cure: &'static str,
     },
 
+    /// A module has no global variable of that name.
+    #[error("`{program}` has no global variable `{name}`; {cure}")]
+    #[non_exhaustive]
+    GlobalNotFound {
+        /// The program's name.
+        program: String,
+        /// The name that was asked for.
+        name: String,
+        /// How to provide the variable on this back end.
+        cure: &'static str,
+    },
+
     /// A launch does not fit its kernel or the device.
     #[error("cannot launch `{kernel}`: {reason}")]
     #[non_exhaustive]

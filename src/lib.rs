@@ -55,7 +55,7 @@ pub use error::{Difference, Error, Result};
 pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
 pub use memory::{Buffer, MemoryInfo, WaitMode};
 pub use param::{Param, ParamArray, Patched};
-pub use record::{Arg, ByValue, Foreign, ForeignCall};
+pub use record::{Arg, ArgView, ByValue, Foreign, ForeignCall};
 pub use self_test::{SelfTest, SelfTestCheck};
 pub use stream::{Event, Fork, Launch, PinnedBuffer, Rect, Stream, Ticket};
 
@@ -66,6 +66,8 @@ mod manual {
     mod readme {}
     #[doc = include_str!("../docs/guide.md")]
     mod guide {}
+    #[doc = include_str!("../docs/kernels.md")]
+    mod kernels {}
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
     #[doc = include_str!("../docs/migrating.md")]

@@ -135,6 +135,8 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn module_load(&self, code: &[u8]) -> Result<Raw>;
     fn module_unload(&self, module: Raw) -> Result<()>;
     fn module_function(&self, module: Raw, name: &std::ffi::CStr) -> Result<Raw>;
+    /// The address and size of a global variable.
+    fn module_global(&self, module: Raw, name: &std::ffi::CStr) -> Result<(usize, usize)>;
     fn function_limits(&self, function: &Function) -> Result<Limits>;
 
     /// # Safety

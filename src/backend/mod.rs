@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod cpu;
+mod dim3;
 mod driver;
 mod gpu;
 mod probe;
@@ -10,8 +11,9 @@ mod strongest;
 use std::fmt;
 use std::sync::Arc;
 
+pub use dim3::Dim3;
 pub(crate) use driver::{Driver, EventUse, Function, Limits, Raw, RawLaunch, Rules, Space, status};
-pub(crate) use gpu::rtc::Rtc;
+pub(crate) use gpu::rtc::{Compiled, Rtc, Unit};
 pub use probe::Probe;
 pub(crate) use strongest::strongest_gpu;
 
@@ -102,48 +104,6 @@ pub struct DeviceInfo {
     pub max_shared_bytes: u32,
     /// Whether [`Program::overlap`](crate::Program::overlap) has an effect here.
     pub overlaps_launches: bool,
-}
-
-/// The extent of a grid or a block. Converts from a `u32`, a pair or a triple.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(C)]
-pub struct Dim3 {
-    /// The fastest-varying extent.
-    pub x: u32,
-    /// The middle extent.
-    pub y: u32,
-    /// The slowest-varying extent.
-    pub z: u32,
-}
-
-impl Dim3 {
-    pub(crate) fn axes(self) -> [u32; 3] {
-        [self.x, self.y, self.z]
-    }
-}
-
-impl From<u32> for Dim3 {
-    fn from(x: u32) -> Self {
-        (x, 1, 1).into()
-    }
-}
-
-impl From<(u32, u32)> for Dim3 {
-    fn from((x, y): (u32, u32)) -> Self {
-        (x, y, 1).into()
-    }
-}
-
-impl From<(u32, u32, u32)> for Dim3 {
-    fn from((x, y, z): (u32, u32, u32)) -> Self {
-        Self { x, y, z }
-    }
-}
-
-impl fmt::Display for Dim3 {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}x{}x{}", self.x, self.y, self.z)
-    }
 }
 
 /// The shape of one launch.

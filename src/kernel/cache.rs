@@ -19,29 +19,42 @@ pub(crate) fn default_folder() -> Option<PathBuf> {
     chosen.map(PathBuf::from).or_else(usual)
 }
 
-/// Whether a compiler might read a file for this source and these options. NVRTC cannot list what
-/// it has read, so such a program is not cached. A wrong yes costs only a compile.
-pub(super) fn can_read_files(source: &str, options: &[&str]) -> bool {
+/// Whether a compiler might read a file for these texts and options. NVRTC cannot list what it has
+/// read, so such a program is not cached. A wrong yes costs only a compile.
+///
+/// A header that `is_given` to the compiler as text is not a file.
+pub(super) fn can_read_files<'a>(
+    texts: impl IntoIterator<Item = &'a str>,
+    options: &[&str],
+    is_given: &dyn Fn(&str) -> bool,
+) -> bool {
+    let reads_file = |text: &str| text_reads_file(text, is_given);
     let option_reads_file = |option: &&str| match option.strip_prefix("-D") {
-        Some(definition) => text_reads_file(definition),
+        Some(definition) => reads_file(definition),
         None => names_file(option),
     };
-    text_reads_file(source) || options.iter().any(option_reads_file)
+    texts.into_iter().any(reads_file) || options.iter().any(option_reads_file)
 }
 
-fn text_reads_file(source: &str) -> bool {
+fn text_reads_file(source: &str, is_given: &dyn Fn(&str) -> bool) -> bool {
     // A backslash joins two lines, and `%:` is another way to write `#`.
     let join = |line| str::strip_suffix(line, '\\').unwrap_or(line);
     let text = String::from_iter(source.lines().map(str::trim_end).map(join)).replace("%:", "#");
     // A comment after the `#` could hide any directive.
     let directives = ["include", "import", "embed", "/*"];
     let reads = |rest: &str| {
-        directives
-            .iter()
-            .any(|it| rest.trim_start().starts_with(it))
+        let rest = rest.trim_start();
+        directives.iter().any(|it| rest.starts_with(it)) && !included(rest).is_some_and(is_given)
     };
     let elsewhere = ["__has_include", "__has_embed", ".incbin", ".include"];
     text.split('#').skip(1).any(reads) || elsewhere.iter().any(|word| text.contains(word))
+}
+
+/// `a.h`, from text that starts with `include <a.h>` or `include "a.h"`.
+fn included(directive: &str) -> Option<&str> {
+    let rest = directive.strip_prefix("include")?.trim_start();
+    let between = |open, close| Some(rest.strip_prefix(open)?.split_once(close)?.0);
+    between('<', '>').or_else(|| between('"', '"'))
 }
 
 /// True of the options for headers, such as `-I`, `-imacros` and `--pre-include`, and of any that
@@ -105,6 +118,10 @@ fn digest<'k>(parts: impl IntoIterator<Item = &'k [u8]>) -> [u8; CHECKSUM_BYTES]
 mod tests {
     use super::*;
 
+    fn is_given(name: &str) -> bool {
+        name == "given.h"
+    }
+
     #[test]
     fn an_entry_is_found_only_under_its_whole_key() {
         let folder = tempfile::tempdir().unwrap();
@@ -122,12 +139,14 @@ mod tests {
             "#inc\\\nlude \"a.h\"",
             "%:include \"a.h\"",
             "# /* why */ include \"a.h\"",
+            "#include <given.h>\n#include <a.h>",
+            "#include_next <given.h>",
             "#import \"a.h\"",
             "#embed \"a.bin\"",
             "#if __has_include(<a.h>)",
             "asm(\".incbin \\\"a.bin\\\"\");",
         ] {
-            assert!(can_read_files(source, &[]), "{source}");
+            assert!(can_read_files([source], &[], &is_given), "{source}");
         }
         for option in [
             "-Iheaders",
@@ -139,15 +158,15 @@ mod tests {
             "Cargo.toml",
             "-DHAS=__has_include(<a.h>)",
         ] {
-            assert!(can_read_files("", &[option]), "{option}");
+            assert!(can_read_files([], &[option], &is_given), "{option}");
         }
     }
 
     #[test]
     fn a_program_that_reads_no_file_is_cached() {
-        let source = "#define N 2\n// This includes the bias.\nvoid embed() {}";
+        let source = "#include <given.h>\n# include \"given.h\"\n// This includes the bias.\nvoid embed() {}";
         let options = ["-O3", "-ffp-contract=off", "--use_fast_math", "-DHALF=1/2."];
-        assert!(!can_read_files(source, &options));
+        assert!(!can_read_files([source], &options, &is_given));
     }
 
     #[test]

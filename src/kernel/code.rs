@@ -2,6 +2,7 @@
 //!
 //! The drivers take code without a length and HIP checks no arguments, so both are checked here.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use object::LittleEndian;
@@ -21,6 +22,8 @@ pub struct CodeObject {
     terminated: Vec<u8>,
     /// The entries of `amdhsa.kernels`.
     kernels: Vec<Value>,
+    /// The symbol of each name expression.
+    pub(super) lowered_names: BTreeMap<String, String>,
 }
 
 impl CodeObject {
@@ -47,12 +50,19 @@ impl CodeObject {
         Ok(Self {
             terminated: bytes,
             kernels,
+            lowered_names: BTreeMap::new(),
         })
     }
 
     /// The code, as a file would hold it.
     pub fn bytes(&self) -> &[u8] {
         &self.terminated[..self.terminated.len() - 1]
+    }
+
+    /// The symbol that the compiler gave to a [name expression](crate::Program::name_expression).
+    /// [`bytes`](Self::bytes) holds only symbols, so code that is read from a file needs this name.
+    pub fn lowered_name(&self, expression: &str) -> Option<&str> {
+        self.lowered_names.get(expression).map(String::as_str)
     }
 
     /// How many registers its kernels spill, in all. `None` unless it is an AMD code object.

@@ -2,10 +2,11 @@
 
 use std::ffi::CString;
 use std::path::PathBuf;
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
+use super::headers::{self, Headers, Libc};
 use super::{Builtins, CodeObject, Program, cache};
-use crate::backend::Rtc;
+use crate::backend::{Compiled, Rtc, Unit};
 use crate::{Backend, Error, Result};
 
 const OVERLAP_MACROS: &str = include_str!("../../kernels/overlap.hip");
@@ -73,42 +74,22 @@ impl Compiler {
         if is_wide { 64 } else { 32 }
     }
 
-    /// Compiles a program, or finds it in the cache. One that includes a header, or has an option
-    /// that names a file, is compiled every time.
+    /// Compiles a program, or finds it in the cache. One that includes a header from a file, or has
+    /// an option that names a file, is compiled every time.
     ///
     /// # Errors
     /// [`Error::Compile`], with the compiler's log.
     pub fn compile(&self, program: impl Into<Program>) -> Result<CodeObject> {
         let program = &program.into();
-        let failed = |log: String| Error::Compile {
+        let compiled = self.build(program).map_err(|log| Error::Compile {
             program: program.name.clone(),
             arch: self.arch.clone(),
             log,
-        };
-        if program.overlap && !program.source.contains("hipgraph_wait") {
-            let log = "it asks for overlap, but never calls hipgraph_wait()";
-            return Err(failed(log.into()));
-        }
-        let source = format!("{OVERLAP_MACROS}#line 1\n{}\n", program.source);
-        let options = self.options(program);
-        let entry = self.cache_entry(&source, &options);
-        if let Some(code) = entry.as_ref().and_then(cache::Entry::load) {
-            return CodeObject::new(code);
-        }
-
-        let text =
-            |text: String| CString::new(text).map_err(|_| failed("it holds a zero byte".into()));
-        let options: Vec<_> = options.into_iter().map(text).collect::<Result<_>>()?;
-        // hiprtc writes a temporary file of this name.
-        let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
-        let stem: String = program.name.chars().take(64).map(plain).collect();
-        let (file, source) = (text(format!("{stem}.hip"))?, text(source)?);
-        let code = self.rtc.compile(&file, &source, &options).map_err(failed)?;
-        tracing::debug!(program = program.name, arch = self.arch, "compiled");
-        if let Some(Err(error)) = entry.map(|entry| entry.store(&code)) {
-            tracing::warn!(%error, "cannot write the kernel cache");
-        }
-        CodeObject::new(code)
+        })?;
+        let mut code = CodeObject::new(compiled.code)?;
+        let expressions = program.name_expressions.iter().cloned();
+        code.lowered_names = expressions.zip(compiled.lowered_names).collect();
+        Ok(code)
     }
 
     /// Compiles the fill and copy kernels that every stream needs, for a complete cache.
@@ -119,15 +100,103 @@ impl Compiler {
         self.compile(Builtins::program())
     }
 
+    /// The error is the log.
+    fn build(&self, program: &Program) -> Result<Compiled, String> {
+        if program.overlap && !program.texts().any(|it| it.contains("hipgraph_wait")) {
+            return Err("it asks for overlap, but never calls hipgraph_wait()".into());
+        }
+        if let Some(name) = (program.headers.keys()).find(|it| !headers::is_valid_name(it)) {
+            return Err(format!(
+                "a header cannot be named `{name}`; use a relative path with no `.` or `..`"
+            ));
+        }
+        if (program.name_expressions.iter()).any(|it| it.trim().is_empty()) {
+            return Err("a name expression is empty".into());
+        }
+        let options = self.options(program);
+        let borrowed = Vec::from_iter(options.iter().map(String::as_str));
+        if !cache::can_read_files([&*program.source], &borrowed, &|_| false) {
+            return self.build_with(program, &options, &Headers::new());
+        }
+        // A program may declare the C library's names in its own way, or use more of the host's C++
+        // library than the stand-ins have. Then it compiles only without them.
+        let with =
+            |libc| self.build_with(program, &options, &headers::with_stand_ins(program, libc));
+        with(Libc::StandIns).or_else(|log| with(Libc::Host).map_err(|_| log))
+    }
+
+    fn build_with(
+        &self,
+        program: &Program,
+        options: &[String],
+        headers: &Headers<'_>,
+    ) -> Result<Compiled, String> {
+        let source = format!("{OVERLAP_MACROS}#line 1\n{}\n", program.source);
+        let entry = self.cache_entry(program, &source, options, headers);
+        let cached = entry.as_ref().and_then(cache::Entry::load);
+        if let Some(compiled) = cached.and_then(|it| unpack(&it, program.name_expressions.len())) {
+            return Ok(compiled);
+        }
+
+        // hiprtc writes a temporary file of this name.
+        let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
+        let stem: String = program.name.chars().take(64).map(plain).collect();
+        let sdk = self.rtc.sdk().filter(|_| !headers.is_empty());
+        let sdk = sdk.map(|sdk| format!("-I{}", sdk.folder.display()));
+        let compiled = self.rtc.compile(&Unit {
+            file_name: c_string(&format!("{stem}.hip"))?,
+            source: c_string(&source)?,
+            // hiprtc refuses a header that is empty.
+            headers: (headers.iter())
+                .map(|(name, text)| Ok((c_string(name)?, c_string(&format!("{text}\n"))?)))
+                .collect::<Result<_, String>>()?,
+            options: c_strings(options.iter().chain(&sdk))?,
+            name_expressions: c_strings(&program.name_expressions)?,
+        })?;
+        tracing::debug!(program = program.name, arch = self.arch, "compiled");
+        if let Some(Err(error)) = entry.map(|entry| entry.store(&pack(&compiled))) {
+            tracing::warn!(%error, "cannot write the kernel cache");
+        }
+        Ok(compiled)
+    }
+
     /// `None` if there is no cache, or if the code can depend on a file that no key would cover.
-    fn cache_entry(&self, source: &str, options: &[String]) -> Option<cache::Entry<'_>> {
+    fn cache_entry(
+        &self,
+        program: &Program,
+        source: &str,
+        options: &[String],
+        headers: &Headers<'_>,
+    ) -> Option<cache::Entry<'_>> {
+        let folder = self.cache.as_deref()?;
         let added = Vec::from_iter(OPTION_VARIABLES.iter().filter_map(|it| env::var(it).ok()));
         let added = added.iter().flat_map(|text| text.split_whitespace());
         let options = Vec::from_iter(options.iter().map(String::as_str).chain(added));
-        let folder = self.cache.as_deref()?;
-        let key = [self.rtc.version(), source].into_iter();
-        (!cache::can_read_files(source, &options))
-            .then(|| cache::Entry::new(folder, key.chain(options)))
+        if cache::can_read_files(program.texts(), &options, &|it| headers.contains_key(it)) {
+            return None;
+        }
+        // The only files that the stand-ins read.
+        let mut sdk_texts = Vec::new();
+        if let Some(sdk) = self.rtc.sdk().filter(|_| !headers.is_empty()) {
+            for file in sdk.files {
+                sdk_texts.push(fs::read_to_string(sdk.folder.join(file)).ok()?);
+            }
+        }
+        // No option holds a zero byte, so these labels cannot be mistaken for one.
+        let key = ([self.rtc.version(), source].into_iter().chain(options))
+            .chain(
+                headers
+                    .iter()
+                    .flat_map(|(name, text)| ["\0header", name, text]),
+            )
+            .chain(sdk_texts.iter().flat_map(|text| ["\0sdk", text]))
+            .chain(
+                program
+                    .name_expressions
+                    .iter()
+                    .flat_map(|it| ["\0name", it]),
+            );
+        Some(cache::Entry::new(folder, key))
     }
 
     fn options(&self, program: &Program) -> Vec<String> {
@@ -152,6 +221,29 @@ impl Compiler {
             .chain(program.options.iter().cloned())
             .collect()
     }
+}
+
+fn c_string(text: &str) -> Result<CString, String> {
+    CString::new(text).map_err(|_| "it holds a zero byte".into())
+}
+
+fn c_strings<'a>(texts: impl IntoIterator<Item = &'a String>) -> Result<Vec<CString>, String> {
+    texts.into_iter().map(|text| c_string(text)).collect()
+}
+
+/// What the cache stores: each lowered name with a zero after it, and then the code.
+fn pack(compiled: &Compiled) -> Vec<u8> {
+    let names = compiled.lowered_names.iter().map(String::as_bytes);
+    Vec::from_iter(names.chain([&compiled.code[..]])).join(&0)
+}
+
+fn unpack(packed: &[u8], names: usize) -> Option<Compiled> {
+    let mut parts = packed.splitn(names + 1, |byte| *byte == 0);
+    let text = |name| String::from_utf8_lossy(name).into_owned();
+    Some(Compiled {
+        lowered_names: parts.by_ref().take(names).map(text).collect(),
+        code: parts.next()?.to_vec(),
+    })
 }
 
 impl fmt::Debug for Compiler {

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use super::signature::Signature;
 use crate::backend::{Dims, Function, Limits};
 use crate::memory::{Context, Owner, Timeline, Users};
 use crate::{Error, Result};
@@ -47,6 +48,7 @@ pub(super) struct KernelInner {
     function: Function,
     overlap: bool,
     limits: Limits,
+    signature: Option<Signature>,
     code: Arc<LoadedCode>,
 }
 
@@ -55,16 +57,21 @@ impl Kernel {
         code: Arc<LoadedCode>,
         name: &str,
         function: Function,
-        argument_bytes: Option<Vec<usize>>,
+        signature: Option<Signature>,
         overlap: bool,
     ) -> Result<Self> {
         let mut limits = code.context.driver.function_limits(&function)?;
-        limits.argument_bytes = limits.argument_bytes.or(argument_bytes);
+        let signature = limits
+            .argument_bytes
+            .take()
+            .map(Signature::Sizes)
+            .or(signature);
         Ok(Self(Arc::new(KernelInner {
             name: name.into(),
             function,
             overlap,
             limits,
+            signature,
             code,
         })))
     }
@@ -149,15 +156,15 @@ impl Kernel {
         &self,
         sizes: impl ExactSizeIterator<Item = usize>,
     ) -> Result<()> {
-        let expected = self.0.limits.argument_bytes.as_deref();
-        if let Some(expected) = expected.filter(|expected| expected.len() != sizes.len()) {
-            let (takes, got) = (expected.len(), sizes.len());
+        let expected = self.0.signature.as_ref();
+        if let Some(expected) = expected.filter(|expected| expected.count() != sizes.len()) {
+            let (takes, got) = (expected.count(), sizes.len());
             return Err(self.refuse(format!("it takes {takes} arguments, and {got} were given")));
         }
         let mut total = 0;
         for (index, size) in sizes.enumerate() {
             if let Some(takes) = expected
-                .map(|all| all[index])
+                .and_then(|all| all.size(index))
                 .filter(|takes| *takes != size)
             {
                 return Err(self.refuse(format!(

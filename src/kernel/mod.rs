@@ -4,9 +4,11 @@ mod builtin;
 mod cache;
 mod code;
 mod compiler;
+mod headers;
 mod launchable;
 mod module;
 mod program;
+mod signature;
 
 pub(crate) use builtin::{Builtins, FILL_PATTERN_BYTES, Rows, WRITE_BYTES};
 pub(crate) use cache::default_folder as default_cache_folder;

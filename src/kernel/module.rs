@@ -2,19 +2,23 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::fmt;
 use std::sync::Arc;
 
-use super::launchable::{KernelInner, LoadedCode};
-use super::{CodeObject, Kernel, Program};
-use crate::backend::cpu::Twin;
-use crate::backend::{Driver, Function, Raw, status};
-use crate::memory::Context;
-use crate::sync::{Mutex, Rank};
-use crate::{Error, Result};
+use bytemuck::Pod;
 
-/// The kernels of one program or code object, loaded on a device.
+use super::launchable::{KernelInner, LoadedCode};
+use super::signature::{Signature, parameter_counts};
+use super::{CodeObject, Kernel, Program};
+use crate::backend::cpu::{Addresses, Globals, Twin};
+use crate::backend::{Driver, Function, Raw, status};
+use crate::memory::{Block, Context, Origin, Owner, Span};
+use crate::sync::thread::outside_capture;
+use crate::sync::{Mutex, Rank};
+use crate::{Buffer, Error, Result};
+
+/// The kernels and global variables of one program or code object, loaded on a device.
 #[derive(Clone)]
 pub struct Module(Arc<ModuleInner>);
 
@@ -25,11 +29,17 @@ struct ModuleInner {
     overlap: bool,
     /// A name always gives the same kernel, so that `run` sees the same step.
     kernels: Mutex<BTreeMap<String, Arc<KernelInner>>>,
+    /// A name always gives the same block, which knows the streams that have used it.
+    globals: Mutex<BTreeMap<String, Span>>,
 }
 
 enum Contents {
     Gpu(Raw, CodeObject),
-    Cpu(BTreeMap<String, Twin>),
+    Cpu {
+        twins: BTreeMap<String, Twin>,
+        parameter_counts: BTreeMap<String, usize>,
+        globals: Addresses,
+    },
 }
 
 /// Unloads a module when dropped.
@@ -60,21 +70,31 @@ impl Module {
             contents: Contents::Gpu(raw, code),
             overlap: overlaps && program.is_some_and(|program| program.overlap),
             kernels: Mutex::new(Rank::Module, BTreeMap::new()),
+            globals: Mutex::new(Rank::Module, BTreeMap::new()),
         })))
     }
 
     pub(crate) fn of_twins(context: &Arc<Context>, program: Program) -> Self {
+        let parameter_counts = parameter_counts(&program);
+        let globals = Globals::new(&program.cpu_globals);
+        let twins = program.twins.into_iter();
+        let twins = BTreeMap::from_iter(twins.map(|(name, twin)| (name, globals.show_to(twin))));
         Self(Arc::new(ModuleInner {
             name: program.name,
+            contents: Contents::Cpu {
+                twins: twins.clone(),
+                parameter_counts,
+                globals: globals.addresses.clone(),
+            },
             // What the twins own is then dropped by the host, and not by the stream's worker.
-            loaded: LoadedCode::new(context, program.twins.clone()),
-            contents: Contents::Cpu(program.twins),
+            loaded: LoadedCode::new(context, (twins, globals)),
             overlap: false,
             kernels: Mutex::new(Rank::Module, BTreeMap::new()),
+            globals: Mutex::new(Rank::Module, BTreeMap::new()),
         }))
     }
 
-    /// Finds a kernel by name.
+    /// Finds a kernel by its name or its [name expression](Program::name_expression).
     ///
     /// # Errors
     /// [`Error::KernelNotFound`].
@@ -86,39 +106,99 @@ impl Module {
         if let Some(kernel) = kernels.get(name) {
             return Ok(Kernel(kernel.clone()));
         }
-        let (function, argument_bytes) = self.find(name)?;
-        let kernel = Kernel::new(loaded.clone(), name, function, argument_bytes, *overlap)?;
+        let (function, signature) = self.find_kernel(name)?;
+        let kernel = Kernel::new(loaded.clone(), name, function, signature, *overlap)?;
         kernels.insert(name.into(), kernel.0.clone());
         Ok(kernel)
     }
 
-    fn find(&self, name: &str) -> Result<(Function, Option<Vec<usize>>)> {
+    /// A `__device__` or `__constant__` variable, as a buffer to read, write or pass like any other.
+    /// The buffer keeps the module loaded, as does a graph that names it.
+    ///
+    /// A variable in a namespace needs the [name expression](Program::name_expression) `&name`.
+    ///
+    /// # Errors
+    /// [`Error::GlobalNotFound`], and [`Error::InvalidArgument`] if the variable is not aligned for
+    /// `T`, or is not a whole number of `T`.
+    pub fn global<T: Pod>(&self, name: &str) -> Result<Buffer<T>> {
+        outside_capture("look up a global variable")?;
+        let name = name.strip_prefix('&').unwrap_or(name);
+        let mut globals = self.0.globals.lock();
+        if !globals.contains_key(name) {
+            let (address, bytes) = self.find_global(name)?;
+            let owner = Owner::new(Box::new(self.0.loaded.clone()));
+            let origin = Origin::Borrowed(Some(owner));
+            let block = Block::new(&self.0.loaded.context, address, bytes, origin);
+            globals.insert(name.into(), Span::of(block, bytes));
+        }
+        Buffer::<u8>::new(globals[name].clone())
+            .labelled(name)
+            .cast()
+    }
+
+    fn find_kernel(&self, name: &str) -> Result<(Function, Option<Signature>)> {
         let missing = |cure| Error::KernelNotFound {
             program: self.0.name.clone(),
             name: name.into(),
             cure,
         };
         match &self.0.contents {
-            Contents::Cpu(twins) => {
+            Contents::Cpu {
+                twins,
+                parameter_counts,
+                ..
+            } => {
                 let cure = "the CPU back end runs Rust twins, so give it one with `Program::cpu`";
                 let twin = twins.get(name).ok_or_else(|| missing(cure))?;
-                Ok((Function::Cpu(twin.clone()), None))
+                let count = parameter_counts.get(name).copied();
+                Ok((Function::Cpu(twin.clone()), count.map(Signature::Count)))
             }
             Contents::Gpu(module, code) => {
-                let cure = "check the spelling, and declare it `extern \"C\" __global__`";
-                let symbol = CString::new(name).map_err(|_| missing(cure))?;
-                match self
-                    .0
-                    .loaded
-                    .context
-                    .driver
-                    .module_function(*module, &symbol)
-                {
-                    Ok(raw) => Ok((Function::Gpu(raw), code.argument_bytes(name))),
-                    Err(error) if error.is_status(status::NOT_FOUND) => Err(missing(cure)),
-                    Err(error) => Err(error),
-                }
+                let cure = "check the spelling, and declare it `extern \"C\" __global__` or give it \
+                            to `Program::name_expression`";
+                let symbol = code.lowered_name(name).unwrap_or(name);
+                let found = self.look_up(symbol, |driver, it| driver.module_function(*module, it));
+                let function = Function::Gpu(found?.ok_or_else(|| missing(cure))?);
+                Ok((function, code.argument_bytes(symbol).map(Signature::Sizes)))
             }
+        }
+    }
+
+    /// Its address and size.
+    fn find_global(&self, name: &str) -> Result<(usize, usize)> {
+        let (found, cure) = match &self.0.contents {
+            Contents::Cpu { globals, .. } => (
+                globals.get(name).map(|range| (range.start, range.len())),
+                "the CPU back end compiles nothing, so declare it with `Program::cpu_global`",
+            ),
+            Contents::Gpu(module, code) => {
+                let symbol = code.lowered_name(&format!("&{name}")).unwrap_or(name);
+                (
+                    self.look_up(symbol, |driver, it| driver.module_global(*module, it))?,
+                    "check the spelling and that it is neither `static` nor `const`, or give \
+                     `&name` to `Program::name_expression`",
+                )
+            }
+        };
+        found.ok_or_else(|| Error::GlobalNotFound {
+            program: self.0.name.clone(),
+            name: name.into(),
+            cure,
+        })
+    }
+
+    /// Asks the driver about a symbol. `None` if the module has no such symbol.
+    fn look_up<T>(
+        &self,
+        symbol: &str,
+        ask: impl FnOnce(&dyn Driver, &CStr) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let Ok(symbol) = CString::new(symbol) else {
+            return Ok(None);
+        };
+        match ask(&*self.0.loaded.context.driver, &symbol) {
+            Err(error) if error.is_status(status::NOT_FOUND) => Ok(None),
+            outcome => outcome.map(Some),
         }
     }
 }

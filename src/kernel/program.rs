@@ -1,24 +1,29 @@
 //! Kernel source, with what is needed to build it for any back end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
+
+use bytemuck::Pod;
 
 use crate::backend::cpu::{Call, Twin};
 
 /// HIP source text to compile at run time, and the Rust twins that stand for it on the CPU.
 ///
-/// Declare kernels `extern "C" __global__`. Avoid headers: hiprtc and NVRTC may have none, and a
-/// program that includes one is never cached. The compiler defines `HIPGRAPH_WAVE_SIZE` as 32 or 64.
-/// A `&str` converts into a program.
+/// Declare kernels `extern "C" __global__`, or give each a [name expression](Self::name_expression).
+/// HIP's runtime, fp16 and bf16 headers and the usual C ones can be included, with or without an
+/// SDK. The compiler defines `HIPGRAPH_WAVE_SIZE` as 32 or 64. A `&str` converts into a program.
 #[derive(Clone)]
 pub struct Program {
     pub(super) name: String,
     pub(super) source: String,
     pub(super) defines: BTreeMap<String, String>,
     pub(super) options: Vec<String>,
+    pub(super) headers: BTreeMap<String, String>,
+    pub(super) name_expressions: BTreeSet<String>,
     pub(super) overlap: bool,
     pub(super) twins: BTreeMap<String, Twin>,
+    pub(super) cpu_globals: BTreeMap<String, Vec<u8>>,
 }
 
 impl Program {
@@ -29,8 +34,11 @@ impl Program {
             source: source.into(),
             defines: BTreeMap::new(),
             options: Vec::new(),
+            headers: BTreeMap::new(),
+            name_expressions: BTreeSet::new(),
             overlap: false,
             twins: BTreeMap::new(),
+            cpu_globals: BTreeMap::new(),
         }
     }
 
@@ -60,6 +68,23 @@ impl Program {
         self
     }
 
+    /// Gives the text that `#include` finds under `name`, a relative path such as `ops/reduce.h`.
+    /// It replaces any other header of that name.
+    #[must_use]
+    pub fn header(mut self, name: impl Into<String>, text: impl Into<String>) -> Self {
+        self.headers.insert(name.into(), text.into());
+        self
+    }
+
+    /// Names a kernel whose symbol C++ mangles, such as `scale<float, 4>` or `ops::add`, and
+    /// instantiates it if it is a template. [`Module::kernel`](crate::Module::kernel) then takes the
+    /// same text. A variable is named by its address, as in `&ops::table`.
+    #[must_use]
+    pub fn name_expression(mut self, expression: impl Into<String>) -> Self {
+        self.name_expressions.insert(expression.into());
+        self
+    }
+
     /// Lets this program's kernels start while the kernel ahead still runs, if that one has opted
     /// in too. It has an effect on NVIDIA sm_90 and later, and none elsewhere.
     ///
@@ -82,6 +107,21 @@ impl Program {
     ) -> Self {
         self.twins.insert(name.into(), Arc::new(twin));
         self
+    }
+
+    /// Gives the global variable `name` its size and first contents on the CPU back end. Twins reach
+    /// it through [`Call::global`].
+    #[must_use]
+    pub fn cpu_global<T: Pod>(mut self, name: impl Into<String>, contents: &[T]) -> Self {
+        let bytes = bytemuck::cast_slice(contents).to_vec();
+        self.cpu_globals.insert(name.into(), bytes);
+        self
+    }
+
+    /// The source, and each header that was given as text.
+    pub(super) fn texts(&self) -> impl Iterator<Item = &str> {
+        let headers = self.headers.values().map(String::as_str);
+        std::iter::once(&*self.source).chain(headers)
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::fields::argument_at;
 use super::op::Op;
 use super::placed::{Home, PlacedLocal};
 use super::recording::LocalKind;
@@ -182,7 +183,10 @@ impl Placed {
 fn about_local(new: &Recording, local: usize, detail: String) -> Difference {
     let names = |arg: &Value| arg.local() == Some(local);
     let mut ops = new.ops.iter().enumerate();
-    let user = ops.find_map(|(at, op)| Some((at, op.args.iter().position(names)?)));
+    let user = ops.find_map(|(at, op)| {
+        let position = op.args.iter().position(names)?;
+        Some((at, argument_at(&op.args, position)))
+    });
     let (launch, argument) = user.unzip();
     let launch = launch.unwrap_or(0);
     Difference {
@@ -206,7 +210,10 @@ fn describe_op(old: &Op, new: &Op) -> (Option<usize>, String) {
         _ => match old.args.iter().zip(&new.args).position(|(a, b)| a != b) {
             Some(at) => {
                 let (was, now) = (describe_value(&old.args[at]), describe_value(&new.args[at]));
-                return (Some(at), format!("it was {was}, now {now}"));
+                return (
+                    Some(argument_at(&old.args, at)),
+                    format!("it was {was}, now {now}"),
+                );
             }
             None => "it is made in another way".into(),
         },
@@ -227,6 +234,9 @@ fn describe_value(value: &Value) -> String {
         Value::Plain(bytes) => format!("the bytes {:02x?}", &bytes[..bytes.len().min(64)]),
         Value::Memory(block, offset) => format!("{} + {offset}", describe_block(block)),
         Value::Local(index, offset) => format!("the step's buffer {index} + {offset}"),
+        Value::Field(argument, offset) => {
+            format!("a pointer at byte {offset} of argument {argument}")
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::fields::argument_at;
 use super::placed::Home;
 use super::{Action, Placed, Value};
 
@@ -34,6 +35,7 @@ impl Placed {
                 let Some((key, label)) = self.buffer_of(arg) else {
                     continue;
                 };
+                let position = argument_at(&op.args, position);
                 let next = buffers.len();
                 let buffer = *buffers.entry(key).or_insert(next);
                 if buffer == next {
@@ -50,7 +52,7 @@ impl Placed {
     /// An identity and a label for the buffer that an argument points into.
     fn buffer_of(&self, arg: &Value) -> Option<((bool, usize), String)> {
         let (key, label, unnamed, bytes) = match arg {
-            Value::Plain(_) => return None,
+            Value::Plain(_) | Value::Field(..) => return None,
             Value::Memory(block, _) => {
                 let key = (false, Arc::as_ptr(block) as usize);
                 (key, block.label.get(), "buffer", block.bytes)

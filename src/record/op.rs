@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{BreakFn, ForeignClosures, invoke};
+use super::{BreakFn, ForeignClosures, fields, invoke};
 use crate::backend::{Dims, Raw, RawLaunch};
 use crate::memory::{Block, Retiring, Span};
 use crate::queue::Queue;
@@ -18,6 +18,8 @@ pub(crate) enum Value {
     Memory(Arc<Block>, usize),
     /// An offset into a *local*, a buffer that the step itself makes, given by index.
     Local(usize, usize),
+    /// Says that the next value is a [field](fields) of this argument, at this offset.
+    Field(usize, usize),
 }
 
 pub(crate) type Values = SmallVec<[Value; 6]>;
@@ -48,7 +50,7 @@ impl Value {
     #[inline]
     pub fn address(&self, locals: &[usize]) -> usize {
         match self {
-            Self::Plain(_) => 0,
+            Self::Plain(_) | Self::Field(..) => 0,
             Self::Memory(block, offset) => block.address + offset,
             Self::Local(index, offset) => locals[*index] + offset,
         }
@@ -75,7 +77,9 @@ impl PartialEq for Value {
         match (self, other) {
             (Self::Plain(a), Self::Plain(b)) => a == b,
             (Self::Memory(a, i), Self::Memory(b, j)) => a.address + i == b.address + j,
-            (Self::Local(a, i), Self::Local(b, j)) => a == b && i == j,
+            (Self::Local(a, i), Self::Local(b, j)) | (Self::Field(a, i), Self::Field(b, j)) => {
+                a == b && i == j
+            }
             _ => false,
         }
     }
@@ -192,6 +196,8 @@ pub(crate) fn with_raw<T>(
     locals: &[usize],
     body: impl FnOnce(&RawLaunch<'_>) -> T,
 ) -> T {
+    let filled = fields::filled(args, locals);
+    let args = filled.as_deref().unwrap_or(args);
     let address = |arg: &Value| arg.address(locals).to_ne_bytes();
     let addresses: SmallVec<[_; 24]> = args.iter().map(address).collect();
     let bytes = args.iter().zip(&addresses).map(|(arg, address)| match arg {

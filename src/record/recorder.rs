@@ -214,6 +214,11 @@ impl Recorder {
                 (Value::Plain(known), ArgKind::Pointer(to)) if **known == to.to_ne_bytes() => {
                     continue;
                 }
+                (Value::Plain(known), ArgKind::Struct(it))
+                    if it.fields.is_empty() && **known == *it.bytes =>
+                {
+                    continue;
+                }
                 (_, ArgKind::Span(span)) => span,
                 (_, ArgKind::Param(slot)) if Arc::ptr_eq(&slot.table, &self.queue.params) => {
                     &slot.span

@@ -4,7 +4,7 @@ use super::Stream;
 use super::step::Target;
 use crate::backend::Dims;
 use crate::param::PatchedValue;
-use crate::record::{Value, Values, with_raw};
+use crate::record::{Value, Values, arguments, with_raw};
 use crate::{Arg, Dim3, Kernel, Patched, Result};
 
 /// The shape of a launch. A pair `(grid, block)` converts into one.
@@ -64,7 +64,8 @@ impl Stream {
     ///
     /// # Errors
     /// [`Error::InvalidLaunch`](crate::Error::InvalidLaunch) if the shape is past a limit, or the
-    /// number or sizes of the arguments are not the kernel's.
+    /// number or sizes of the arguments are not the kernel's. The CPU back end checks only their
+    /// number, and only where the source declares the kernel plainly.
     #[inline]
     pub unsafe fn launch(
         &self,
@@ -110,7 +111,7 @@ impl Stream {
     ) -> Result<()> {
         kernel.use_on(self.0.context(), &self.0.timeline)?;
         kernel.check_dims(dims)?;
-        kernel.check_arguments(args.iter().map(Value::size))?;
+        kernel.check_arguments(arguments(&args).iter().map(Value::size))?;
         match target {
             Target::Driver(issuer) => {
                 // SAFETY: the caller vouches for the arguments. This stream became a user of their

@@ -123,36 +123,50 @@ impl Target<'_, '_> {
     /// What the next operation takes for its arguments.
     #[inline]
     pub fn values_of(&mut self, args: &[&dyn Arg]) -> Result<Values> {
-        let mut values = Values::new();
+        let (mut values, mut fields) = (Values::new(), Vec::new());
         for (position, arg) in args.iter().enumerate() {
-            values.push(match arg.source().0 {
-                ArgKind::Plain(bytes) => Value::plain(bytes),
-                ArgKind::Pointer(address) => Value::plain(&address.to_ne_bytes()),
-                ArgKind::Span(span) => self.value_of(span)?,
-                ArgKind::Param(slot) => {
-                    let is_readable = match self {
-                        Self::Recorder(recorder) => {
-                            Arc::ptr_eq(&recorder.queue.params, &slot.table)
-                        }
-                        Self::Driver(issuer) => issuer.can_read(&slot.table),
-                    };
-                    if !is_readable {
-                        return Err(Error::invalid(
-                            "this parameter belongs to another engine; \
-                             launch on the stream of the engine that made it",
-                        ));
-                    }
-                    self.value_of(&slot.span)?
-                }
-                ArgKind::Patched(cell) => match (self.bind(cell, Some(position)), &mut *self) {
-                    (PatchedValue::Plain(bytes), _) => Value::Plain(bytes),
-                    (PatchedValue::Buffer(span), Self::Recorder(it)) => it.value_of_bound(&span)?,
-                    (PatchedValue::Buffer(span), driver) => driver.value_of(&span)?,
-                    (PatchedValue::Grid(_), _) => unreachable!("a patched grid is not an `Arg`"),
-                },
-            });
+            let mut kind = arg.source().0;
+            if let ArgKind::Struct(it) = &mut kind {
+                let place = |(offset, field)| (Value::Field(position, offset), field);
+                fields.extend(it.fields.drain(..).map(place));
+            }
+            values.push(self.value_at(position, kind)?);
+        }
+        for (place, field) in fields {
+            values.push(place);
+            values.push(self.value_at(values.len(), field)?);
         }
         Ok(values)
+    }
+
+    /// What the next operation takes at `position` among its values.
+    #[inline]
+    fn value_at(&mut self, position: usize, kind: ArgKind<'_>) -> Result<Value> {
+        Ok(match kind {
+            ArgKind::Plain(bytes) => Value::plain(bytes),
+            ArgKind::Pointer(address) => Value::plain(&address.to_ne_bytes()),
+            ArgKind::Struct(it) => Value::Plain(it.bytes.into()),
+            ArgKind::Span(span) => self.value_of(span)?,
+            ArgKind::Param(slot) => {
+                let is_readable = match self {
+                    Self::Recorder(recorder) => Arc::ptr_eq(&recorder.queue.params, &slot.table),
+                    Self::Driver(issuer) => issuer.can_read(&slot.table),
+                };
+                if !is_readable {
+                    return Err(Error::invalid(
+                        "this parameter belongs to another engine; \
+                         launch on the stream of the engine that made it",
+                    ));
+                }
+                self.value_of(&slot.span)?
+            }
+            ArgKind::Patched(cell) => match (self.bind(cell, Some(position)), &mut *self) {
+                (PatchedValue::Plain(bytes), _) => Value::Plain(bytes),
+                (PatchedValue::Buffer(span), Self::Recorder(it)) => it.value_of_bound(&span)?,
+                (PatchedValue::Buffer(span), driver) => driver.value_of(&span)?,
+                (PatchedValue::Grid(_), _) => unreachable!("a patched grid is not an `Arg`"),
+            },
+        })
     }
 }
 

@@ -34,7 +34,7 @@ pub(crate) enum Rank {
     ParamPage,
     /// The value of a patched parameter.
     PatchedValue,
-    /// The kernels that a module has handed out.
+    /// The kernels or the global variables that a module has handed out.
     Module,
     /// A caching pool.
     Pool,

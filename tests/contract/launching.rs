@@ -22,7 +22,7 @@ fn a_shape_past_a_limit_is_refused_eagerly_and_in_a_step(device: &Device) -> Out
         Launch::new(1, 1025),
         Launch::new(1, (1, 1, 65)),
         Launch::new((1, 65_536), 1),
-        Launch::new(1 << 31, 1),
+        Launch::new(1u32 << 31, 1),
         Launch::new(1 << 30, 4),
         Launch::new(1, 1).shared_bytes(device.info().max_shared_bytes + 1),
     ];

@@ -1,5 +1,6 @@
 //! What the engine's public API promises, checked on every back end.
 
+mod arguments;
 mod borrowing;
 mod buffers;
 mod capture;
@@ -7,6 +8,7 @@ mod capture;
 mod common;
 mod compiling;
 mod failures;
+mod headers;
 mod launching;
 mod observing;
 mod parameters;
@@ -14,6 +16,7 @@ mod policy;
 mod pool;
 mod run;
 mod steps;
+mod symbols;
 mod waiting;
 
 use common::{harness, heap};
@@ -28,7 +31,10 @@ fn main() -> std::process::ExitCode {
         pool::CASES,
         waiting::CASES,
         compiling::CASES,
+        headers::CASES,
+        symbols::CASES,
         launching::CASES,
+        arguments::CASES,
         borrowing::CASES,
         capture::CASES,
         parameters::CASES,

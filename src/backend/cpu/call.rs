@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
+use super::{Addresses, Globals};
 use crate::backend::{Dim3, Dims, Function, RawLaunch};
 
 /// The Rust function that stands for a kernel.
@@ -20,6 +21,7 @@ pub struct Call {
     /// Large enough that a parameter write needs no heap.
     bytes: SmallVec<[u8; 288]>,
     ends: SmallVec<[usize; 16]>,
+    globals: Option<Addresses>,
 }
 
 impl Call {
@@ -43,7 +45,7 @@ impl Call {
         bytemuck::pod_read_unaligned(bytes)
     }
 
-    /// The address of the buffer or device parameter at `index`.
+    /// The address of the buffer or device parameter at `index`. It is null for `None`.
     pub fn pointer<T>(&self, index: usize) -> *mut T {
         self.value::<usize>(index) as *mut T
     }
@@ -68,6 +70,32 @@ impl Call {
     pub unsafe fn slice_mut<T: Pod>(&self, index: usize, len: usize) -> &mut [T] {
         // SAFETY: the caller vouches for length and aliasing, and the launch pins the memory.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(index), len) }
+    }
+
+    /// The address of a variable from [`Program::cpu_global`](crate::Program::cpu_global).
+    ///
+    /// # Panics
+    /// If the kernel's program has none of that name.
+    pub fn global<T>(&self, name: &str) -> *mut T {
+        let found = self.globals.as_ref().and_then(|all| all.get(name));
+        let range = found.unwrap_or_else(|| panic!("the program has no `cpu_global` `{name}`"));
+        range.start as *mut T
+    }
+}
+
+impl Globals {
+    /// Makes the calls of `twin` see these variables.
+    pub fn show_to(&self, twin: Twin) -> Twin {
+        if self.addresses.is_empty() {
+            return twin;
+        }
+        let addresses = self.addresses.clone();
+        Arc::new(move |call| {
+            twin(&Call {
+                globals: Some(addresses.clone()),
+                ..call.clone()
+            });
+        })
     }
 }
 
@@ -99,8 +127,13 @@ impl Node {
             block: 1.into(),
             shared_bytes: 0,
         };
-        let (bytes, ends) = Default::default();
-        let call = Call { dims, bytes, ends };
+        let (bytes, ends, globals) = Default::default();
+        let call = Call {
+            dims,
+            bytes,
+            ends,
+            globals,
+        };
         Self { twin, call }
     }
 

@@ -293,6 +293,10 @@ impl Driver for Cpu {
         Err(refuse("module_function", status::INVALID_HANDLE))
     }
 
+    fn module_global(&self, _module: Raw, _name: &CStr) -> Result<(usize, usize)> {
+        Err(refuse("module_global", status::INVALID_HANDLE))
+    }
+
     fn function_limits(&self, _function: &Function) -> Result<Limits> {
         Ok(Limits {
             max_threads: 1024,

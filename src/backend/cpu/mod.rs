@@ -7,6 +7,7 @@
 mod call;
 mod device;
 mod faults;
+mod globals;
 mod heap;
 mod worker;
 
@@ -17,6 +18,7 @@ pub use call::Call;
 pub(crate) use call::Twin;
 pub(crate) use device::Cpu;
 pub use faults::Faults;
+pub(crate) use globals::{Addresses, Globals};
 
 use super::{Raw, status};
 use crate::sync::UserValue;

@@ -52,6 +52,8 @@ function_table! {
         module_unload: [hipModuleUnload, cuModuleUnload] (Raw) -> c_int;
         module_function: [hipModuleGetFunction, cuModuleGetFunction]
             (*mut Raw, Raw, *const c_char) -> c_int;
+        module_global: [hipModuleGetGlobal, cuModuleGetGlobal_v2]
+            (*mut usize, *mut usize, Raw, *const c_char) -> c_int;
         function_attribute: [hipFuncGetAttribute, cuFuncGetAttribute] (*mut c_int, c_int, Raw) -> c_int;
         launch: [hipModuleLaunchKernel, cuLaunchKernel]
             (Raw, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Raw, ArgPointers, ArgPointers)

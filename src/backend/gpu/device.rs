@@ -252,6 +252,14 @@ impl<V: Vendor> Driver for Gpu<V> {
         self.fetch(|api, found| unsafe { call!(api.module_function, found, module, name.as_ptr()) })
     }
 
+    fn module_global(&self, module: Raw, name: &CStr) -> Result<(usize, usize)> {
+        // SAFETY: the module is live, the name is a C string, and the call writes an address and a
+        // size.
+        self.fetch(|api, (address, bytes): &mut (usize, usize)| unsafe {
+            call!(api.module_global, address, bytes, module, name.as_ptr())
+        })
+    }
+
     fn function_limits(&self, function: &Function) -> Result<Limits> {
         let function = handle(function);
         let attribute = |number| {

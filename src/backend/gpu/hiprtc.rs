@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use super::api::{Status, call};
 use super::library::{Loaded, Problem, Search, file_of, function_table};
-use super::rtc::{Rtc, RtcApi};
+use super::rtc::{Rtc, RtcApi, Sdk};
 use super::{Runtime, c_text, hip};
 use crate::Backend;
 
@@ -44,7 +44,8 @@ fn search() -> Search<Rtc> {
         let comgr = find_comgr(library, runtime)
             .ok_or_else(|| problem("libamd_comgr, which hiprtc needs, was not found".into()))?;
         let archs = amd_archs(&comgr).unwrap_or_default();
-        Ok(Rtc::new(api, format!("hiprtc {version}"), archs))
+        let sdk = Sdk::beside(&file, &["hip/amd_detail/amd_hip_bf16.h"]);
+        Ok(Rtc::new(api, format!("hiprtc {version}"), archs, sdk))
     })
 }
 

@@ -27,7 +27,7 @@ pub fn address(name: &str) -> Option<*const c_void> {
         hipEventCreateWithFlags hipEventDestroy hipEventRecord hipEventQuery hipEventSynchronize
         hipEventElapsedTime
         hipModuleLoadData hipModuleUnload hipModuleGetFunction hipFuncGetAttribute
-        hipModuleLaunchKernel
+        hipModuleGetGlobal hipModuleLaunchKernel
         hipStreamBeginCapture hipStreamEndCapture hipStreamGetCaptureInfo_v2
         hipGraphDestroy hipGraphInstantiateWithFlags hipGraphUpload hipGraphLaunch
         hipGraphExecDestroy hipGraphExecKernelNodeSetParams

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use super::api::{Status, call};
 use super::library::{Loaded, Problem, Search, Toolkit, file_of, function_table};
-use super::rtc::{Rtc, RtcApi};
+use super::rtc::{Rtc, RtcApi, Sdk};
 use crate::{Backend, Result};
 
 const CUDA: Toolkit = Toolkit {
@@ -16,6 +16,13 @@ const CUDA: Toolkit = Toolkit {
     usual_root: "/usr/local/cuda",
     wheels: &["nvidia/cu13", "nvidia/cuda_nvrtc"],
 };
+
+const SDK_FILES: &[&str] = &[
+    "cuda_fp16.h",
+    "cuda_fp16.hpp",
+    "cuda_bf16.h",
+    "cuda_bf16.hpp",
+];
 
 function_table! {
     /// NVRTC's list of targets.
@@ -83,11 +90,13 @@ fn load(library: &Loaded) -> Result<Nvrtc, Problem> {
     // NVRTC asks the loader for its built-ins by name, which fails in a folder off the loader's
     // path, such as pip's, unless they are loaded already. If they are not beside it, the loader
     // may still find them, and NVRTC says so if it does not.
-    if let Some(file) = file_of(&lookup, api.version.name) {
+    let file = file_of(&lookup, api.version.name);
+    if let Some(file) = &file {
         let _ = Loaded::open(&file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
     }
+    let sdk = file.and_then(|file| Sdk::beside(&file, SDK_FILES));
     Ok(Nvrtc {
-        rtc: Rtc::new(api, format!("NVRTC {major}.{minor}"), archs),
+        rtc: Rtc::new(api, format!("NVRTC {major}.{minor}"), archs, sdk),
         major_version: major,
     })
 }

@@ -2,7 +2,8 @@
 //!
 //! Neither compiler needs a GPU. [`hiprtc`] and [`nvrtc`] find them.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
+use std::path::{Path, PathBuf};
 use std::ptr::null;
 
 use parking_lot::Mutex;
@@ -28,6 +29,44 @@ function_table! {
         log: [hiprtcGetProgramLog, nvrtcGetProgramLog] (Raw, *mut u8) -> c_int;
         code_size: [hiprtcGetCodeSize, nvrtcGetCUBINSize] (Raw, *mut usize) -> c_int;
         code: [hiprtcGetCode, nvrtcGetCUBIN] (Raw, *mut u8) -> c_int;
+        add_name: [hiprtcAddNameExpression, nvrtcAddNameExpression] (Raw, *const c_char) -> c_int;
+        lowered_name: [hiprtcGetLoweredName, nvrtcGetLoweredName]
+            (Raw, *const c_char, *mut *const c_char) -> c_int;
+    }
+}
+
+/// All that goes into one compilation.
+pub(crate) struct Unit {
+    pub file_name: CString,
+    pub source: CString,
+    /// Each with its name first.
+    pub headers: Vec<(CString, CString)>,
+    pub options: Vec<CString>,
+    pub name_expressions: Vec<CString>,
+}
+
+/// What comes out of it.
+pub(crate) struct Compiled {
+    pub code: Vec<u8>,
+    /// The symbol of each name expression, in order.
+    pub lowered_names: Vec<String>,
+}
+
+/// The headers that are installed with a compiler.
+pub(crate) struct Sdk {
+    pub folder: PathBuf,
+    /// Those that the stand-ins in `kernels/include` take from it.
+    pub files: &'static [&'static str],
+}
+
+impl Sdk {
+    /// The `include` folder beside the `lib` that holds `library`, if it has all of `files`. Debian
+    /// puts libraries one folder further down.
+    pub(super) fn beside(library: &Path, files: &'static [&'static str]) -> Option<Self> {
+        let roots = library.ancestors().skip(2).take(2);
+        let folder = (roots.map(|root| root.join("include")))
+            .find(|folder| files.iter().all(|file| folder.join(file).is_file()))?;
+        Some(Self { folder, files })
     }
 }
 
@@ -36,16 +75,18 @@ pub(crate) struct Rtc {
     api: RtcApi,
     version: String,
     archs: Vec<String>,
+    sdk: Option<Sdk>,
     /// LLVM's option parser is global state, so one program compiles at a time.
     busy: Mutex<()>,
 }
 
 impl Rtc {
-    pub(super) fn new(api: RtcApi, version: String, archs: Vec<String>) -> Self {
+    pub(super) fn new(api: RtcApi, version: String, archs: Vec<String>, sdk: Option<Sdk>) -> Self {
         Self {
             api,
             version,
             archs,
+            sdk,
             busy: Mutex::default(),
         }
     }
@@ -78,17 +119,16 @@ impl Rtc {
         &self.version
     }
 
+    pub fn sdk(&self) -> Option<&Sdk> {
+        self.sdk.as_ref()
+    }
+
     pub(super) fn knows(&self, arch: &str) -> bool {
         self.archs.iter().any(|known| known == arch)
     }
 
-    /// Returns the code object, or the compiler's log.
-    pub fn compile(
-        &self,
-        name: &CStr,
-        source: &CStr,
-        options: &[CString],
-    ) -> Result<Vec<u8>, String> {
+    /// The error is the compiler's log.
+    pub fn compile(&self, unit: &Unit) -> Result<Compiled, String> {
         let _busy = self.busy.lock();
         let api = &self.api;
         let explain = |failure: super::Failure| {
@@ -97,22 +137,18 @@ impl Rtc {
             // SAFETY: the result is null or a static C string.
             format!("{}: {}", failure.call, unsafe { c_text(text) })
         };
-        let (mut program, source, name) = (Raw(0), source.as_ptr(), name.as_ptr());
-        // SAFETY: both strings are C strings, there are no headers, and the call writes one handle.
-        unsafe { call!(api.create, &mut program, source, name, 0, null(), null()) }
+        let (mut program, source, name) = (Raw(0), unit.source.as_ptr(), unit.file_name.as_ptr());
+        let (names, texts): (Vec<_>, Vec<_>) = (unit.headers.iter())
+            .map(|(name, text)| (name.as_ptr(), text.as_ptr()))
+            .unzip();
+        let count = names.len() as c_int;
+        let [names, texts] =
+            [&names, &texts].map(|it| if count > 0 { it.as_ptr() } else { null() });
+        // SAFETY: all strings are C strings, both lists have `count` of them, and the call writes one
+        // handle.
+        unsafe { call!(api.create, &mut program, source, name, count, texts, names) }
             .map_err(explain)?;
-        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        // SAFETY: the program is live, and the count is that of the C strings given.
-        let outcome = unsafe {
-            call!(
-                api.compile,
-                program,
-                options.len() as c_int,
-                options.as_ptr()
-            )
-        }
-        .and_then(|()| output(program, api.code_size, api.code))
-        .map_err(|failure| {
+        let outcome = self.build(program, unit).map_err(|failure| {
             let log = output(program, api.log_size, api.log).unwrap_or_default();
             let log = String::from_utf8_lossy(&log);
             format!(
@@ -124,6 +160,35 @@ impl Rtc {
         // SAFETY: the program is live and not used again.
         unsafe { (api.destroy.function)(&mut program) };
         outcome
+    }
+
+    /// Compiles a live program that was made from `unit`.
+    fn build(&self, program: Raw, unit: &Unit) -> Status<Compiled> {
+        let api = &self.api;
+        for expression in &unit.name_expressions {
+            // SAFETY: the program is live, and the expression is a C string.
+            unsafe { call!(api.add_name, program, expression.as_ptr()) }?;
+        }
+        let options: Vec<_> = unit.options.iter().map(|option| option.as_ptr()).collect();
+        let count = options.len() as c_int;
+        // SAFETY: the program is live, and the count is that of the C strings given.
+        unsafe { call!(api.compile, program, count, options.as_ptr()) }?;
+        let lower = |expression: &CString| {
+            let mut symbol = null();
+            // SAFETY: the program is live, the expression is a C string, and the call writes one
+            // pointer.
+            unsafe { call!(api.lowered_name, program, expression.as_ptr(), &mut symbol) }?;
+            // SAFETY: the result is a C string that lives as long as the program.
+            Ok(unsafe { c_text(symbol) })
+        };
+        Ok(Compiled {
+            code: output(program, api.code_size, api.code)?,
+            lowered_names: unit
+                .name_expressions
+                .iter()
+                .map(lower)
+                .collect::<Status<_>>()?,
+        })
     }
 }
 
