@@ -56,7 +56,7 @@ pub use error::{Difference, Error, Result, StepError};
 pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
 pub use memory::{Buffer, MemoryInfo, WaitMode};
 pub use param::{Param, ParamArray, Patched};
-pub use record::{Arg, ByValue, Foreign, ForeignCall};
+pub use record::{Arg, ArgView, ByValue, Foreign, ForeignCall};
 pub use self_test::{SelfTest, SelfTestCheck};
 pub use stream::{Event, Fork, Launch, PinnedBuffer, Rect, Stream, Ticket};
 
@@ -69,6 +69,8 @@ mod manual {
     mod guide {}
     #[doc = include_str!("../docs/frameworks.md")]
     mod frameworks {}
+    #[doc = include_str!("../docs/kernels.md")]
+    mod kernels {}
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
     #[doc = include_str!("../docs/migrating.md")]

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use super::signature::Signature;
 use crate::backend::{Dims, Function, Limits};
 use crate::memory::{Context, Owner, Timeline, Users};
 use crate::{Error, Result};
@@ -17,6 +18,7 @@ const MAX_ARGUMENT_BYTES: usize = 4096;
 pub(crate) struct LoadedCode {
     pub context: Arc<Context>,
     users: Users,
+    /// `None` for code that a framework keeps loaded.
     owner: Option<Owner>,
 }
 
@@ -42,22 +44,13 @@ impl Drop for LoadedCode {
 #[derive(Clone)]
 pub struct Kernel(pub(super) Arc<KernelInner>);
 
-/// Where an address lies inside an argument that is a struct.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Embedded {
-    pub argument: usize,
-    pub offset: usize,
-}
-
-#[derive(Clone)]
 pub(super) struct KernelInner {
     name: String,
     function: Function,
     overlap: bool,
     limits: Limits,
+    signature: Option<Signature>,
     code: Arc<LoadedCode>,
-    /// Set for one launch in a framework's step, whose last values are addresses that go here.
-    embedded: Vec<Embedded>,
 }
 
 impl Kernel {
@@ -65,18 +58,22 @@ impl Kernel {
         code: Arc<LoadedCode>,
         name: &str,
         function: Function,
-        argument_bytes: Option<Vec<usize>>,
+        signature: Option<Signature>,
         overlap: bool,
     ) -> Result<Self> {
         let mut limits = code.context.driver.function_limits(&function)?;
-        limits.argument_bytes = limits.argument_bytes.or(argument_bytes);
+        let signature = limits
+            .argument_bytes
+            .take()
+            .map(Signature::Sizes)
+            .or(signature);
         Ok(Self(Arc::new(KernelInner {
             name: name.into(),
             function,
             overlap,
             limits,
+            signature,
             code,
-            embedded: Vec::new(),
         })))
     }
 
@@ -98,19 +95,9 @@ impl Kernel {
             function,
             overlap: false,
             limits,
+            signature: None,
             code,
-            embedded: Vec::new(),
         }))
-    }
-
-    pub(crate) fn with_embedded(&self, embedded: Vec<Embedded>) -> Self {
-        let plain = KernelInner::clone(&self.0);
-        Self(Arc::new(KernelInner { embedded, ..plain }))
-    }
-
-    #[inline]
-    pub(crate) fn embedded(&self) -> &[Embedded] {
-        &self.0.embedded
     }
 
     /// The kernel's name.
@@ -131,15 +118,15 @@ impl Kernel {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Whether two captures of a framework's step, which share no `Kernel`, launch the same code.
+    /// As `is`, but also true of one function that was [`found`](Self::found) twice. Closures from
+    /// `cpu::enqueue` cannot be told apart.
+    #[inline]
     pub(crate) fn is_like(&self, other: &Self) -> bool {
-        let (a, b) = (&self.0, &other.0);
-        match (&a.function, &b.function) {
-            (Function::Found(a), Function::Found(b)) => a == b,
-            // Closures from `cpu::enqueue` cannot be told apart.
-            _ if a.code.owner.is_none() => b.code.owner.is_none(),
-            _ => Arc::ptr_eq(&a.code, &b.code) && a.name == b.name,
-        }
+        self.is(other)
+            || match (&self.0.function, &other.0.function) {
+                (Function::Found(a), Function::Found(b)) => a == b,
+                _ => self.0.code.owner.is_none() && other.0.code.owner.is_none(),
+            }
     }
 
     pub(crate) fn function(&self) -> &Function {
@@ -204,15 +191,15 @@ impl Kernel {
         &self,
         sizes: impl ExactSizeIterator<Item = usize>,
     ) -> Result<()> {
-        let expected = self.0.limits.argument_bytes.as_deref();
-        if let Some(expected) = expected.filter(|expected| expected.len() != sizes.len()) {
-            let (takes, got) = (expected.len(), sizes.len());
+        let expected = self.0.signature.as_ref();
+        if let Some(expected) = expected.filter(|expected| expected.count() != sizes.len()) {
+            let (takes, got) = (expected.count(), sizes.len());
             return Err(self.refuse(format!("it takes {takes} arguments, and {got} were given")));
         }
         let mut total = 0;
         for (index, size) in sizes.enumerate() {
             if let Some(takes) = expected
-                .map(|all| all[index])
+                .and_then(|all| all.size(index))
                 .filter(|takes| *takes != size)
             {
                 return Err(self.refuse(format!(

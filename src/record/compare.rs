@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::fields::argument_at;
 use super::op::Op;
 use super::placed::{Home, PlacedLocal};
 use super::recording::LocalKind;
@@ -39,11 +40,7 @@ impl Changes {
 #[inline]
 fn compare_op(old: &Op, new: &Op) -> Option<bool> {
     let mut equal = match (&old.action, &new.action) {
-        (Action::Launch(a, a_dims), Action::Launch(b, b_dims))
-            if a.is(b) || (a.is_like(b) && a.embedded() == b.embedded()) =>
-        {
-            a_dims == b_dims
-        }
+        (Action::Launch(a, a_dims), Action::Launch(b, b_dims)) if a.is_like(b) => a_dims == b_dims,
         (Action::Foreign(a, _), Action::Foreign(b, _)) if a == b => true,
         (Action::ForeignBreak(..), Action::ForeignBreak(..))
         | (Action::Break(_), Action::Break(_)) => true,
@@ -189,7 +186,10 @@ impl Placed {
 fn about_local(new: &Recording, local: usize, detail: String) -> Difference {
     let names = |arg: &Value| arg.local() == Some(local);
     let mut ops = new.ops.iter().enumerate();
-    let user = ops.find_map(|(at, op)| Some((at, op.argument_at(op.args.iter().position(names)?))));
+    let user = ops.find_map(|(at, op)| {
+        let position = op.args.iter().position(names)?;
+        Some((at, argument_at(&op.args, position)))
+    });
     let (launch, argument) = user.unzip();
     let launch = launch.unwrap_or(0);
     Difference {
@@ -213,7 +213,7 @@ fn describe_op(old: &Op, new: &Op) -> (Option<usize>, String) {
         _ => match old.args.iter().zip(&new.args).position(|(a, b)| a != b) {
             Some(at) => {
                 let detail = describe_change(&old.args[at], &new.args[at]);
-                return (Some(old.argument_at(at)), detail);
+                return (Some(argument_at(&old.args, at)), detail);
             }
             None => "it is made in another way".into(),
         },
@@ -251,6 +251,9 @@ fn describe_value(value: &Value) -> String {
         Value::Plain(bytes) => format!("the bytes {:02x?}", &bytes[..bytes.len().min(SHOWN_BYTES)]),
         Value::Memory(block, offset) => format!("{} + {offset}", describe_block(block)),
         Value::Local(index, offset) => format!("the step's buffer {index} + {offset}"),
+        Value::Field(argument, offset) => {
+            format!("a pointer at byte {offset} of argument {argument}")
+        }
     }
 }
 

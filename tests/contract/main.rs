@@ -1,6 +1,7 @@
 //! What the engine's public API promises, checked on every back end.
 
 mod allocator;
+mod arguments;
 mod borrowing;
 mod buffers;
 mod capture;
@@ -9,6 +10,7 @@ mod common;
 mod compiling;
 mod failures;
 mod framework;
+mod headers;
 mod launching;
 mod observing;
 mod parameters;
@@ -17,6 +19,7 @@ mod pool;
 mod reading;
 mod run;
 mod steps;
+mod symbols;
 mod waiting;
 
 use common::{harness, heap};
@@ -31,7 +34,10 @@ fn main() -> std::process::ExitCode {
         pool::CASES,
         waiting::CASES,
         compiling::CASES,
+        headers::CASES,
+        symbols::CASES,
         launching::CASES,
+        arguments::CASES,
         borrowing::CASES,
         capture::CASES,
         parameters::CASES,
