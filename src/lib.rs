@@ -42,6 +42,7 @@ mod param;
 mod queue;
 mod record;
 mod self_test;
+mod step_error;
 mod stream;
 mod sync;
 
@@ -57,6 +58,7 @@ pub use memory::{Buffer, MemoryInfo, WaitMode};
 pub use param::{Param, ParamArray, Patched};
 pub use record::{Arg, ByValue, Foreign, ForeignCall};
 pub use self_test::{SelfTest, SelfTestCheck};
+pub use step_error::StepError;
 pub use stream::{Event, Fork, Launch, PinnedBuffer, Rect, Stream, Ticket};
 
 /// The Rust blocks of the manual run as doctests.
