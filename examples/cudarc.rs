@@ -4,12 +4,12 @@
 use std::error::Error;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, DriverError, LaunchConfig, PushKernelArg,
 };
 use cudarc::nvrtc::Ptx;
+use hipgraph::benchmark::{Benchmark, Mode};
 use hipgraph::{Backend, Compiler, Device, Engine, EngineOptions, Foreign};
 use parking_lot::Mutex;
 
@@ -18,7 +18,7 @@ type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
 const CELLS: u32 = 4096;
 /// Even, so that a step ends with the two slices in the roles that they started with.
 const LAUNCHES: usize = 200;
-const STEPS: u32 = 100;
+const STEPS: usize = 100;
 
 const SOURCE: &str = r#"
 // Heat spreads round a ring of cells, and enters at the first.
@@ -58,6 +58,10 @@ impl Solver {
         Ok(())
     }
 
+    fn reset(&mut self) -> Result<()> {
+        Ok(self.stream.memset_zeros(&mut self.heat)?)
+    }
+
     fn read(&self) -> Result<Vec<f32>> {
         let heat = self.stream.clone_dtoh(&self.heat)?;
         self.stream.synchronize()?;
@@ -81,14 +85,6 @@ fn capture(device: &Device, solver: Arc<Mutex<Solver>>) -> Result<Engine<()>> {
     Ok(engine)
 }
 
-fn time_steps(stream: &CudaStream, mut step: impl FnMut() -> Result<()>) -> Result<Duration> {
-    stream.synchronize()?;
-    let start = Instant::now();
-    (0..STEPS).try_for_each(|_| step())?;
-    stream.synchronize()?;
-    Ok(start.elapsed() / STEPS)
-}
-
 fn run() -> Result<()> {
     // This comes first because cudarc panics where there is no driver.
     let device = Device::open(Backend::Cuda, 0)
@@ -106,21 +102,27 @@ fn run() -> Result<()> {
     let module = context.load_module(Ptx::from_binary(cubin.bytes().to_vec()))?;
     let diffuse = module.load_function("diffuse")?;
 
-    let mut eager = Solver::new(&stream, &diffuse)?;
-    let eager_time = time_steps(&stream, || Ok(eager.step()?))?;
-
-    let solver = Arc::new(Mutex::new(Solver::new(&stream, &diffuse)?));
+    let mut solver = Arc::new(Mutex::new(Solver::new(&stream, &diffuse)?));
     let engine = capture(&device, solver.clone())?;
-    let graph_time = time_steps(&stream, || Ok(engine.replay(())?))?;
+    let benchmark = Benchmark::new(STEPS);
+    let report = benchmark.run(
+        engine.stream(),
+        &mut solver,
+        |solver| solver.lock().reset(),
+        |solver, mode, _| match mode {
+            Mode::Eager => Ok(solver.lock().step()?),
+            Mode::Replay => Ok(engine.replay(())?),
+        },
+        |solver| solver.lock().read(),
+    )?;
 
-    let (expected, found) = (eager.read()?, solver.lock().read()?);
-    assert!(expected[0] > 1.0, "no heat entered the ring");
-    assert!(found == expected, "replay differs from eager");
+    assert!(solver.lock().read()?[0] > 1.0, "no heat entered the ring");
     let replays = engine.stats()?.counters.replays;
-    assert_eq!(replays, u64::from(STEPS), "{:?}", engine.stats_by_bucket()?);
+    let due = STEPS * (benchmark.warm_up_rounds + benchmark.rounds);
+    assert_eq!(replays, due as u64, "{:?}", engine.stats_by_bucket()?);
     println!("cudarc on 1 GPU, {}", device.info().name);
-    println!("{STEPS} replays of {LAUNCHES} launches equal eager");
-    println!("a step takes {eager_time:.1?} eagerly and {graph_time:.1?} replayed");
+    println!("{replays} replays of {LAUNCHES} launches equal eager. A step counts as a token.");
+    println!("{report}");
     Ok(())
 }
 

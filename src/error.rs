@@ -1,6 +1,7 @@
 //! The engine's one error type. Each message gives the cause and the cure.
 
 use crate::Backend;
+use crate::benchmark::Mode;
 
 /// The result of an engine call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -197,6 +198,20 @@ pub enum Error {
         bytes: usize,
         /// The limit.
         limit_bytes: usize,
+    },
+
+    /// A pass of a [benchmark](crate::benchmark) did not give the result of the first, eager one.
+    #[error(
+        "the {mode} pass of round {round} gave another result than the first eager pass; \
+         reset all the state that a step changes, compare floats by their bits, \
+         and use `check` to find a value that the graph froze"
+    )]
+    #[non_exhaustive]
+    ResultsDiffer {
+        /// How that pass ran.
+        mode: Mode,
+        /// Its round, from 0. Warm-up rounds count.
+        round: usize,
     },
 
     /// A failed capture left a borrowed stream unusable.

@@ -30,6 +30,7 @@
 #![deny(unsafe_code)]
 
 mod backend;
+pub mod benchmark;
 mod device;
 mod engine;
 mod error;
@@ -70,6 +71,8 @@ mod manual {
     mod guide {}
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
+    #[doc = include_str!("../docs/benchmarking.md")]
+    mod benchmarking {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
 }

@@ -17,7 +17,6 @@ mod heap;
 mod library;
 mod raw;
 mod table;
-#[path = "../shared/timing.rs"]
 mod timing;
 mod work;
 

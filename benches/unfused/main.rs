@@ -1,59 +1,57 @@
 //! What the engine alone gives to a step of several hundred small, unfused kernels.
 //!
-//! The same step runs eagerly, by `replay` and by `run`, and must first give the same bits all
-//! three ways. Its buffers are allocated beforehand, which is the best case for eager.
+//! The same step runs eagerly, by `replay` and by `run`, and must give the same bits all three
+//! ways. Its buffers are allocated beforehand, which is the best case for eager.
 
 mod model;
-#[path = "../shared/timing.rs"]
-mod timing;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
-use hipgraph::{Device, Engine, Error, Result};
+use hipgraph::benchmark::{Benchmark, Mode, Report};
+use hipgraph::{Device, Engine};
 
 use model::{LAUNCHES, LEN, Model};
-use timing::{medians, time};
+
+type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 /// Steps are queued this many at a time, and timed until the device has finished them.
-const STEPS: u32 = 20;
-const BUDGET: Duration = Duration::from_secs(1);
+const STEPS: usize = 20;
+const ROUNDS: usize = 15;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Mode {
-    Eager,
-    Replay,
-    Run,
+fn against_eager(
+    engine: &Engine<&str>,
+    mut model: &Model,
+    by_graph: impl Fn() -> hipgraph::Result<()>,
+) -> Result<Report> {
+    let mut benchmark = Benchmark::new(STEPS);
+    benchmark.rounds = ROUNDS;
+    Ok(benchmark.run(
+        engine.stream(),
+        &mut model,
+        |model| model.reset(),
+        |model, mode, position| {
+            model.set_position(position as u32)?;
+            match mode {
+                Mode::Eager => model.step(),
+                Mode::Replay => by_graph(),
+            }
+        },
+        |model| model.read_bits(),
+    )?)
 }
 
-const MODES: [Mode; 3] = [Mode::Eager, Mode::Replay, Mode::Run];
-
-fn decode(engine: &Engine<Mode>, model: &Model, mode: Mode, steps: u32) -> Result<()> {
-    for position in 0..steps {
-        model.set_position(position)?;
-        match mode {
-            Mode::Eager => model.step(),
-            Mode::Replay => engine.replay(mode),
-            Mode::Run => engine.run(mode, || model.step()),
-        }?;
-    }
-    engine.stream().synchronize()
-}
-
-fn check_results(engine: &Engine<Mode>, model: &Model) -> Result<()> {
-    let result = |mode, steps| {
-        model.reset()?;
-        decode(engine, model, mode, steps)?;
-        model.read_bits()
-    };
-    let expected = result(Mode::Eager, STEPS)?;
-    if expected == result(Mode::Eager, STEPS - 1)? {
-        return Err(Error::other("a lost step would not change the result"));
-    }
-    for mode in [Mode::Replay, Mode::Run] {
-        if result(mode, STEPS)? != expected {
-            return Err(Error::other(format!("{mode:?} differs from eager")));
+/// Agreement with eager means little unless every step changes the result.
+fn check_that_steps_count(model: &Model) -> Result<()> {
+    model.reset()?;
+    let mut before = model.read_bits()?;
+    for position in 0..STEPS {
+        model.set_position(position as u32)?;
+        model.step()?;
+        let after = model.read_bits()?;
+        if after == before {
+            return Err("a lost step would not change the result".into());
         }
+        before = after;
     }
     Ok(())
 }
@@ -62,25 +60,28 @@ fn run() -> Result<()> {
     let device = Device::best()?;
     let engine = Engine::new(&device)?;
     let model = Model::new(&engine)?;
-    engine.capture(Mode::Replay, || model.step())?;
-    check_results(&engine, &model)?;
+    check_that_steps_count(&model)?;
 
-    let (engine, model) = (&engine, &model);
-    let [eager, replay, run] =
-        MODES.map(|mode| move || Ok(time(|| decode(engine, model, mode, STEPS))? / STEPS));
-    let times = medians(BUDGET, [&eager, &replay, &run])?;
+    engine.capture("replay", || model.step())?;
+    let replay = against_eager(&engine, &model, || engine.replay("replay"))?;
+    let run = against_eager(&engine, &model, || engine.run("run", || model.step()))?;
     let counters = engine.stats()?.counters;
     if (counters.captures, counters.patches, counters.eager_runs()) != (2, 0, 0) {
-        return Err(Error::other(format!("not every step hit: {counters:?}")));
+        return Err(format!("not every step hit: {counters:?}").into());
     }
 
     let info = device.info();
     println!("{} ({}, {})", info.name, info.backend, info.arch);
     println!("{LAUNCHES} kernels a step, on {LEN} floats. All three ways give the same bits.\n");
     println!("mode       µs a step  µs a kernel  against eager");
-    for (mode, ns) in MODES.into_iter().zip(times) {
-        let (mode, step) = (format!("{mode:?}").to_lowercase(), ns / 1e3);
-        let (kernel, gain) = (step / LAUNCHES as f64, times[0] / ns);
+    let rows = [
+        ("eager", &replay.eager, 1.0),
+        ("replay", &replay.replay, replay.ratio()),
+        ("run", &run.replay, run.ratio()),
+    ];
+    for (mode, steps_per_second, gain) in rows {
+        let step = 1e6 / steps_per_second.median();
+        let kernel = step / LAUNCHES as f64;
         println!("{mode:<8}{step:>12.1}{kernel:>13.2}{gain:>14.2}x");
     }
     Ok(())

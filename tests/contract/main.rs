@@ -1,5 +1,6 @@
 //! What the engine's public API promises, checked on every back end.
 
+mod benchmark;
 mod borrowing;
 mod buffers;
 mod capture;
@@ -35,6 +36,7 @@ fn main() -> std::process::ExitCode {
         run::CASES,
         policy::CASES,
         steps::CASES,
+        benchmark::CASES,
         observing::CASES,
         failures::CASES,
     ])

@@ -3,7 +3,9 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use hipgraph::benchmark::{self, Benchmark, Report, Samples};
 use hipgraph::model::{Decoder, DecoderOptions, Request, Token};
+use hipgraph::{Error, StepError};
 use serde::Serialize;
 
 use crate::args::{Bench, Mode};
@@ -11,9 +13,9 @@ use crate::console::progress_bar;
 use crate::open::{self, Model};
 use crate::{Result, bandwidth};
 
-/// One pass through a batch of prompts.
+/// The times of one pass through a batch of prompts.
 struct Run {
-    tokens: Vec<Token>,
+    mode: Mode,
     /// Until the first token reached the host.
     prompt_time: Duration,
     /// From each step's tokens to the next's.
@@ -40,6 +42,7 @@ struct Line<'a> {
     read_bytes_per_second: f64,
     bandwidth_share: f64,
     device_bytes: usize,
+    /// Always true: a run that differs is an error, and gets no line.
     matches_eager: bool,
 }
 
@@ -80,39 +83,22 @@ pub fn run(args: &Bench) -> Result {
     for &batch in &args.batch {
         let requests = requests(args, batch, config.vocab_size);
         let captured_before = decoder.stats()?.counters.capture_time;
-        // These two also compile the kernels and capture the graphs.
-        let expected = time(&mut decoder, Mode::Eager, &requests)?.tokens;
-        let check = |run: Run| match run.tokens == expected {
-            true => Ok(run),
-            false => Err(format!(
-                "at batch {batch}, two runs gave different tokens; run `hipgraph doctor` to test the device"
-            )),
-        };
-        check(time(&mut decoder, Mode::Graph, &requests)?)?;
+        let (report, runs) = compare(args, &mut decoder, &requests)?;
         let capture_time = decoder.stats()?.counters.capture_time - captured_before;
 
-        let modes = [Mode::Eager, Mode::Graph];
-        let mut runs = modes.map(|mode| (mode, Vec::new()));
-        for _ in 0..args.runs {
-            for (mode, runs) in &mut runs {
-                runs.push(check(time(&mut decoder, *mode, &requests)?)?);
-            }
-        }
         let step_bytes = decoder.step_bytes(batch * (args.context + args.tokens / 2));
         let device_bytes = free_at_start.saturating_sub(device.memory()?.free_bytes);
-        let lines = runs.map(|(mode, runs)| {
-            let rate = |count: usize, time: Duration| (batch * count) as f64 / time.as_secs_f64();
-            let rates = sorted(
-                runs.iter()
-                    .map(|run| rate(run.step_times.len(), run.step_times.iter().sum())),
-            );
-            let prompt_rates = sorted(runs.iter().map(|run| rate(args.context, run.prompt_time)));
-            let steps = sorted(
-                runs.iter()
-                    .flat_map(|run| &run.step_times)
-                    .map(|time| time.as_secs_f64() * 1e6),
-            );
-            let steps_per_second = quantile(&rates, 0.5) / batch as f64;
+        let modes = [(Mode::Eager, report.eager), (Mode::Graph, report.replay)];
+        let lines = modes.map(|(mode, rates)| {
+            let runs = || runs.iter().filter(|run| run.mode == mode);
+            let prompt_rates: Samples = runs()
+                .map(|run| (batch * args.context) as f64 / run.prompt_time.as_secs_f64())
+                .collect();
+            let steps: Samples = runs()
+                .flat_map(|run| &run.step_times)
+                .map(|time| time.as_secs_f64() * 1e6)
+                .collect();
+            let steps_per_second = rates.median() / batch as f64;
             Line {
                 model: name,
                 device: &info.name,
@@ -121,12 +107,12 @@ pub fn run(args: &Bench) -> Result {
                 context: args.context,
                 tokens: args.tokens,
                 mode: mode.name(),
-                tokens_per_second: quantile(&rates, 0.5),
-                slowest_run_tokens_per_second: quantile(&rates, 0.0),
-                fastest_run_tokens_per_second: quantile(&rates, 1.0),
-                median_step_microseconds: quantile(&steps, 0.5),
-                p99_step_microseconds: quantile(&steps, 0.99),
-                prompt_tokens_per_second: quantile(&prompt_rates, 0.5),
+                tokens_per_second: rates.median(),
+                slowest_run_tokens_per_second: rates.min(),
+                fastest_run_tokens_per_second: rates.max(),
+                median_step_microseconds: steps.median(),
+                p99_step_microseconds: steps.quantile(0.99),
+                prompt_tokens_per_second: prompt_rates.median(),
                 capture_milliseconds: if mode == Mode::Graph {
                     capture_time.as_secs_f64() * 1e3
                 } else {
@@ -135,7 +121,7 @@ pub fn run(args: &Bench) -> Result {
                 read_bytes_per_second,
                 bandwidth_share: steps_per_second * step_bytes as f64 / read_bytes_per_second,
                 device_bytes,
-                matches_eager: runs.iter().all(|run| run.tokens == expected),
+                matches_eager: true,
             }
         });
         print(&mut out, &lines, args.json)?;
@@ -155,7 +141,42 @@ fn requests(args: &Bench, batch: usize, vocab_size: usize) -> Vec<Request> {
     (0..batch).map(request).collect()
 }
 
-fn time(decoder: &mut Decoder, mode: Mode, requests: &[Request]) -> Result<Run> {
+/// Decodes `requests` in both modes. Returns the rates, and the runs that they were taken from.
+fn compare(
+    args: &Bench,
+    decoder: &mut Decoder,
+    requests: &[Request],
+) -> Result<(Report, Vec<Run>)> {
+    // The first token comes with the prompt, and is not timed as a step.
+    let mut benchmark = Benchmark::new(args.tokens - 1);
+    benchmark.tokens_per_step = requests.len();
+    benchmark.rounds = args.runs;
+    // One round compiles the kernels and captures the graphs.
+    benchmark.warm_up_rounds = 1;
+
+    let mut runs = Vec::new();
+    let report = benchmark.run_passes(|mode| -> Result<(Vec<Token>, Duration)> {
+        let mode = match mode {
+            benchmark::Mode::Eager => Mode::Eager,
+            benchmark::Mode::Replay => Mode::Graph,
+        };
+        let (tokens, run) = time(decoder, mode, requests)?;
+        let steps_time = run.step_times.iter().sum();
+        runs.push(run);
+        Ok((tokens, steps_time))
+    });
+    match report {
+        Ok(report) => Ok((report, runs.split_off(2 * benchmark.warm_up_rounds))),
+        Err(StepError::Engine(Error::ResultsDiffer { .. })) => Err(format!(
+            "at batch {}, two runs gave different tokens; run `hipgraph doctor` to test the device",
+            requests.len()
+        )
+        .into()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn time(decoder: &mut Decoder, mode: Mode, requests: &[Request]) -> Result<(Vec<Token>, Run)> {
     decoder.set_mode(mode.into());
     let (mut tokens, mut clock) = (Vec::new(), vec![Instant::now()]);
     for token in decoder.generate(requests.to_vec())? {
@@ -166,21 +187,12 @@ fn time(decoder: &mut Decoder, mode: Mode, requests: &[Request]) -> Result<Run> 
         tokens.push(token);
     }
     let mut gaps = clock.windows(2).map(|pair| pair[1] - pair[0]);
-    Ok(Run {
-        tokens,
+    let run = Run {
+        mode,
         prompt_time: gaps.next().unwrap_or_default(),
         step_times: gaps.collect(),
-    })
-}
-
-fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values
-}
-
-fn quantile(sorted: &[f64], share: f64) -> f64 {
-    sorted[((sorted.len() - 1) as f64 * share).round() as usize]
+    };
+    Ok((tokens, run))
 }
 
 fn print(out: &mut impl Write, lines @ [eager, graph]: &[Line<'_>; 2], json: bool) -> Result {

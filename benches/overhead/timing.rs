@@ -1,8 +1,11 @@
 //! Compares ways of doing one thing. They take turns, so that drift in the machine hits all alike.
+//!
+//! Unlike a `Benchmark`, this times parts of calls on the host, and keeps each round's times paired.
 
 use std::time::{Duration, Instant};
 
 use hipgraph::Result;
+use hipgraph::benchmark::Samples;
 
 const FEWEST_ROUNDS: usize = 7;
 const MOST_ROUNDS: usize = 5000;
@@ -21,9 +24,7 @@ pub fn medians<const N: usize>(budget: Duration, contenders: [Contender; N]) -> 
 }
 
 pub fn median(values: &[f64]) -> f64 {
-    let mut values = values.to_vec();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    Samples::from_iter(values.iter().copied()).median()
 }
 
 /// Each contender's nanoseconds in each of the rounds that fit in `budget`, after one that warms up.
