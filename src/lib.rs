@@ -31,6 +31,7 @@
 #![deny(unsafe_code)]
 
 mod backend;
+pub mod benchmark;
 mod device;
 mod engine;
 mod error;
@@ -73,6 +74,8 @@ mod manual {
     mod kernels {}
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
+    #[doc = include_str!("../docs/benchmarking.md")]
+    mod benchmarking {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
 }

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod arguments;
+mod benchmark;
 mod borrowing;
 mod buffers;
 mod capture;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         allocator::CASES,
         reading::CASES,
         steps::CASES,
+        benchmark::CASES,
         observing::CASES,
         failures::CASES,
     ])
