@@ -1,5 +1,5 @@
 //! An existing cudarc program gains graphs. `Solver` is that program, and knows nothing of
-//! hipgraph; `capture` is all that is added. It needs an NVIDIA GPU.
+//! hipgraph; the engine borrows its stream and wraps its step. It needs an NVIDIA GPU.
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -10,8 +10,7 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 use hipgraph::benchmark::{Benchmark, Mode};
-use hipgraph::{Backend, Compiler, Device, Engine, EngineOptions, Foreign};
-use parking_lot::Mutex;
+use hipgraph::{Backend, Compiler, Device, Engine, EngineOptions};
 
 type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
 
@@ -69,22 +68,6 @@ impl Solver {
     }
 }
 
-/// Makes an engine whose `replay(())` does what `solver.step()` does.
-fn capture(device: &Device, solver: Arc<Mutex<Solver>>) -> Result<Engine<()>> {
-    let theirs = solver.lock().stream.clone();
-    // SAFETY: the stream is this device's, its `Arc` keeps it alive, and one thread uses it.
-    let stream = unsafe { device.borrow_stream(theirs.cu_stream().cast(), theirs) }?;
-    let engine = Engine::with_options(&stream, &EngineOptions::default())?;
-    // The graph keeps this closure, and with it the solver's slices and module.
-    let step = Foreign::new("solver", move |_| {
-        solver.lock().step().map_err(hipgraph::Error::other)
-    });
-    // SAFETY: an engine hands a borrowed stream to its foreign calls, and the solver launches on
-    // that one. It touches only its own slices, which it never replaces.
-    engine.capture((), || unsafe { stream.foreign(step, &[]) })?;
-    Ok(engine)
-}
-
 fn run() -> Result<()> {
     // This comes first because cudarc panics where there is no driver.
     let device = Device::open(Backend::Cuda, 0)
@@ -102,23 +85,27 @@ fn run() -> Result<()> {
     let module = context.load_module(Ptx::from_binary(cubin.bytes().to_vec()))?;
     let diffuse = module.load_function("diffuse")?;
 
-    let mut solver = Arc::new(Mutex::new(Solver::new(&stream, &diffuse)?));
-    let engine = capture(&device, solver.clone())?;
+    let mut solver = Solver::new(&stream, &diffuse)?;
+    // SAFETY: the stream is this device's, its `Arc` keeps it alive, and one thread uses it.
+    let borrowed = unsafe { device.borrow_stream(stream.cu_stream().cast(), stream.clone()) }?;
+    let engine = Engine::with_options(&borrowed, &EngineOptions::default())?;
     let benchmark = Benchmark::new(STEPS);
     let report = benchmark.run(
         engine.stream(),
         &mut solver,
-        |solver| solver.lock().reset(),
+        |solver| solver.reset(),
         |solver, mode, _| match mode {
-            Mode::Eager => Ok(solver.lock().step()?),
-            Mode::Replay => Ok(engine.replay(())?),
+            Mode::Eager => Ok(solver.step()?),
+            // SAFETY: the step passes its slices as arguments, and the solver outlives the engine.
+            Mode::Replay => Ok(*unsafe { engine.step_framework((), || solver.step()) }?),
         },
-        |solver| solver.lock().read(),
+        |solver| solver.read(),
     )?;
 
-    assert!(solver.lock().read()?[0] > 1.0, "no heat entered the ring");
+    assert!(solver.read()?[0] > 1.0, "no heat entered the ring");
     let replays = engine.stats()?.counters.replays;
-    let due = STEPS * (benchmark.warm_up_rounds + benchmark.rounds);
+    // The first step through the engine is its warm-up.
+    let due = STEPS * (benchmark.warm_up_rounds + benchmark.rounds) - 1;
     assert_eq!(replays, due as u64, "{:?}", engine.stats_by_bucket()?);
     println!("cudarc on 1 GPU, {}", device.info().name);
     println!("{replays} replays of {LAUNCHES} launches equal eager. A step counts as a token.");

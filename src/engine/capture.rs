@@ -154,6 +154,10 @@ impl Runner {
         mut bound: Bound<'_>,
         history: &mut History,
     ) -> Result<()> {
+        // A framework that has freed a graph's memory may have unloaded its kernels too.
+        if bound.graph().check_watches().is_err() {
+            return Ok(());
+        }
         let was_patched = bound.graph().is_built() && self.patch(&mut bound, history)?.is_none();
         if !was_patched
             && !cache.is_frozen()

@@ -74,8 +74,8 @@ impl<K: Hash + Eq> Engine<K> {
     /// - Memory that the step allocates and frees is moved. So kernels reach it only through
     ///   addresses inside it, which are arguments or aligned fields of arguments.
     /// - The engine notices when memory that an argument points to has been freed to the driver or
-    ///   to its own pool. Whatever else the step uses stays valid for as long as the bucket is
-    ///   replayed: its kernels, memory reached through other memory, memory that the framework
+    ///   to its own pool. Whatever else the step uses stays valid for as long as the bucket has
+    ///   this graph: its kernels, memory reached through other memory, memory that the framework
     ///   caches in a pool of its own, and on HIP memory from `hipMallocAsync`. Returning a share of
     ///   it among the outputs sees to that. Nothing is freed during a call that replays it.
     /// - On HIP, it makes no cooperative launch and no launch of a partial block.

@@ -62,7 +62,7 @@ impl Graph {
 
     /// Fails if the framework has let go of memory that the step names.
     #[inline]
-    fn check_watches(&self) -> Result<()> {
+    pub fn check_watches(&self) -> Result<()> {
         let Some(framework) = &self.framework else {
             return Ok(());
         };

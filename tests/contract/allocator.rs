@@ -10,6 +10,7 @@ pub const CASES: &[Case] = cases![
         allocating_by_address_is_refused_under_capture_and_makes_run_eager,
         a_frameworks_temporaries_are_reused_within_a_step,
         buckets_share_a_frameworks_scratch_and_eviction_returns_it,
+        a_graph_whose_memory_was_freed_is_not_built_again,
         a_frameworks_output_is_never_another_buckets_scratch,
         memory_that_a_graph_names_is_not_reused_until_eviction,
         a_frameworks_memory_is_level_over_replays_and_evictions;
@@ -100,6 +101,26 @@ fn buckets_share_a_frameworks_scratch_and_eviction_returns_it(device: &Device) -
         assert_eq!(settled_bytes(device)?, before);
         Ok(())
     })
+}
+
+fn a_graph_whose_memory_was_freed_is_not_built_again(device: &Device) -> Outcome {
+    let (engine, ops) = rig(device)?;
+    let style = if is_cpu(device) {
+        Style::Pool
+    } else {
+        Style::PoolAndRawLaunches
+    };
+    let (old, new) = (Framework::new(&ops, style)?, Framework::new(&ops, style)?);
+    let (small, large) = (old.tensor(&[1])?, new.tensor(&[1; 1024])?);
+    engine.wrap(0, || old.advance(&small, &small, 0))?;
+    drop((old, small));
+    device.trim()?;
+    // The arena grows, and so moves.
+    engine.wrap(1, || new.advance(&large, &large, 0))?;
+    let stale = stats_of(&engine, 0).counters;
+    assert_eq!((stale.captures, stale.patches), (1, 0));
+    assert_fails!(engine.replay(0), Error::MemoryFreed(_));
+    Ok(())
 }
 
 fn a_frameworks_output_is_never_another_buckets_scratch(device: &Device) -> Outcome {
