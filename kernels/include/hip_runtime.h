@@ -30,6 +30,15 @@ typedef unsigned long ulong;
 #define __all(...) __all_sync(~0u, __VA_ARGS__)
 #endif
 
+// HIP 6 has no __syncwarp. As a template, this gives way to a program's own.
+#if defined(__HIPCC_RTC__) && HIP_VERSION_MAJOR < 7 && !defined(__syncwarp)
+template <class = void> __device__ inline void __syncwarp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+#endif
+
 #ifndef hipThreadIdx_x
 #define hipThreadIdx_x threadIdx.x
 #define hipThreadIdx_y threadIdx.y

@@ -27,6 +27,7 @@ const HIP: &[(&str, &str)] = stand_ins! {
 
 const LIBC: &[(&str, &str)] = stand_ins! {
     "libc.h": "hipgraph/libc.h";
+    "algorithm.h": "algorithm";
     "float.h": "float.h" "cfloat";
     "limits.h": "limits.h" "climits";
     "math.h": "math.h" "cmath";

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <algorithm>
 #include <cassert>
 #include <cfloat>
 #include <climits>
@@ -32,6 +33,7 @@ static_assert(std::numeric_limits<int>::min() == INT_MIN && std::numeric_limits<
 static_assert(std::numeric_limits<uint64_t>::max() == ULLONG_MAX && std::numeric_limits<uint8_t>::min() == 0);
 static_assert(std::numeric_limits<float>::lowest() == -FLT_MAX && std::numeric_limits<double>::min() == DBL_MIN);
 static_assert(std::numeric_limits<float>::infinity() > FLT_MAX);
+static_assert(std::min(1, 2) == 1 && std::max(1, 2) == 2 && std::clamp(5, 1, 3) == 3);
 
 extern "C" __global__ void constants(double* to) {
   const double all[] = {FLT_MAX, FLT_MIN, FLT_EPSILON, DBL_MAX, DBL_MIN, DBL_EPSILON, -INFINITY, HUGE_VAL,
@@ -60,5 +62,6 @@ extern "C" __global__ void narrow(uint16_t* to, const float* from) {
 extern "C" __global__ void sum_of_lanes(uint32_t* to) {
   uint sum = threadIdx.x;
   for (int bit = 1; bit < warpSize; bit *= 2) sum += __shfl_xor(sum, bit);
+  __syncwarp();
   if (threadIdx.x == 0) *to = sum;
 }
