@@ -43,7 +43,6 @@ mod param;
 mod queue;
 mod record;
 mod self_test;
-mod step_error;
 mod stream;
 mod sync;
 
@@ -53,13 +52,12 @@ pub use engine::{
     Bucket, BucketStats, Counters, EagerReason, Engine, EngineOptions, Ladder, Ladders, Plan,
     Stats, StepTime,
 };
-pub use error::{Difference, Error, Result};
+pub use error::{Difference, Error, Result, StepError};
 pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
 pub use memory::{Buffer, MemoryInfo, WaitMode};
 pub use param::{Param, ParamArray, Patched};
 pub use record::{Arg, ByValue, Foreign, ForeignCall};
 pub use self_test::{SelfTest, SelfTestCheck};
-pub use step_error::StepError;
 pub use stream::{Event, Fork, Launch, PinnedBuffer, Rect, Stream, Ticket};
 
 /// The Rust blocks of the manual run as doctests.

@@ -86,30 +86,34 @@ impl Error {
         }
     }
 
-    pub(crate) fn from_step(error: StepError<Self>) -> Self {
-        match error {
-            StepError::Step(error) => error,
-            StepError::Engine(error) => Self::Engine(error),
+    /// Picks between the engine's error and the one that the step gave, if it gave one.
+    pub(crate) fn from_step(error: StepError<()>, failure: Option<Self>) -> Self {
+        match (error, failure) {
+            // The engine knows only that the capture broke, and candle's error says how.
+            (
+                StepError::Engine(hipgraph::Error::Uncapturable { .. }),
+                Some(failure @ Self::Uncapturable { .. }),
+            ) => failure,
+            (StepError::Engine(error), _) => Self::Engine(error),
+            (StepError::Step(()), failure) => failure.expect("a step that fails leaves its error"),
         }
     }
 }
 
-/// The engine's message, and its cure in candle's terms.
+/// The engine's message, and what it means in candle.
 fn with_candle_cure(error: &hipgraph::Error) -> String {
-    match error {
-        hipgraph::Error::Mismatch(_) => format!(
-            "{error}. In candle, keep a position in a tensor that is written in place, \
+    let cure = match error {
+        hipgraph::Error::Mismatch(_) => {
+            "In candle, keep a position in a tensor that is written in place, \
              and use `index_select` where the step has `narrow`"
-        ),
-        hipgraph::Error::MemoryFreed(_) => format!(
-            "{error}. In candle, a weight, an input or a KV cache was dropped or replaced: \
-             keep each tensor, and write it in place"
-        ),
-        hipgraph::Error::Uncapturable { .. } => {
-            format!("{error}. If the step has a KV cache that grows, {PORT}. {DISCARD}")
         }
-        _ => error.to_string(),
-    }
+        hipgraph::Error::MemoryFreed(_) => {
+            "In candle, a tensor was dropped or replaced; `slice_set` writes one in place"
+        }
+        hipgraph::Error::Uncapturable { .. } => DISCARD,
+        _ => return error.to_string(),
+    };
+    format!("{error}. {cure}")
 }
 
 impl From<hipgraph::Error> for Error {

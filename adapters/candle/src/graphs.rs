@@ -73,17 +73,19 @@ impl<K: Hash + Eq> Graphs<K> {
     ///
     /// # Errors
     /// The step's own; [`Error::Uncapturable`]; [`hipgraph::Error::MemoryFreed`] if a tensor that
-    /// the graph uses was dropped, after which the next call captures again.
+    /// the graph uses was dropped, after which the bucket starts afresh.
     pub unsafe fn step(
         &mut self,
         bucket: K,
         mut step: impl FnMut() -> candle_core::Result<Tensor>,
     ) -> Result<Tensor> {
-        let step = || self.runner.call(&mut step);
+        let mut failure = None;
+        let step = || self.runner.call(&mut step).map_err(|it| failure = Some(it));
         // SAFETY: candle launches on the engine's stream and frees through the driver, where the
         // engine sees it. The output is older than the capture, and the caller promises the rest.
         let output = unsafe { self.engine.step_framework(bucket, step) };
-        self.hand_out(output.map_err(Error::from_step)?.as_ref())
+        let output = output.map_err(|error| Error::from_step(error, failure))?;
+        self.hand_out(&output)
     }
 
     /// Captures `step` ahead of time, in place of any older graph of `bucket`.
@@ -101,9 +103,11 @@ impl<K: Hash + Eq> Graphs<K> {
         mut step: impl FnMut() -> candle_core::Result<Tensor>,
     ) -> Result<()> {
         self.runner.call(&mut step)?;
-        let step = || self.runner.call(step);
+        let mut failure = None;
+        let step = || self.runner.call(step).map_err(|it| failure = Some(it));
         // SAFETY: as in `step`.
-        unsafe { self.engine.capture_framework(bucket, step) }.map_err(Error::from_step)?;
+        unsafe { self.engine.capture_framework(bucket, step) }
+            .map_err(|error| Error::from_step(error, failure))?;
         Ok(())
     }
 
@@ -131,9 +135,11 @@ impl<K: Hash + Eq> Graphs<K> {
         bucket: K,
         step: impl FnOnce() -> candle_core::Result<Tensor>,
     ) -> Result<()> {
-        let step = || self.runner.call(step);
+        let mut failure = None;
+        let step = || self.runner.call(step).map_err(|it| failure = Some(it));
         // SAFETY: as in `step`.
-        unsafe { self.engine.check_framework(bucket, step) }.map_err(Error::from_step)
+        unsafe { self.engine.check_framework(bucket, step) }
+            .map_err(|error| Error::from_step(error, failure))
     }
 
     /// Drops a value that may hold tensors from a failed capture, such as a growing KV cache.
