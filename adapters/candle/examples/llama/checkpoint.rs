@@ -1,20 +1,33 @@
 //! A Llama checkpoint, from a folder or the Hugging Face hub.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama::{Config, LlamaConfig};
-use hf_hub::api::sync::ApiBuilder;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-/// A folder, or else the name of a model on the hub.
-pub struct Checkpoint<'a>(pub &'a str);
+pub struct Checkpoint {
+    folder: PathBuf,
+}
 
-impl Checkpoint<'_> {
+impl Checkpoint {
+    /// `model` is a folder, or else the name of a model on the hub.
+    pub fn locate(model: &str) -> Result<Self> {
+        #[cfg(feature = "hub")]
+        let folder = hipgraph::model::locate(model, |_| {})?;
+        #[cfg(not(feature = "hub"))]
+        let folder = PathBuf::from(model);
+        ensure!(
+            folder.is_dir(),
+            "{model} is not a folder; to download it from the hub, build with `--features hub`"
+        );
+        Ok(Self { folder })
+    }
+
     pub fn config(&self) -> Result<Config> {
         let json = self.json("config.json")?;
         ensure!(
@@ -22,7 +35,7 @@ impl Checkpoint<'_> {
                 && json["attention_bias"] != true
                 && json["mlp_bias"] != true,
             "{} is not a Llama without biases, which is all that this example runs",
-            self.0
+            self.folder.display()
         );
         let config: LlamaConfig = serde_json::from_value(json).context("config.json")?;
         let config = config.into_config(false);
@@ -66,16 +79,8 @@ impl Checkpoint<'_> {
     }
 
     fn file(&self, name: &str) -> Result<PathBuf> {
-        let Self(model) = *self;
-        if Path::new(model).is_dir() {
-            let path = Path::new(model).join(name);
-            ensure!(path.is_file(), "{model} has no {name}");
-            return Ok(path);
-        }
-        (ApiBuilder::from_env()
-            .build()?
-            .model(model.into())
-            .get(name))
-        .with_context(|| format!("{model} is not a folder, and the hub gave no {name} for it"))
+        let path = self.folder.join(name);
+        ensure!(path.is_file(), "{} has no {name}", self.folder.display());
+        Ok(path)
     }
 }

@@ -31,7 +31,7 @@ const BUCKET_TOKENS: u32 = 64;
 /// Decodes a Llama in bf16, eagerly and by replay. Fails if their tokens differ.
 #[derive(Parser)]
 struct Args {
-    /// A folder, or a model on the Hugging Face hub
+    /// A folder, or with feature `hub` a model on the Hugging Face hub
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// The text to continue
@@ -62,11 +62,14 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<()> {
-    let checkpoint = Checkpoint(&args.model);
-    let (config, tokenizer) = match args.shape {
+    let (config, checkpoint) = match args.shape {
         Some(shape) => (shape.config(), None),
-        None => (checkpoint.config()?, Some(checkpoint.tokenizer()?)),
+        None => {
+            let checkpoint = Checkpoint::locate(&args.model)?;
+            (checkpoint.config()?, Some(checkpoint))
+        }
     };
+    let tokenizer = checkpoint.as_ref().map(Checkpoint::tokenizer).transpose()?;
     let prompt = match &tokenizer {
         Some(tokenizer) => {
             let encoded = tokenizer.encode(args.prompt.as_str(), true);
@@ -89,9 +92,9 @@ fn run(args: &Args) -> Result<()> {
     );
 
     let mut graphs = Graphs::new(0)?;
-    let weights = match args.shape {
-        Some(_) => random::weights(&config, DType::BF16, graphs.device())?,
-        None => checkpoint.weights(DType::BF16, graphs.device())?,
+    let weights = match checkpoint {
+        Some(checkpoint) => checkpoint.weights(DType::BF16, graphs.device())?,
+        None => random::weights(&config, DType::BF16, graphs.device())?,
     };
     let capacity = u32::try_from(context.next_multiple_of(BUCKET_TOKENS as usize))?;
     let mut decoder = Decoder::new(&weights, &config, Ladder::steps(BUCKET_TOKENS, capacity))?;

@@ -105,7 +105,6 @@ fn the_model_gives_the_logits_of_candle_transformers_in_every_bucket() -> Result
             assert!(errors.iter().all(|&error| error < 1e-4), "at {position}");
             decoder.tokens.push(logits.argmax(0)?.to_scalar()?);
         }
-        println!("{:?}", decoder.tokens);
     }
     Ok(())
 }

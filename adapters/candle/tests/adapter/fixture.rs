@@ -1,5 +1,6 @@
 //! A small Llama with random weights on the GPU, and the tokens that it gives eagerly.
 
+use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
@@ -65,8 +66,9 @@ impl Fixture {
             decoder.decode(None)?;
         }
         let expected = decoder.tokens.clone();
-        let changes = expected.windows(2).filter(|pair| pair[0] != pair[1]);
-        assert!(changes.count() > STEPS / 2, "too dull a test: {expected:?}");
+        // A sequence that repeats one token would hide a frozen input.
+        let distinct = HashSet::<&u32>::from_iter(&expected[PROMPT.len()..]);
+        assert!(distinct.len() > 4, "{expected:?}");
         decoder.prefill(&PROMPT)?;
         Ok(Self {
             graphs,
