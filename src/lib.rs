@@ -19,7 +19,8 @@
 //! ```
 //!
 //! Kernels come from a [`Program`]. Values that change between replays are a [`Param`], a
-//! [`ParamArray`] or a [`Patched`]. The manual is in the crate's `docs` folder.
+//! [`ParamArray`] or a [`Patched`]. A model that is written in another framework is wrapped with
+//! [`Engine::step_framework`]. The manual is in the crate's `docs` folder.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -56,7 +57,7 @@ pub use error::{Difference, Error, Result, StepError};
 pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
 pub use memory::{Buffer, MemoryInfo, WaitMode};
 pub use param::{Param, ParamArray, Patched};
-pub use record::{Arg, ByValue, Foreign, ForeignCall};
+pub use record::{Arg, ArgView, ByValue, Foreign, ForeignCall};
 pub use self_test::{SelfTest, SelfTestCheck};
 pub use stream::{Event, Fork, Launch, PinnedBuffer, Rect, Stream, Ticket};
 
@@ -67,6 +68,10 @@ mod manual {
     mod readme {}
     #[doc = include_str!("../docs/guide.md")]
     mod guide {}
+    #[doc = include_str!("../docs/frameworks.md")]
+    mod frameworks {}
+    #[doc = include_str!("../docs/kernels.md")]
+    mod kernels {}
     #[doc = include_str!("../docs/buckets.md")]
     mod buckets {}
     #[doc = include_str!("../docs/benchmarking.md")]

@@ -100,12 +100,12 @@ impl Benchmark {
     ) -> Result<Report, StepError<E>> {
         self.compare(|mode| {
             reset(model).map_err(StepError::Step)?;
-            stream.synchronize().map_err(StepError::Engine)?;
+            stream.synchronize()?;
             let start = Instant::now();
             for index in 0..self.steps {
                 step(model, mode, index).map_err(StepError::Step)?;
             }
-            stream.synchronize().map_err(StepError::Engine)?;
+            stream.synchronize()?;
             let time = start.elapsed();
             Ok((read(model).map_err(StepError::Step)?, time))
         })
@@ -127,7 +127,7 @@ impl Benchmark {
         &self,
         mut pass: impl FnMut(Mode) -> Result<(R, Duration), StepError<E>>,
     ) -> Result<Report, StepError<E>> {
-        self.validate().map_err(StepError::Engine)?;
+        self.validate()?;
         let (mut expected, mut eager, mut replay) = (None, Vec::new(), Vec::new());
         for round in 0..self.warm_up_rounds.saturating_add(self.rounds) {
             // The order alternates, so that drift in the machine hits both modes alike.
@@ -138,11 +138,11 @@ impl Benchmark {
             for mode in modes {
                 let (result, time) = pass(mode)?;
                 if expected.as_ref().is_some_and(|first| *first != result) {
-                    return Err(StepError::Engine(Error::ResultsDiffer { mode, round }));
+                    return Err(Error::ResultsDiffer { mode, round }.into());
                 }
                 expected.get_or_insert(result);
                 if round >= self.warm_up_rounds {
-                    let rate = self.tokens_per_second(time).map_err(StepError::Engine)?;
+                    let rate = self.tokens_per_second(time)?;
                     match mode {
                         Mode::Eager => eager.push(rate),
                         Mode::Replay => replay.push(rate),

@@ -11,24 +11,23 @@
 use std::collections::HashSet;
 use std::mem::take;
 
+use super::fields::argument_at;
 use super::op::{Op, OpList};
-use super::pointers::{KEEP_STATE_IN_PLACE, Pointee, Pointers};
+use super::pointers::{KEEP_STATE_IN_PLACE, Pointee, Pointers, WORD};
 use super::recording::{Local, LocalKind};
 use super::watch::{Site, Watches};
 use super::{Action, Recording, Scope, Value, Values};
 use crate::backend::{Dims, Function, Node, Pitched};
-use crate::kernel::{Builtins, Embedded, FILL_PATTERN_BYTES, Rows};
+use crate::kernel::{Builtins, FILL_PATTERN_BYTES, Rows};
 use crate::memory::Moment;
 use crate::queue::Queue;
 use crate::{Error, Kernel, Result};
-
-const WORD: usize = size_of::<usize>();
 
 struct Adoption<'a> {
     queue: &'a Queue,
     recording: Recording,
     pointers: Pointers<'a>,
-    /// The driver's allocations that the step has made and not freed: its addresses.
+    /// The addresses that the step has taken from the driver's allocator and not freed.
     unfreed: HashSet<usize>,
 }
 
@@ -153,11 +152,10 @@ impl Adoption<'_> {
     /// Adds `op`, with every address among its plain and borrowed arguments resolved.
     fn add_op(&mut self, mut op: Op, is_patched: impl Fn(usize) -> bool) -> Result<()> {
         let (index, name) = (self.recording.ops.len, op.name().to_owned());
-        let (mut embedded, mut embedded_values) = (Vec::new(), Vec::new());
-        for (argument, value) in op.args.iter_mut().enumerate() {
-            if is_patched(argument) {
-                continue;
-            }
+        let mut fields = Vec::new();
+        for position in (0..op.args.len()).filter(|at| !is_patched(*at)) {
+            let argument = argument_at(&op.args, position);
+            let value = &mut op.args[position];
             let mut resolve = |address| {
                 let site = Site {
                     op: index,
@@ -180,9 +178,7 @@ impl Adoption<'_> {
                     for (at, word) in bytes.as_chunks_mut::<WORD>().0.iter_mut().enumerate() {
                         if let Some(found) = resolve(usize::from_ne_bytes(*word))? {
                             *word = [0; WORD];
-                            let offset = at * WORD;
-                            embedded.push(Embedded { argument, offset });
-                            embedded_values.push(found);
+                            fields.extend([Value::Field(argument, at * WORD), found]);
                         }
                     }
                     None
@@ -193,12 +189,7 @@ impl Adoption<'_> {
                 *value = found;
             }
         }
-        if let Action::Launch(kernel, _) = &mut op.action
-            && !embedded.is_empty()
-        {
-            *kernel = kernel.with_embedded(embedded);
-            op.args.extend(embedded_values);
-        }
+        op.args.extend(fields);
         self.recording.ops.push(op);
         Ok(())
     }

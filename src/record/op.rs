@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{BreakFn, ForeignClosures, invoke};
+use super::{BreakFn, ForeignClosures, fields, invoke};
 use crate::backend::{Dims, Function, Raw, RawLaunch};
 use crate::memory::{Block, Retiring, Span};
 use crate::queue::Queue;
@@ -18,6 +18,8 @@ pub(crate) enum Value {
     Memory(Arc<Block>, usize),
     /// An offset into a *local*, a buffer that the step itself makes, given by index.
     Local(usize, usize),
+    /// Says that the next value is a [field](fields) of this argument, at this offset.
+    Field(usize, usize),
 }
 
 pub(crate) type Values = SmallVec<[Value; 6]>;
@@ -48,7 +50,7 @@ impl Value {
     #[inline]
     pub fn address(&self, locals: &[usize]) -> usize {
         match self {
-            Self::Plain(_) => 0,
+            Self::Plain(_) | Self::Field(..) => 0,
             Self::Memory(block, offset) => block.address + offset,
             Self::Local(index, offset) => locals[*index] + offset,
         }
@@ -75,7 +77,9 @@ impl PartialEq for Value {
         match (self, other) {
             (Self::Plain(a), Self::Plain(b)) => a == b,
             (Self::Memory(a, i), Self::Memory(b, j)) => a.address + i == b.address + j,
-            (Self::Local(a, i), Self::Local(b, j)) => a == b && i == j,
+            (Self::Local(a, i), Self::Local(b, j)) | (Self::Field(a, i), Self::Field(b, j)) => {
+                a == b && i == j
+            }
             _ => false,
         }
     }
@@ -155,15 +159,6 @@ impl Op {
         }
     }
 
-    /// The kernel's argument that the value at `position` is, or is a field of.
-    pub fn argument_at(&self, position: usize) -> usize {
-        let Action::Launch(kernel, _) = &self.action else {
-            return position;
-        };
-        let field = position.checked_sub(self.args.len() - kernel.embedded().len());
-        field.map_or(position, |field| kernel.embedded()[field].argument)
-    }
-
     /// Runs the operation eagerly. A foreign call that a graph would hold goes on `capture_stream`
     /// if there is one, so that its library sets itself up for that stream.
     ///
@@ -205,13 +200,8 @@ pub(crate) fn with_raw<T>(
     locals: &[usize],
     body: impl FnOnce(&RawLaunch<'_>) -> T,
 ) -> T {
-    let filled;
-    let args = if kernel.embedded().is_empty() {
-        args
-    } else {
-        filled = fill_structs(kernel, args, locals);
-        &filled
-    };
+    let filled = fields::filled(args, locals);
+    let args = filled.as_deref().unwrap_or(args);
     let address = |arg: &Value| arg.address(locals).to_ne_bytes();
     let addresses: SmallVec<[_; 24]> = args.iter().map(address).collect();
     let bytes = args.iter().zip(&addresses).map(|(arg, address)| match arg {
@@ -224,20 +214,6 @@ pub(crate) fn with_raw<T>(
         args: &bytes.collect::<SmallVec<[_; 24]>>(),
         overlap: kernel.may_overlap(),
     })
-}
-
-/// A launch's arguments, with the addresses that follow them written into the structs they belong to.
-#[cold]
-fn fill_structs(kernel: &Kernel, values: &[Value], locals: &[usize]) -> Vec<Value> {
-    let (args, fields) = values.split_at(values.len() - kernel.embedded().len());
-    let mut args = args.to_vec();
-    for (place, field) in kernel.embedded().iter().zip(fields) {
-        if let Value::Plain(bytes) = &mut args[place.argument] {
-            let address = field.address(locals).to_ne_bytes();
-            bytes[place.offset..][..address.len()].copy_from_slice(&address);
-        }
-    }
-    args
 }
 
 /// The operations of a new step, kept as differences from those of an earlier one.
