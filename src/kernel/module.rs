@@ -198,6 +198,8 @@ impl Module {
         };
         match ask(&*self.0.loaded.context.driver, &symbol) {
             Err(error) if error.is_status(status::NOT_FOUND) => Ok(None),
+            // That is CUDA's answer for a symbol of another kind.
+            Err(error) if error.is_status(status::INVALID_VALUE) => Ok(None),
             outcome => outcome.map(Some),
         }
     }

@@ -230,16 +230,17 @@ fn a_grid_can_be_a_usize_and_never_wraps(device: &Device) -> Outcome {
     let (total, three) = (ops.word(0)?, 3usize);
     ops.count_blocks(&total, Launch::new(three, 1))?;
     assert_eq!(ops.get(&total)?, [3]);
-    assert_eq!(Dim3::from((three, 2)), Dim3::from((3, 2u32, 1)));
+    assert_eq!(Dim3::from([three, 2]), Dim3::from((3, 2, 1)));
+    assert_eq!(Dim3::from((three as _, three.try_into()?)), [3, 3].into());
 
     // Cut to 32 bits, this would be 1.
     let huge = (1usize << 32) + 1;
     for shape in [
         Launch::new(huge, 1),
-        Launch::new((1, 1, huge), 1),
+        Launch::new([1, 1, huge], 1),
         Launch::new(1, huge),
         Launch::new(-1, 1),
-        Launch::new(1, (-1, -1)),
+        Launch::new(1, -1),
     ] {
         assert_fails!(ops.count_blocks(&total, shape), Error::InvalidLaunch { .. });
     }

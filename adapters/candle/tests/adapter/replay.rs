@@ -12,10 +12,14 @@ fn replay_gives_eagers_tokens_across_bucket_edges() -> Result<()> {
     let mut test = Fixture::new()?;
     test.decode(STEPS)?;
     let counters = test.counters()?;
-    assert_eq!((counters.captures, counters.replays), (4, STEPS as u64 - 4));
+    // Each of the four buckets has one warm-up.
+    assert_eq!(
+        (counters.eager_runs(), counters.replays),
+        (4, STEPS as u64 - 4)
+    );
 
     test.assert_usable()?;
-    assert_eq!(test.counters()?.captures, 4);
+    assert_eq!(test.counters()?.captures, counters.captures);
     Ok(())
 }
 
@@ -48,13 +52,14 @@ fn buckets_captured_ahead_of_time_replay_without_the_step() -> Result<()> {
         decoder.cache.seek(bucket as usize - 1..bucket as usize)?;
         capture(graphs, bucket, || decoder.next_token())?;
     }
+    let captures = graphs.engine().stats()?.counters.captures;
     for _ in 0..STEPS {
         let bucket = decoder.write_inputs()?;
         decoder.tokens.push(graphs.replay(bucket)?.to_scalar()?);
     }
     assert_eq!(decoder.tokens, test.expected);
     test.assert_usable()?;
-    assert_eq!(test.counters()?.captures, 4);
+    assert_eq!(test.counters()?.captures, captures);
     Ok(())
 }
 
