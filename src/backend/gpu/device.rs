@@ -108,10 +108,11 @@ impl<V: Vendor> Gpu<V> {
     /// `None` if the driver knows no allocation at `address`.
     fn pointer_attribute(&self, attribute: c_int, address: usize) -> Result<Option<u64>> {
         let mut value = 0;
-        // SAFETY: the call accepts any address, and writes at most 64 bits.
-        match self
-            .enter(|api| unsafe { call!(api.pointer_attribute, &mut value, attribute, address) })
-        {
+        let outcome = self.enter(|api| {
+            // SAFETY: the call accepts any address, and writes at most 64 bits.
+            unsafe { call!(api.pointer_attribute, &mut value, attribute, address) }
+        });
+        match outcome {
             Err(Error::Driver { .. }) => Ok(None),
             outcome => outcome.map(|()| Some(value)),
         }
