@@ -96,8 +96,11 @@ fn run() -> Result<()> {
         |solver| solver.reset(),
         |solver, mode, _| match mode {
             Mode::Eager => Ok(solver.step()?),
-            // SAFETY: the step passes its slices as arguments, and the solver outlives the engine.
-            Mode::Replay => Ok(*unsafe { engine.step_framework((), || solver.step()) }?),
+            Mode::Replay => {
+                // SAFETY: the step passes its slices as arguments, and the solver outlives the engine.
+                unsafe { engine.step_framework((), || solver.step()) }?;
+                Ok(())
+            }
         },
         |solver| solver.read(),
     )?;

@@ -94,7 +94,8 @@ fn run() -> Result {
     let Decoder { engine, model, .. } = &mut decoder;
     level::check_that_memory_is_level(engine, |_| {
         // SAFETY: as in `next_token`.
-        Ok(*unsafe { engine.step_framework((), || model.step()) }?)
+        unsafe { engine.step_framework((), || model.step()) }?;
+        Ok(())
     })
 }
 
