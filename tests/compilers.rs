@@ -108,7 +108,7 @@ fn a_file_included_by_a_given_header_is_not_cached(compiler: &Compiler, cache: &
     fs::write(&file, defining(VALUE)).unwrap();
     let code = compile(compiler, including("outer.h").header("outer.h", outer));
     assert!(holds(&code, &VALUE.to_le_bytes()));
-    assert_eq!(entries(cache), []);
+    assert_eq!(entries(cache).len(), 0);
 }
 
 fn name_expressions_are_cached_with_their_symbols(compiler: &Compiler, cache: &Path) {

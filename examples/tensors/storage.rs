@@ -45,7 +45,7 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        // It fails for a tensor of a refused capture, which has no memory to free.
+        // A `Drop` cannot report an error. Inside a step, the engine does.
         // SAFETY: this stream allocated the address and has all the work on it. This is its owner.
         let _ = unsafe { self.stream.free(self.address as *mut c_void) };
     }

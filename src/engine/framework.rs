@@ -72,7 +72,8 @@ impl<K: Hash + Eq> Engine<K> {
     ///   [`Stream::launch`](crate::Stream::launch). During the call nothing else queues work on the
     ///   stream, and no other thread unloads a module.
     /// - Memory that the step allocates and frees is moved. So kernels reach it only through
-    ///   addresses inside it, which are arguments or aligned fields of arguments.
+    ///   addresses inside it, which are arguments or aligned fields of arguments. No other 8
+    ///   aligned bytes of an argument equal such an address.
     /// - The engine notices when memory that an argument points to has been freed to the driver or
     ///   to its own pool. Whatever else the step uses stays valid for as long as the bucket has
     ///   this graph: its kernels, memory reached through other memory, memory that the framework
@@ -122,7 +123,8 @@ impl<K: Hash + Eq> Engine<K> {
     /// A bucket's first step is eager, to set its libraries up. The second is captured as by
     /// [`capture_framework`](Self::capture_framework), and later ones are replays. The step is also
     /// eager while graphs are off, and when the bucket can get no graph: the engine is frozen, the
-    /// cache is full, or there is no memory for one.
+    /// cache is full, or there is no memory for one. If the capture is what finds that out, the
+    /// closure is called a second time.
     ///
     /// A replay skips the closure, so whatever changes from step to step must be in device memory.
     /// [`check_framework`](Self::check_framework) finds what is not.
@@ -223,8 +225,9 @@ impl Runner {
             }
             _ => drop(entries),
         }
-        let (recording, framework) = Framework::record(&self.queue, step)?;
-        let reason = match self.capture(cache, id, recording, Some(framework)) {
+        let captured = Framework::record(&self.queue, step)
+            .and_then(|(recording, framework)| self.capture(cache, id, recording, Some(framework)));
+        let reason = match captured {
             Err(Error::OverBudget { .. }) => EagerReason::OverBudget,
             Err(Error::OutOfMemory { .. }) => EagerReason::LowMemory,
             outcome => return outcome.map(|()| None),

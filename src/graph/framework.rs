@@ -8,7 +8,7 @@ use super::exec::DriverGraph;
 use crate::backend::status;
 use crate::memory::Retiring;
 use crate::queue::Queue;
-use crate::record::{Recording, Watches};
+use crate::record::{Recording, Scope, Watches};
 use crate::stream::OpenStep;
 use crate::sync::{Held, Rank, UserValue};
 use crate::{Error, Result};
@@ -34,7 +34,8 @@ impl Framework {
         // Inside the capture, the pool cannot learn that memory has gone idle.
         queue.context().collect();
         timeline.expect_captures();
-        let mut outputs = None;
+        let scope = Scope::new(queue);
+        let (shortage, mut outputs) = (scope.shortage.clone(), None);
         let mut step =
             || driver.with_current(&mut || step().map(|it| outputs = Some(UserValue::new(it))));
         let (recorded, graph) = {
@@ -42,9 +43,13 @@ impl Framework {
             let _order = Held::in_order(Rank::CaptureGate);
             let _no_polls = driver.capture_gate().map(|gate| gate.write());
             let capture = OpenCapture::begin(driver, timeline.raw)?;
-            (open.record_framework(&mut step), capture.end())
+            (open.record_framework(scope, &mut step), capture.end())
         };
         let graph = graph.map_err(|error| stuck_or(queue, explain(error)))?;
+        // The step reports that in words of its own.
+        if let Some(bytes) = shortage.get() {
+            return Err(queue.context().out_of_memory(*bytes));
+        }
         let (recording, scope) = recorded?;
         let nodes = driver.graph_read(graph.raw, &scope.markers)?;
         let (recording, watches) = recording.adopt(queue, &scope, nodes)?;

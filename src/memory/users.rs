@@ -83,6 +83,11 @@ impl Users {
         Ok(())
     }
 
+    pub fn includes(&self, timeline: &Arc<Timeline>) -> bool {
+        let is_it = |user: &User| user.timeline.as_ptr() == Arc::as_ptr(timeline);
+        self.list.lock().users.iter().any(is_it)
+    }
+
     /// Notes a user that has no need of the contents.
     pub fn note(&self, timeline: &Arc<Timeline>) {
         self.list.lock().user(timeline);

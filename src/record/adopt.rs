@@ -45,7 +45,7 @@ impl Recording {
         let mut adoption = Adoption {
             queue,
             recording: self,
-            pointers: Pointers::new(queue, &scope.freed),
+            pointers: Pointers::new(queue),
             unfreed: HashSet::new(),
         };
         adoption.add_pool_blocks(scope, &nodes);
@@ -67,7 +67,7 @@ impl Recording {
 impl Adoption<'_> {
     fn add_local(&mut self, kind: LocalKind, address: usize, bytes: usize, uses: (usize, usize)) {
         let locals = &mut self.recording.locals;
-        (self.pointers.locals.0).insert(address, (bytes, locals.len()));
+        self.pointers.locals.insert(address, (bytes, locals.len()));
         locals.push(Local {
             kind,
             bytes,
@@ -82,7 +82,9 @@ impl Adoption<'_> {
     fn add_pool_blocks(&mut self, scope: &Scope, nodes: &[Node]) {
         for (index, local) in self.recording.locals.iter().enumerate() {
             if let LocalKind::Addressed(block) = &local.kind {
-                (self.pointers.locals.0).insert(block.address, (block.bytes, index));
+                self.pointers
+                    .locals
+                    .insert(block.address, (block.bytes, index));
             }
         }
         // A CPU closure has no arguments to rewrite, so no memory that it may know can move.
@@ -92,7 +94,10 @@ impl Adoption<'_> {
         for block in &scope.taken {
             let kind = match self.queue.device.loans().find(block.address) {
                 None if can_move => LocalKind::Temporary,
-                _ => LocalKind::Addressed(block.clone()),
+                _ => {
+                    self.recording.kept.push(block.clone());
+                    LocalKind::Addressed(block.clone())
+                }
             };
             // The scope has already reused it wherever it could.
             self.add_local(kind, block.address, block.bytes, (0, usize::MAX));
@@ -131,7 +136,7 @@ impl Adoption<'_> {
             }
             Node::Free { address } => {
                 let was_made_here = self.unfreed.remove(&address);
-                let freed = self.pointers.locals.0.remove(&address);
+                let freed = self.pointers.locals.remove(&address);
                 let Some((_, local)) = freed.filter(|_| was_made_here) else {
                     let what = "frees memory that is older than the step";
                     return Err(self.refuse(what, KEEP_STATE_IN_PLACE));
@@ -264,7 +269,7 @@ impl Adoption<'_> {
     /// The first `own_locals` locals and the bindings still count by the old ones.
     fn finish(self, own_locals: usize, new_places: &[usize]) -> Result<(Recording, Watches)> {
         let mut recording = self.recording;
-        let unfreed = self.unfreed.iter().map(|it| self.pointers.locals.0[it]);
+        let unfreed = self.unfreed.iter().map(|it| self.pointers.locals[it]);
         if let Some((bytes, local)) = unfreed.min_by_key(|(_, local)| *local) {
             let made_at = recording.locals[local].uses.map(|(first, _)| first);
             return Err(Error::Uncapturable {
@@ -291,7 +296,10 @@ impl Adoption<'_> {
         for block in named.filter_map(Value::block).chain(&recording.kept) {
             self.queue.use_block(block)?;
         }
-        Ok((recording, self.pointers.watches))
+        let mut watches = self.pointers.watches;
+        let borrowed = recording.kept.extract_if(.., |block| block.is_borrowed());
+        watches.borrowed = borrowed.collect();
+        Ok((recording, watches))
     }
 }
 

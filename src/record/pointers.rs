@@ -4,11 +4,9 @@
 //! taken for an address.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use super::watch::{Site, Watches};
 use super::{Placed, Recording, Value};
-use crate::memory::Block;
 use crate::queue::Queue;
 use crate::{Error, Result};
 
@@ -31,38 +29,30 @@ pub(super) enum Pointee {
     Unknown,
 }
 
-/// Allocations by address, each with its size.
-pub(super) struct Ranges<T>(pub BTreeMap<usize, (usize, T)>);
-
-impl<T> Ranges<T> {
-    /// The allocation that `address` is in, or at most `slack` bytes past, and the offset.
-    fn find(&self, address: usize, slack: usize) -> Option<(&T, usize)> {
-        let (start, (bytes, found)) = self.0.range(..=address).next_back()?;
-        (address - start < bytes + slack).then_some((found, address - start))
-    }
-}
-
 pub(super) struct Pointers<'a> {
     queue: &'a Queue,
-    /// The step's own allocations that are live at this point of it, with their locals.
-    pub locals: Ranges<usize>,
-    /// The pool's blocks that are older than the step, and that it freed.
-    freed: Ranges<()>,
+    /// The step's own allocations that are live at this point of it: by address, the size and local.
+    pub locals: BTreeMap<usize, (usize, usize)>,
     /// What the driver has said of each address.
     identities: HashMap<usize, Option<u64>>,
     pub watches: Watches,
 }
 
 impl<'a> Pointers<'a> {
-    pub fn new(queue: &'a Queue, freed: &[Arc<Block>]) -> Self {
-        let freed = freed.iter().map(|it| (it.address, (it.bytes, ())));
+    pub fn new(queue: &'a Queue) -> Self {
         Self {
             queue,
-            locals: Ranges(BTreeMap::new()),
-            freed: Ranges(freed.collect()),
+            locals: BTreeMap::new(),
             identities: HashMap::new(),
             watches: Watches::default(),
         }
+    }
+
+    /// The local that `address` is in, or at most `slack` bytes past.
+    fn local(&self, address: usize, slack: usize) -> Option<Pointee> {
+        let (start, (bytes, index)) = self.locals.range(..=address).next_back()?;
+        let offset = address - start;
+        (offset < bytes + slack).then_some(Pointee::Engine(Value::Local(*index, offset)))
     }
 
     /// `site` is an argument of the operation `name`. The framework's memory is watched from now on.
@@ -74,15 +64,14 @@ impl<'a> Pointers<'a> {
         if let Some(loan) = &loan {
             self.watches.add_loan(loan, site);
         }
-        let local = |(index, offset): (&usize, _)| Pointee::Engine(Value::Local(*index, offset));
-        if let Some(found) = self.locals.find(address, 0) {
-            return Ok(local(found));
+        if let Some(local) = self.local(address, 0) {
+            return Ok(local);
         }
         if let Some(loan) = loan {
             let offset = address - loan.block.address;
             return Ok(Pointee::Engine(Value::Memory(loan.block.clone(), offset)));
         }
-        if self.freed.find(address, 0).is_some() {
+        if self.queue.device.loans().was_just_freed(address) {
             let Site { op, argument } = site;
             return Err(Error::Uncapturable {
                 cause: format!(
@@ -102,7 +91,7 @@ impl<'a> Pointers<'a> {
             return Ok(Pointee::Framework);
         }
         // An iterator's end points just past its allocation.
-        Ok(self.locals.find(address, 1).map_or(Pointee::Unknown, local))
+        Ok(self.local(address, 1).unwrap_or(Pointee::Unknown))
     }
 }
 

@@ -1,13 +1,13 @@
 //! What a recorder also keeps while a framework's step runs inside the driver's capture.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use crate::Result;
 use crate::backend::{Raw, RawLaunch};
 use crate::kernel::{Builtins, WRITE_BYTES};
 use crate::memory::{Block, size_class};
 use crate::queue::Queue;
+use crate::{Error, Result};
 
 pub(crate) struct Scope {
     queue: Arc<Queue>,
@@ -18,19 +18,20 @@ pub(crate) struct Scope {
     taken_addresses: HashSet<usize>,
     /// Those of them that are free for the step to take again, by size.
     idle: HashMap<usize, Vec<Arc<Block>>>,
-    /// The pool's blocks that are older than the step, and that it freed.
-    pub(super) freed: Vec<Arc<Block>>,
+    /// The size of the first allocation that found no memory. It outlives a step that fails.
+    pub shortage: Arc<OnceLock<usize>>,
 }
 
 impl Scope {
     pub fn new(queue: &Arc<Queue>) -> Self {
+        queue.device.loans().begin_capture(&queue.timeline);
         Self {
             queue: queue.clone(),
             markers: HashSet::new(),
             taken: Vec::new(),
             taken_addresses: HashSet::new(),
             idle: HashMap::new(),
-            freed: Vec::new(),
+            shortage: Arc::default(),
         }
     }
 
@@ -44,16 +45,19 @@ impl Scope {
         if let Some(block) = idle {
             return Ok(block);
         }
-        let block = self.queue.allocate(bytes)?;
+        let block = self.queue.allocate(bytes).inspect_err(|error| {
+            if let Error::OutOfMemory { .. } = error {
+                self.shortage.get_or_init(|| bytes);
+            }
+        })?;
         self.taken_addresses.insert(block.address);
         self.taken.push(block.clone());
         Ok(block)
     }
 
     pub fn free(&mut self, block: Arc<Block>) {
-        match self.taken_addresses.contains(&block.address) {
-            true => self.idle.entry(block.bytes).or_default().push(block),
-            false => self.freed.push(block),
+        if self.taken_addresses.contains(&block.address) {
+            self.idle.entry(block.bytes).or_default().push(block);
         }
     }
 
@@ -71,5 +75,11 @@ impl Scope {
         unsafe { driver.launch(stream, &launch) }?;
         self.markers.insert(driver.capture_last_node(stream)?);
         Ok(())
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        self.queue.device.loans().end_capture(&self.queue.timeline);
     }
 }

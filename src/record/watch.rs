@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::Op;
 use crate::backend::Driver;
-use crate::memory::Loan;
+use crate::memory::{Block, Loan};
 use crate::{Difference, Error, Result};
 
 /// An argument of an operation.
@@ -34,6 +34,9 @@ pub(crate) struct Watches {
     list: Vec<Watch>,
     loans: HashSet<usize>,
     ids: HashSet<u64>,
+    /// Buffers that the step borrowed of the framework's memory. Their owners stay as long as the
+    /// graph, but their bytes are not the graph's to count.
+    pub(super) borrowed: Vec<Arc<Block>>,
 }
 
 impl Watches {

@@ -52,14 +52,14 @@ impl Stream {
             Some(()) => Ok(()),
             None => host_action("free by address", CURE),
         };
-        let block = self.0.device.loans().end(address as usize).ok_or_else(|| {
+        let (loans, timeline) = (self.0.device.loans(), &self.0.timeline);
+        timeline.expose();
+        let block = loans.end(address as usize, timeline).ok_or_else(|| {
             noted(Error::invalid(format!(
                 "{address:p} is not a live allocation of this device; \
                  free each address that `allocate` returned once"
             )))
         })?;
-        self.0.timeline.expose();
-        block.users.note(&self.0.timeline);
         with_scope(|scope| scope.free(block));
         allowed
     }

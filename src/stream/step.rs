@@ -278,10 +278,11 @@ impl OpenStep {
     /// As `record` under `capture`, while the driver captures the stream.
     pub fn record_framework(
         &self,
+        scope: Scope,
         step: &mut dyn FnMut() -> Result<()>,
     ) -> Result<(Recording, Box<Scope>)> {
         let mut recorder = Box::new(Recorder::new(self.claim.queue(), Purpose::Capture, None));
-        recorder.scope = Some(Box::new(Scope::new(self.claim.queue())));
+        recorder.scope = Some(Box::new(scope));
         let Ok(mut recorder) = Self::call(recorder, step)? else {
             unreachable!("only a step under `run` goes eager")
         };

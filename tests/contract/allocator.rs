@@ -13,10 +13,13 @@ pub const CASES: &[Case] = cases![
         a_graph_whose_memory_was_freed_is_not_built_again,
         a_frameworks_output_is_never_another_buckets_scratch,
         memory_that_a_graph_names_is_not_reused_until_eviction,
+        a_free_on_another_thread_during_a_capture_is_noticed,
+        the_byte_limit_counts_a_frameworks_outputs_and_not_its_weights,
         a_frameworks_memory_is_level_over_replays_and_evictions;
     Cpu:
         memory_freed_on_another_stream_waits_for_that_stream,
-        a_full_device_fails_a_frameworks_capture_and_not_the_engine;
+        a_full_device_fails_a_frameworks_capture_and_not_the_engine,
+        a_frameworks_step_that_fits_only_eagerly_runs_eagerly;
 ];
 
 fn memory_taken_by_address_is_aligned_counted_and_reused(device: &Device) -> Outcome {
@@ -152,6 +155,34 @@ fn memory_that_a_graph_names_is_not_reused_until_eviction(device: &Device) -> Ou
     Ok(())
 }
 
+fn a_free_on_another_thread_during_a_capture_is_noticed(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
+    let outcome = engine.wrap(0, || {
+        it.combine_into(&state, (&state, 1), &weight, 0)?;
+        std::thread::spawn(|| drop(weight)).join().unwrap();
+        it.advance(&state, &state, 0)
+    });
+    assert_fails!(outcome, Error::Uncapturable { cause, .. } if cause.contains("argument 1"));
+    assert_eq!(settled_bytes(device)?, 256);
+    Ok(())
+}
+
+fn the_byte_limit_counts_a_frameworks_outputs_and_not_its_weights(device: &Device) -> Outcome {
+    let (engine, ops) = rig_with(device, |options| options.max_bytes = Some(1000))?;
+    let it = Framework::new(&ops, Style::Pool)?;
+    let weight = it.tensor(&[1; 1024])?;
+    engine.wrap(0, || ops.add(&weight.buffer()?, 1))?;
+    assert_eq!(engine.stats()?.evictable_bytes, 0);
+    assert_fails!(
+        engine.wrap(1, || it.sum(&weight, &weight, 0)),
+        Error::OverBudget { bytes: 4096, .. }
+    );
+    engine.replay(0)?;
+    assert_eq!(weight.get()?, [2; 1024]);
+    Ok(())
+}
+
 fn a_frameworks_memory_is_level_over_replays_and_evictions(device: &Device) -> Outcome {
     for &style in Style::all(&Ops::new(device)?) {
         let (engine, ops) = rig_with(device, |options| options.max_entries = 1)?;
@@ -206,5 +237,21 @@ fn a_full_device_fails_a_frameworks_capture_and_not_the_engine(device: &Device) 
     engine.wrap(0, || it.advance(&state, &weight, 0))?;
     engine.replay(0)?;
     assert_eq!(state.get()?, [3]);
+    Ok(())
+}
+
+fn a_frameworks_step_that_fits_only_eagerly_runs_eagerly(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
+    faults(device).set_memory_limit(1 << 20);
+    let step = || {
+        it.advance(&state, &weight, 0)?;
+        [160 << 10, 128 << 10]
+            .into_iter()
+            .try_for_each(|len| it.empty(len).map(drop))
+    };
+    (0..6).try_for_each(|_| engine.step(0, step).map(drop))?;
+    assert_eq!(state.get()?, [Ops::folded([3; 6])]);
+    assert_eq!(eager_runs(&engine, EagerReason::LowMemory), 5);
     Ok(())
 }
