@@ -1,4 +1,4 @@
-// Causal attention over the KV cache, with an online softmax.
+// Causal attention over the KV cache without matrix units, with an online softmax.
 // Grid: (HEADS / BLOCK_HEADS, splits, rows). A block reads its share of one KV head once, for
 // BLOCK_HEADS query heads. Splits past the row's true length exit, and the last to end merges.
 // Without MERGES there is one split.
@@ -9,23 +9,8 @@
 #define TEAMS (THREADS / LANES)
 #define SPAN (TEAMS * KEYS)
 #define WAVES (THREADS / WAVE)
-#define LOWEST -1e30f
-#define PARTIAL_PITCH (HEAD_PITCH + 2)  // the sums, then their peak and total
 
-// One element of a softmax-weighted sum: `sum` and `total` are relative to exp(peak).
-struct Mix {
-  float peak = LOWEST, total = 0, sum = 0;
-
-  INLINE void add(float other_peak, float other_total, float other_sum) {
-    float top = fmaxf(peak, other_peak), mine = __expf(peak - top), theirs = __expf(other_peak - top);
-    peak = top;
-    total = total * mine + other_total * theirs;
-    sum = sum * mine + other_sum * theirs;
-  }
-};
-
-KERNEL attention(const Row* rows, const float* queries, const u16* cache, u32 capacity, Input::Stored* output,
-                 float* partials, u32* tickets) {
+KERNEL attention(PARAMETERS) {
   __shared__ float wave_sums[WAVES][BLOCK_HEADS][8 * LANES];
   __shared__ Pair wave_scales[WAVES][BLOCK_HEADS];
   hipgraph_release();
@@ -40,19 +25,24 @@ KERNEL attention(const Row* rows, const float* queries, const u16* cache, u32 ca
 
   u32 team = threadIdx.x / LANES, element = threadIdx.x % LANES * 8;
   bool in_head = 8 * LANES == HEAD_PITCH || element < HEAD_PITCH;
-  const u16* mine = cache + cache_index(row.slot, first_head / (HEADS / KV_HEADS), capacity, 0) + element;
+  const u32* table = tables + (u64)row.slot * table_pitch;
+  u32 pages[KEYS];
+  auto look_up = [&](u32 base) {
+    UNROLL for (int k = 0; k < KEYS; k++) pages[k] = table[min(base + k * TEAMS + team, end - 1) / PAGE];
+  };
   Chunk keys[KEYS] = {}, values[KEYS] = {};
   // Loads those of the span at `base` that lie in [from, to).
   auto fetch = [&](u32 base, u32 from, u32 to) {
     UNROLL for (int k = 0; k < KEYS; k++) {
       u32 position = base + k * TEAMS + team;
       if (in_head && position >= from && position < to) {
-        const u16* key = mine + (u64)position * (2 * HEAD_PITCH);
+        const u16* key = cache + cache_index(pages[k], position % PAGE, first_head / (HEADS / KV_HEADS)) + element;
         keys[k] = *(const Chunk*)key;
         values[k] = *(const Chunk*)(key + HEAD_PITCH);
       }
     }
   };
+  look_up(begin);
   fetch(begin, 0, min(end, row.settled));
   hipgraph_wait();
   fetch(begin, row.settled, end);
@@ -66,6 +56,7 @@ KERNEL attention(const Row* rows, const float* queries, const u16* cache, u32 ca
   }
 
   for (u32 base = begin;;) {
+    if (base + SPAN < end) look_up(base + SPAN);
     UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
       float scores[KEYS], top = peak[h];
       UNROLL for (int k = 0; k < KEYS; k++) {
@@ -102,9 +93,7 @@ KERNEL attention(const Row* rows, const float* queries, const u16* cache, u32 ca
   __syncthreads();
 
   u32 splits = MERGES ? CEIL_DIV(row.length, share) : 1;
-  auto partial = [&](u32 h, u32 split) {
-    return partials + ((index * HEADS + first_head + h) * gridDim.y + split) * PARTIAL_PITCH;
-  };
+  Partials mine = {partials + (index * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
   output += index * ATTENDED_PITCH + first_head * HEAD_SIZE;
   for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
     u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
@@ -118,29 +107,9 @@ KERNEL attention(const Row* rows, const float* queries, const u16* cache, u32 ca
     if (splits == 1) {
       output[item] = Input::narrow(mix.sum / mix.total);
     } else {
-      partial(h, blockIdx.y)[i] = mix.sum;
-      if (i == 0) *(Pair*)(partial(h, blockIdx.y) + HEAD_PITCH) = {mix.peak, mix.total};
+      mine.sums(h, blockIdx.y)[i] = mix.sum;
+      if (i == 0) mine.scale(h, blockIdx.y) = {mix.peak, mix.total};
     }
   }
-  if (splits == 1 || !arrives_last(tickets + index * HEADS + first_head, splits)) return;
-
-  for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
-    u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
-    Mix mix;
-    // Loading a batch before using any of it pays the cache's latency once for the batch.
-    constexpr int BATCH = 18;
-    for (u32 first = 0; first < splits; first += BATCH) {
-      Pair scales[BATCH];
-      float parts[BATCH];
-      UNROLL for (int s = 0; s < BATCH; s++) {
-        const float* from = partial(h, min(first + s, splits - 1));
-        scales[s] = *(const Pair*)(from + HEAD_PITCH);
-        parts[s] = from[i];
-      }
-      UNROLL for (int s = 0; s < BATCH; s++) {
-        if (first + s < splits) mix.add(scales[s].a, scales[s].b, parts[s]);
-      }
-    }
-    output[item] = Input::narrow(mix.sum / mix.total);
-  }
+  if (splits > 1 && arrives_last(tickets + index * HEADS + first_head, splits)) mine.merge(splits, output);
 }

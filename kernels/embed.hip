@@ -1,42 +1,45 @@
 // Starts a step. Grid: one block a row. Reads one row of the embedding table.
 //
-// Writes the row's description, its rotary cosines and sines, the residual, and what the first
+// Writes the row's description, its rotary cosines and sines, and the residual. A row that opens a
+// page enters it in its sequence's page table. Unless PARTS is 0, it also writes what a fused
 // product needs for its norm (see epilogue.hip).
 
 // What the host asks of a row. A position of NONE takes token and position from the sequence.
-struct Request { u32 slot, position, token; };
-#define NONE 0xffffffffu
+struct __attribute__((aligned(16))) Request { u32 slot, position, token, page; };
 
-KERNEL embed(const Request* requests, const Sequence* sequences, const Weight::Stored* table, const float* gain,
-             const float* frequencies, Row* rows, Pair* turns, float* residual, Input::Stored* input, float* squares) {
+KERNEL embed(PARAMETERS) {
   __shared__ float shared[THREADS / WAVE];
-  u32 index = blockIdx.x;
+  u32 index = blockIdx.x, settled = 0;
   Request request = requests[index];
   bool live = request.slot != NONE;
-  // The rows of a prompt are consecutive positions of one sequence.
-  Row row = {request.slot, request.position, request.position + 1, request.position - index};
   if (!live) {
-    row = {};
+    request.position = 0;
   } else if (request.position == NONE) {
     Sequence sequence = sequences[request.slot];
     request.token = sequence.token;
-    row = {request.slot, sequence.position, sequence.position + 1, sequence.position};
+    request.position = settled = sequence.position;
   }
-  if (threadIdx.x == 0) rows[index] = row;
+  if (threadIdx.x == 0) {
+    u32 offset = request.position % PAGE;
+    rows[index] = live ? Row{request.slot, request.position + 1, request.page * PAGE + offset, settled} : Row{};
+    if (live && offset == 0) tables[(u64)request.slot * table_pitch + request.position / PAGE] = request.page;
+  }
 
   float sum = 0;
 #pragma unroll 4
   for (u32 i = 2 * threadIdx.x; i < HIDDEN_PITCH; i += 2 * THREADS) {
-    const Weight::Stored* from = table + (u64)request.token * HIDDEN_PITCH + i;
+    const Weight::Stored* from = embedding + (u64)request.token * HIDDEN_PITCH + i;
     Pair x = live ? Pair{Weight::widen(from[0]), Weight::widen(from[1])} : Pair{};
     *(Pair*)(residual + index * HIDDEN_PITCH + i) = x;
-    Input::store(input + index * HIDDEN_PITCH + i, {x.a * gain[i], x.b * gain[i + 1]});
+    if (PARTS) Input::store(input + index * HIDDEN_PITCH + i, {x.a * gain[i] / HEADROOM, x.b * gain[i + 1] / HEADROOM});
     sum += x.a * x.a + x.b * x.b;
   }
   for (u32 i = threadIdx.x; i < HEAD_SIZE / 2; i += THREADS) {
-    float angle = row.position * frequencies[i];
+    float angle = request.position * frequencies[i];
     turns[index * (HEAD_SIZE / 2) + i] = {cosf(angle), sinf(angle)};
   }
+#if PARTS
   sum = block_reduce<false>(sum, shared);
   for (u32 i = threadIdx.x; i < PARTS; i += THREADS) squares[index * PARTS + i] = i ? 0 : sum;
+#endif
 }

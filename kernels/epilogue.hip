@@ -4,30 +4,19 @@
 // RMSNorm takes no kernel. Whoever writes the residual also writes it times the next norm's gain,
 // as the next product's input, and each block's sum of squares. That product adds up the PARTS
 // sums and scales its result. PARTS is 0 in a product with no norm.
+//
+// TARGETS are the parameters that depend on the epilogue.
 
 #define PLAIN 0     // stores f32
 #define ROTATE 1    // applies RoPE, stores queries, and appends keys and values to the cache
 #define GATE 2      // pairs are (gate, up): stores SiLU(gate) x up
 #define RESIDUAL 3  // adds to the residual
 
-#if EPILOGUE == PLAIN
-#define TARGETS float* output
-#define TARGET_NAMES output
-#elif EPILOGUE == ROTATE
-#define TARGETS const Pair* turns, float* queries, u16* cache, u32 capacity
-#define TARGET_NAMES turns, queries, cache, capacity
-#elif EPILOGUE == GATE
-#define TARGETS Input::Stored* output
-#define TARGET_NAMES output
-#else
-#define TARGETS const float* gain, float* residual, Input::Stored* next_input, float* next_squares
-#define TARGET_NAMES gain, residual, next_input, next_squares
-#endif
-
-#define PRODUCT_PARAMETERS \
-  const Weight::Stored* weights, const float* bias, const Row* rows, const Input::Stored* input, const float* squares, TARGETS
-
-INLINE float norm_scale(float sum_of_squares) { return rsqrtf(sum_of_squares * (1.f / HIDDEN) + EPSILON); }
+// The load is clamped and not skipped: on AMD, a branch around it waits for every load before it.
+INLINE float element_or_zero(const float* values, u32 i, u32 len) {
+  float value = values[min(i, len - 1)];
+  return i < len ? value : 0;
+}
 
 // The work for outputs `n` and `n + 1` of row `index`, in stages so that loads can start early.
 struct Epilogue {
@@ -44,6 +33,7 @@ struct Epilogue {
     factor = turns[index * (HEAD_SIZE / 2) + n % HEAD_SIZE / 2];
 #elif EPILOGUE == RESIDUAL
     factor = *(const Pair*)(gain + n);
+    factor = {factor.a / HEADROOM, factor.b / HEADROOM};
 #endif
   }
 
@@ -55,13 +45,14 @@ struct Epilogue {
 
   // Whole waves call this, with a tile's pairs in adjacent lanes.
   INLINE void store(Pair sum, float scale, bool active, TARGETS) {
+    if (PARTS) scale *= HEADROOM;
     Pair y = {sum.a * scale + offset.a, sum.b * scale + offset.b};
 #if EPILOGUE == PLAIN
     if (active) *(Pair*)(output + (u64)index * OUTPUTS + n) = y;
 #elif EPILOGUE == ROTATE
-    if (active) rotate_and_store(y, factor, n / HEAD_SIZE, n % HEAD_SIZE, index, row, queries, cache, capacity);
+    if (active) rotate_and_store(y, factor, n / HEAD_SIZE, n % HEAD_SIZE, index, row, queries, cache);
 #elif EPILOGUE == GATE
-    if (active) output[index * (OUTPUTS / 2) + n / 2] = Input::narrow(y.a / (1 + __expf(-y.a)) * y.b);
+    if (active) output[index * (OUTPUTS / 2) + n / 2] = Input::narrow(swiglu(y.a, y.b));
 #else
     y = {y.a + before.a, y.b + before.b};
     float square = lanes_sum<1, TILE / 2>(y.a * y.a + y.b * y.b);

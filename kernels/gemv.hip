@@ -9,7 +9,7 @@
 #define SLABS CEIL_DIV(GROUPS, LANES * LOADS)
 static_assert(TILE == THREADS / LANES * DEPTH && TILE / 2 <= WAVE, "one wave finishes a tile");
 
-KERNEL product(PRODUCT_PARAMETERS) {
+KERNEL product(PARAMETERS, TARGETS) {
   __shared__ float sums[TEAM_WAVES][TILE], wave_squares[THREADS / WAVE];
   hipgraph_release();
   u32 lane = threadIdx.x % LANES, first = threadIdx.x / LANES * DEPTH;
@@ -39,9 +39,7 @@ KERNEL product(PRODUCT_PARAMETERS) {
     if (finishes) epilogue.load(TARGET_NAMES);
     float square = 0;
 #if PARTS
-    UNROLL for (u32 i = 0; i < PARTS; i += THREADS) {
-      if (i + threadIdx.x < PARTS) square += squares[index * PARTS + i + threadIdx.x];
-    }
+    UNROLL for (u32 i = 0; i < PARTS; i += THREADS) square += element_or_zero(squares + index * PARTS, i + threadIdx.x, PARTS);
 #endif
 
     float sum[DEPTH] = {};

@@ -1,5 +1,8 @@
-// Comes before each of the decoder's kernels. Vendor differences live here and in matrix.hip, and
+// Comes before each of the decoder's kernels. Vendor differences live here and in units/, and
 // nothing else assumes a wave size. Sums are in f32 and in a fixed order.
+//
+// A kernel's PARAMETERS are declared beside its twin, in the file of the same name in
+// src/model/kernels.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -11,6 +14,8 @@ typedef unsigned long long u64;
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
+#define LOWEST -1e30f  // where a running maximum starts; unlike an infinity, it can be subtracted
+#define NONE 0xffffffffu
 
 // The values of WEIGHT_TYPE and INPUT_TYPE.
 #define BF16 0
@@ -20,21 +25,42 @@ typedef unsigned long long u64;
 struct __attribute__((aligned(16))) Chunk { u32 words[4]; };
 struct __attribute__((aligned(8))) Pair { float a, b; };
 
-// One row of a step. Only `embed` writes rows, and it overlaps nothing, so the other kernels may
-// read them before they wait. Live rows come first.
+// One row of a step. Live rows come first. Only `embed` and `gather` write rows and page tables.
+// They overlap nothing, so the other kernels may read both before they wait.
 struct __attribute__((aligned(16))) Row {
-  u32 slot;     // the sequence, and its part of the KV cache
-  u32 position;
-  u32 length;   // position + 1, or 0 in a pad row
+  u32 slot;     // the sequence, and its page table
+  u32 length;   // the position + 1, or 0 in a pad row
+  u32 place;    // of its key and value in the KV cache: page x PAGE + offset
   u32 settled;  // positions below this were written by earlier steps
 };
+
+// Consecutive rows of one sequence, which flash.hip attends for together.
+struct __attribute__((aligned(8))) Tile { u32 first, count; };
 
 // What the device knows of a sequence. `pick` advances it, so the host need not.
 struct Sequence { u32 token, position; u64 seed; float temperature, top_p; u32 top_k, unused; };
 
 #ifdef __HIP_DEVICE_COMPILE__
 
-INLINE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
+// Within 16 lanes this is DPP, which unlike __shfl_xor makes no trip to shared memory's crossbar.
+INLINE float shuffle_xor(float value, int mask) {
+  constexpr int SWAP_1 = 0xb1, SWAP_2 = 0x4e, FROM_4_ABOVE = 0x104, FROM_4_BELOW = 0x114, ROTATE_8 = 0x128;
+  int bits = __float_as_int(value);
+  switch (mask) {
+    case 1: return __int_as_float(__builtin_amdgcn_update_dpp(0, bits, SWAP_1, 0xf, 0xf, true));
+    case 2: return __int_as_float(__builtin_amdgcn_update_dpp(0, bits, SWAP_2, 0xf, 0xf, true));
+    case 4: {
+      int even_quads = __builtin_amdgcn_update_dpp(bits, bits, FROM_4_ABOVE, 0xf, 0b0101, false);
+      return __int_as_float(__builtin_amdgcn_update_dpp(even_quads, bits, FROM_4_BELOW, 0xf, 0b1010, false));
+    }
+    case 8: return __int_as_float(__builtin_amdgcn_update_dpp(0, bits, ROTATE_8, 0xf, 0xf, true));
+    default: return __shfl_xor(value, mask);
+  }
+}
+
+INLINE void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
+INLINE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
+INLINE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 
 // Reads memory that is read once, and keeps it out of the nearest cache.
 INLINE Chunk load_streaming(const void* from) {
@@ -48,6 +74,13 @@ INLINE u16 round_to_f16(float value) { return __builtin_bit_cast(u16, (_Float16)
 #else
 
 INLINE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+INLINE void release_fence() { __threadfence(); }
+INLINE void acquire_fence() { __threadfence(); }
+
+INLINE float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 // Not ld.global.nc, which the assembler moves below hipgraph_wait() to save registers.
 INLINE Chunk load_streaming(const void* from) {
@@ -97,17 +130,21 @@ template <bool MAX> INLINE float block_reduce(float value, float* shared) {
 }
 
 // True in the last of `count` blocks to get here, which then sees what the others wrote. It never
-// spins, and it leaves the ticket at zero.
+// spins, and it leaves the ticket at zero. One thread fences for the block, since on gfx942 a
+// fence writes back or invalidates L2.
 INLINE bool arrives_last(u32* ticket, u32 count) {
   __shared__ u32 arrival;
-  __threadfence();
   __syncthreads();
-  if (threadIdx.x == 0) arrival = atomicAdd(ticket, 1u);
+  if (threadIdx.x == 0) {
+    release_fence();
+    arrival = atomicAdd(ticket, 1u);
+    if (arrival == count - 1) {
+      *ticket = 0;
+      acquire_fence();
+    }
+  }
   __syncthreads();
-  if (arrival != count - 1) return false;
-  if (threadIdx.x == 0) *ticket = 0;
-  __threadfence();
-  return true;
+  return arrival == count - 1;
 }
 
 // A number type: how it is stored, and its conversions.
@@ -148,20 +185,27 @@ typedef Number<WEIGHT_TYPE> Weight;
 typedef Number<INPUT_TYPE> Input;  // what the products read
 typedef Number<F16> Cached;
 
-// A layer's KV cache is [slot][KV head][capacity][key, value][HEAD_PITCH]. Returns the key's index.
-INLINE u64 cache_index(u32 slot, u32 kv_head, u32 capacity, u32 position) {
-  return (((u64)slot * KV_HEADS + kv_head) * capacity + position) * (2 * HEAD_PITCH);
+// The fused products read rows that are not yet normalised (see epilogue.hip). In f16 those are
+// stored this many times smaller, so that a large residual still fits.
+constexpr float HEADROOM = INPUT_TYPE == F16 ? 16 : 1;
+
+INLINE float norm_scale(float sum_of_squares) { return rsqrtf(sum_of_squares * (1.f / HIDDEN) + EPSILON); }
+INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+// A layer's KV cache is [page][KV head][PAGE][key, value][HEAD_PITCH]. Returns the key's index.
+INLINE u64 cache_index(u32 page, u32 offset, u32 kv_head) {
+  return (((u64)page * KV_HEADS + kv_head) * PAGE + offset) * (2 * HEAD_PITCH);
 }
 
 // Rotates a pair of the joined [query, key, value] heads of row `index`, unless it is a value, and
 // stores it: a query in [row][head][HEAD_PITCH], the others in the cache.
 INLINE void rotate_and_store(Pair pair, Pair turn, u32 head, u32 element, u32 index, Row row, float* queries,
-                             u16* cache, u32 capacity) {
+                             u16* cache) {
   if (head < HEADS + KV_HEADS) pair = {pair.a * turn.a - pair.b * turn.b, pair.b * turn.a + pair.a * turn.b};
   if (head < HEADS) {
     *(Pair*)(queries + (index * HEADS + head) * HEAD_PITCH + element) = pair;
   } else if (head < HEADS + 2 * KV_HEADS && row.length) {
-    u64 key = cache_index(row.slot, (head - HEADS) % KV_HEADS, capacity, row.position);
+    u64 key = cache_index(row.place / PAGE, row.place % PAGE, (head - HEADS) % KV_HEADS);
     Cached::store(cache + key + (head - HEADS) / KV_HEADS * HEAD_PITCH + element, pair);
   }
 }

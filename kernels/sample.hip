@@ -64,7 +64,7 @@ INLINE u32 select(const float* logits, float best, float temperature, u32 limit,
 }
 
 // Grid: one block a row. Reads the logits once, and three times more for each of top-k and top-p.
-KERNEL cutoff(const Row* rows, const Sequence* sequences, const float* logits, Cutoff* cutoffs) {
+KERNEL cutoff(PARAMETERS) {
   __shared__ float shared[THREADS / WAVE];
   hipgraph_release();
   hipgraph_wait();
@@ -86,7 +86,6 @@ KERNEL cutoff(const Row* rows, const Sequence* sequences, const float* logits, C
 #else
 
 #define BLOCKS CEIL_DIV(VOCAB, THREADS * PER_THREAD)
-#define LOWEST -1e30f
 
 // The best of some tokens, and the sum of exp(logit - peak) over all of them.
 struct __attribute__((aligned(16))) Leader {
@@ -117,8 +116,7 @@ struct __attribute__((aligned(16))) Leader {
 };
 
 // Grid: (BLOCKS, rows). Reads the logits once. The last block of a row advances its sequence.
-KERNEL pick(const Row* rows, const float* logits, const Cutoff* cutoffs, u32 has_cutoffs, Sequence* sequences,
-            Choice* choices, Leader* leaders, u32* tickets) {
+KERNEL pick(PARAMETERS) {
   hipgraph_release();
   u32 index = blockIdx.y;
   Row row = rows[index];
@@ -131,7 +129,7 @@ KERNEL pick(const Row* rows, const float* logits, const Cutoff* cutoffs, u32 has
     mine[i] = first + i * THREADS < VOCAB ? logits[first + i * THREADS] : MINUS_INFINITY;
   }
   Sequence sequence = sequences[row.slot];
-  Cutoff cutoff = cutoffs[index];
+  Cutoff cutoff = cutoffs ? cutoffs[index] : Cutoff{};
 
   Leader leader;
   UNROLL for (int i = 0; i < PER_THREAD; i++) {
@@ -139,9 +137,9 @@ KERNEL pick(const Row* rows, const float* logits, const Cutoff* cutoffs, u32 has
     float score = mine[i];
     if (sequence.temperature > 0) {
       // Small values are exact here, and they are the ones that lift a rare token.
-      float uniform = fminf((random_bits(sequence.seed, (u64)row.position << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+      float uniform = fminf((random_bits(sequence.seed, (u64)(row.length - 1) << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
       score -= sequence.temperature * logf(-log1pf(-uniform));
-      if (has_cutoffs && rank_key(mine[i], cutoff.best, sequence.temperature) > cutoff.key) score = MINUS_INFINITY;
+      if (cutoffs && rank_key(mine[i], cutoff.best, sequence.temperature) > cutoff.key) score = MINUS_INFINITY;
     }
     leader.add({score, (float)token, mine[i], 1});
   }
@@ -157,7 +155,7 @@ KERNEL pick(const Row* rows, const float* logits, const Cutoff* cutoffs, u32 has
     u32 token = leader.token;
     choices[index] = {token, logits[token] - leader.peak - logf(leader.total)};
     sequences[row.slot].token = token;
-    sequences[row.slot].position = row.position + 1;
+    sequences[row.slot].position = row.length;
   }
 }
 

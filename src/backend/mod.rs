@@ -10,6 +10,7 @@ mod probe;
 mod strongest;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use dim3::Dim3;
@@ -46,6 +47,19 @@ impl Backend {
         match self {
             Self::Cpu => Ok(1),
             _ => gpu::device_count(self),
+        }
+    }
+
+    /// Loads the first of `names` that defines `symbol`, for a [`Foreign`](crate::Foreign) call, and
+    /// returns its file. It looks where this back end's own libraries may be, and passes over one
+    /// that is tied to another HIP runtime. Nothing that it loads is ever unloaded.
+    ///
+    /// # Safety
+    /// Loading a library of one of these names, which runs its initialisers, is sound.
+    pub unsafe fn find_library(self, names: &[&str], symbol: &str) -> Option<PathBuf> {
+        match self {
+            Self::Cpu => None,
+            _ => gpu::find_library(self, names, symbol),
         }
     }
 

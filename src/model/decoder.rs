@@ -1,30 +1,41 @@
 //! A model on a device: its weights, its KV cache, and the graphs of its steps.
+//!
+//! A [`Scheduler`] asks the `batcher` what each step reads, which takes KV cache from `pages`.
+//! Neither of those knows a device. The `runner` picks a `plan` for the batch, and replays the graph
+//! that `forward` recorded for it.
 
+mod batcher;
+mod blas;
+mod forward;
 mod generation;
+mod load;
+mod options;
+mod pages;
 mod plan;
 mod request;
+mod runner;
+mod scheduler;
 mod source;
-mod step;
+mod state;
 mod weights;
 mod workspace;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fmt;
 
+pub use self::batcher::Usage;
 pub use self::generation::Generation;
-use self::plan::{BATCH_LADDER, Kind, MAX_ROWS, StepKey, StepPlan};
+use self::load::Loader;
+pub use self::options::DecoderOptions;
+use self::options::Limits;
+use self::plan::{DECODE_LADDER, Planner};
 pub use self::request::{Finish, Request, Token};
+use self::runner::Runner;
+pub use self::scheduler::{Scheduler, Update};
 pub use self::source::Source;
-use self::step::{Step, StepBuffers};
 use self::weights::Weights;
-use self::workspace::Workspace;
-use super::kernels::{Kernels, RowRequest, Sizes, Spec, Target};
+use super::kernels::{Catalog, PAGE_TOKENS, Sizes, Spec, Target};
 use super::{Config, Error, Progress, Result};
-use crate::{Bucket, Compiler, Device, Engine, EngineOptions, Ladder, Ladders, Program, Stats};
-
-/// Contexts up to this length share a graph.
-const SHORTEST_CONTEXT: u32 = 256;
+use crate::{Compiler, Device, Program, Stats};
 
 /// How a [`Decoder`] launches its steps. Both ways give the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,29 +46,6 @@ pub enum Mode {
     Graph,
     /// Launches every kernel by itself.
     Eager,
-}
-
-/// Settings for [`Decoder::new`]. Start from `default()` and change fields.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct DecoderOptions {
-    /// How many sequences decode together: 1, the default, to [`Decoder::MAX_BATCH`].
-    pub max_batch: usize,
-    /// The room in the KV cache for each sequence's prompt and output. It is cut to what the model
-    /// allows. The default is 2,048.
-    pub max_context_tokens: usize,
-    /// How many graphs to keep. The default is 64.
-    pub max_graphs: usize,
-}
-
-impl Default for DecoderOptions {
-    fn default() -> Self {
-        Self {
-            max_batch: 1,
-            max_context_tokens: 2048,
-            max_graphs: 64,
-        }
-    }
 }
 
 /// Generates tokens from a Llama-family model.
@@ -80,27 +68,20 @@ impl Default for DecoderOptions {
 /// # Ok::<(), hipgraph::model::Error>(())
 /// ```
 pub struct Decoder {
-    engine: Engine<StepKey>,
     config: Config,
     sizes: Sizes,
-    target: Target,
-    ladders: Ladders,
-    mode: Mode,
-    kernels: Kernels,
-    weights: Weights,
-    state: StepBuffers,
-    /// By the number of rows.
-    workspaces: HashMap<u32, Workspace>,
-    steps: HashMap<StepKey, Step>,
-    /// What the device's row requests hold, so that they are written only when they change.
-    requested: Vec<RowRequest>,
+    options: DecoderOptions,
+    limits: Limits,
+    runner: Runner,
+    blas_fault: Option<String>,
 }
 
 impl Decoder {
     /// The most sequences that decode together.
-    pub const MAX_BATCH: usize = MAX_ROWS;
+    pub const MAX_BATCH: usize = DECODE_LADDER[DECODE_LADDER.len() - 1];
 
-    /// Puts a model on `device`, calling `progress` as its weights arrive.
+    /// Puts a model on `device`, calling `progress` as its weights arrive and its kernels compile.
+    /// Nothing is compiled later.
     ///
     /// # Errors
     /// [`Error::TooLarge`] if the weights and the KV cache do not fit, [`Error::InvalidSetting`]
@@ -113,24 +94,11 @@ impl Decoder {
     ) -> Result<Self> {
         let source = source.into();
         let (config, sizes) = (source.config(), source.sizes()?);
-        let counts = |key, value: usize, most: usize| {
-            let expected = format_args!("a number from 1 to {most}");
-            request::require(
-                (1..=most).contains(&value),
-                "the `DecoderOptions`",
-                key,
-                value,
-                expected,
-            )
-        };
-        counts("max_batch", options.max_batch, Self::MAX_BATCH)?;
-        counts("max_context_tokens", options.max_context_tokens, usize::MAX)?;
-        counts("max_graphs", options.max_graphs, usize::MAX)?;
-        let capacity = options.max_context_tokens.min(config.context_limit().1);
+        let page_bytes = PAGE_TOKENS * Self::cache_bytes(config, sizes);
+        let limits = Limits::new(options, config, page_bytes, device.info().backend)?;
 
         let weight_bytes = Weights::bytes(config, sizes);
-        let cache_bytes =
-            Self::cache_bytes(config, sizes).saturating_mul(options.max_batch * capacity);
+        let cache_bytes = page_bytes.saturating_mul(limits.pages);
         let memory = device.memory()?;
         let free_bytes = memory.free_bytes + memory.idle_bytes;
         if weight_bytes.saturating_add(cache_bytes) > free_bytes {
@@ -143,28 +111,22 @@ impl Decoder {
             });
         }
 
-        let engine_options = EngineOptions {
-            max_entries: options.max_graphs,
-            ..EngineOptions::default()
+        let loader = Loader {
+            device,
+            source,
+            sizes,
+            options,
+            limits,
+            progress: &progress,
         };
-        let engine = Engine::with_options(&device.stream()?, &engine_options)?;
-        let mut kernels = Kernels::new(device, sizes);
+        let (runner, blas_fault) = loader.load()?;
         Ok(Self {
-            weights: Weights::load(engine.stream(), source, sizes, &mut kernels, &progress)?,
-            state: StepBuffers::new(&engine, config, sizes, options.max_batch, capacity)?,
-            engine,
             config: config.clone(),
             sizes,
-            target: Target::new(&device.info().arch, device.info().wave_size),
-            ladders: Ladders {
-                batch: Ladder::list(BATCH_LADDER),
-                context: Ladder::powers_of_two(SHORTEST_CONTEXT, capacity as u32),
-            },
-            mode: Mode::default(),
-            kernels,
-            workspaces: HashMap::new(),
-            steps: HashMap::new(),
-            requested: Vec::new(),
+            options: options.clone(),
+            limits,
+            runner,
+            blas_fault,
         })
     }
 
@@ -179,22 +141,25 @@ impl Decoder {
     ) -> Result<Vec<Program>> {
         let source = source.into();
         let (config, sizes) = (source.config(), source.sizes()?);
-        let target = Target::new(compiler.arch(), compiler.wave_size());
-        let ladders = Ladders {
-            batch: Ladder::list(BATCH_LADDER),
-            context: Ladder::powers_of_two(1, config.context_limit().1 as u32),
+        let mut catalog = Catalog::new(sizes);
+        let planner = Planner {
+            config,
+            sizes,
+            target: Target::new(compiler.arch(), compiler.wave_size(), 1),
+            limits: Limits::widest(config),
+            catalog: &mut catalog,
         };
-        let plans = ladders
-            .buckets()
-            .map(|bucket| StepPlan::new(config, sizes, target, bucket));
-        let filler = matches!(source, Source::Random(_)).then_some(Spec::Randomise);
-        let mut specs = Vec::new();
-        for spec in plans.flat_map(|plan| plan.specs()).chain(filler) {
-            if !specs.contains(&spec) {
-                specs.push(spec);
-            }
+        planner.plan(1);
+        if matches!(source, Source::Random(_)) {
+            catalog.plan(Spec::Randomise, [1; 3]);
         }
-        Ok(specs.into_iter().map(|spec| spec.program(sizes)).collect())
+        Ok(catalog.programs())
+    }
+
+    /// Starts serving requests that come and go. It begins with an empty KV cache, so keep one
+    /// scheduler for as long as prefixes should be reused. Dropping it abandons its requests.
+    pub fn scheduler(&mut self) -> Scheduler<'_> {
+        Scheduler::new(self)
     }
 
     /// Starts generating for every request. Up to `max_batch` decode together, and the rest join as
@@ -207,16 +172,26 @@ impl Decoder {
         &mut self,
         requests: impl IntoIterator<Item = Request>,
     ) -> Result<Generation<'_>> {
-        let requests: Vec<Request> = requests.into_iter().collect();
-        for request in &requests {
-            request.validate(&self.config, self.state.capacity as usize)?;
+        let mut scheduler = self.scheduler();
+        for request in requests {
+            scheduler.submit(request)?;
         }
-        Ok(Generation::new(self, requests))
+        Ok(Generation::new(scheduler))
+    }
+
+    /// `cuBLAS` or `rocBLAS`, if the largest products go there and not to the decoder's own kernel.
+    pub fn blas(&self) -> Option<&str> {
+        self.runner.blas.as_ref().map(blas::Blas::name)
+    }
+
+    /// Why an installed BLAS is not used, if it failed to start or to match the decoder's own kernel.
+    pub fn blas_fault(&self) -> Option<&str> {
+        self.blas_fault.as_deref()
     }
 
     /// Chooses how later steps are launched.
     pub fn set_mode(&mut self, mode: Mode) {
-        self.mode = mode;
+        self.runner.mode = mode;
     }
 
     /// The captures and replays so far.
@@ -224,7 +199,7 @@ impl Decoder {
     /// # Errors
     /// As for [`Engine::stats`].
     pub fn stats(&self) -> Result<Stats> {
-        Ok(self.engine.stats()?)
+        Ok(self.runner.engine.stats()?)
     }
 
     /// The bytes of weights and KV cache that a step must read, when its sequences have
@@ -238,52 +213,13 @@ impl Decoder {
     fn cache_bytes(config: &Config, sizes: Sizes) -> usize {
         config.layers * sizes.cached_per_token() * size_of::<u16>()
     }
-
-    /// Queues one step over `rows`, whose longest context is `context` tokens.
-    fn step(&mut self, kind: Kind, rows: &[RowRequest], context: u32) -> Result<()> {
-        let batch = rows.len() as u32;
-        let bucket = self.ladders.round_up(Bucket { batch, context })?;
-        if self.requested != rows {
-            self.state.requests.set(rows)?;
-            self.requested = rows.to_vec();
-        }
-        let (key, stream) = (StepKey { kind, bucket }, self.engine.stream());
-        let step = match self.steps.entry(key) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let plan = StepPlan::new(&self.config, self.sizes, self.target, bucket);
-                let workspace = match self.workspaces.entry(bucket.batch) {
-                    Entry::Occupied(known) => known.into_mut(),
-                    Entry::Vacant(place) => place.insert(Workspace::new(stream, &plan)?),
-                };
-                place.insert(Step::new(
-                    stream,
-                    &mut self.kernels,
-                    plan,
-                    kind,
-                    workspace.clone(),
-                )?)
-            }
-        };
-        let launch = || step.launch(stream, &self.weights, &self.state);
-        Ok(match self.mode {
-            Mode::Eager => launch(),
-            Mode::Graph => match self.engine.replay(key) {
-                Err(crate::Error::NotCaptured) => {
-                    self.engine.capture(key, launch)?;
-                    self.engine.replay(key)
-                }
-                outcome => outcome,
-            },
-        }?)
-    }
 }
 
 impl fmt::Debug for Decoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Decoder")
             .field("config", &self.config)
-            .field("mode", &self.mode)
+            .field("mode", &self.runner.mode)
             .finish_non_exhaustive()
     }
 }

@@ -124,10 +124,10 @@ fn download(id: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
     for shard in index.shards() {
         let overall = |shard: Progress| {
             let known_bytes = earlier_bytes.saturating_add(shard.total_bytes);
-            progress(Progress {
-                done_bytes: earlier_bytes + shard.done_bytes,
-                total_bytes: known_bytes.max(index.total_bytes.unwrap_or(0)),
-            });
+            progress(Progress::of_bytes(
+                earlier_bytes + shard.done_bytes,
+                known_bytes.max(index.total_bytes.unwrap_or(0)),
+            ));
         };
         snapshot.discard_if_damaged(shard);
         if !fetch(shard, &overall)? {
@@ -142,9 +142,6 @@ fn download(id: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
             .metadata()
             .map_or(0, |file| file.len());
     }
-    progress(Progress {
-        done_bytes: earlier_bytes,
-        total_bytes: earlier_bytes,
-    });
+    progress(Progress::of_bytes(earlier_bytes, earlier_bytes));
     Ok(snapshot.into_dir())
 }

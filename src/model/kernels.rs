@@ -1,162 +1,90 @@
-//! The decoder's kernels. Each module pairs a source in `kernels/` with its Rust twin, which is the
-//! CPU back end's kernel and the reference that the GPU's is tested against.
+//! The decoder's kernels. Each module pairs a source in `kernels/` with its parameters and its Rust
+//! twin, which is the CPU back end's kernel and the reference that the GPU's is tested against.
 #![allow(unsafe_code)]
 
-mod attention;
-mod embed;
-mod epilogue;
-mod head_norm;
+pub(super) mod add_norm;
+mod arguments;
+pub(super) mod attention;
+mod blocked;
+mod catalog;
+pub(super) mod embed;
+pub(super) mod epilogue;
+pub(super) mod gate;
+pub(super) mod gather;
 mod layout;
+pub(super) mod matmul;
 mod number;
-mod product;
-mod random;
-mod rotary;
-mod sample;
+pub(super) mod product;
+pub(super) mod random;
+pub(super) mod rotate;
+pub(super) mod sample;
+mod source;
 mod tuning;
 
-use std::collections::HashMap;
-
+pub(super) use self::arguments::Arguments;
 pub(super) use self::attention::Attention;
-pub(super) use self::embed::Embed;
+pub(super) use self::catalog::{Catalog, Kernels, Planned};
 pub(super) use self::epilogue::Epilogue;
-pub(super) use self::layout::{Choice, Row, RowRequest, Sequence, Sizes};
+pub(super) use self::layout::{Choice, NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes, Tile};
+pub(super) use self::matmul::Matmul;
+pub(super) use self::number::{narrowed, widened};
 pub(super) use self::product::Product;
-pub(super) use self::sample::pick_blocks;
-pub(super) use self::tuning::Target;
+use self::source::KernelSource;
+pub(super) use self::tuning::{Target, knob};
 use super::checkpoint::DType;
-use crate::{Arg, Device, Dim3, Kernel, Program, Result, Stream};
+use crate::cpu::Call;
 
-/// A kernel, with everything that is fixed when it is compiled but the model's [`Sizes`].
+/// A kind of matrix unit. The numbers are those of `kernels/units/instructions.hip`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Unit {
+    Mma = 1,
+    Mfma = 2,
+    Wmma3 = 3,
+    Wmma4 = 4,
+}
+
+/// A kernel, with everything that is fixed when it is compiled but the model's [`Sizes`]. A `DType`
+/// is that of the products' inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Spec {
-    Embed(Embed),
+    Embed { input: DType, parts: usize },
     Product(Product),
-    HeadNorm,
+    Matmul(Matmul),
+    Rotate,
     Attention(Attention),
+    AddNorm(DType),
+    Gate(DType),
+    Gather { from: DType, to: DType },
     Cutoff,
     Pick,
     Randomise,
 }
 
-/// What a kernel's module supplies for building it.
-struct KernelSource {
-    entry: &'static str,
-    /// Joined in order, after the prelude.
-    files: &'static [&'static str],
-    threads: usize,
-    input: DType,
-    defines: Vec<(&'static str, usize)>,
-    overlap: bool,
-    twin: Box<dyn Fn(&crate::cpu::Call) + Send + Sync>,
-}
-
 impl Spec {
     fn source(self, sizes: Sizes) -> KernelSource {
         match self {
-            Self::Embed(embed) => embed.source(sizes),
+            Self::Embed { input, parts } => embed::source(sizes, input, parts),
             Self::Product(product) => product.source(sizes),
-            Self::HeadNorm => head_norm::source(sizes),
+            Self::Matmul(matmul) => matmul.source(sizes),
+            Self::Rotate => rotate::source(sizes),
             Self::Attention(attention) => attention.source(sizes),
+            Self::AddNorm(input) => add_norm::source(sizes, input),
+            Self::Gate(input) => gate::source(sizes, input),
+            Self::Gather { from, to } => gather::source(sizes, from, to),
             Self::Cutoff => sample::cutoff_source(sizes),
             Self::Pick => sample::pick_source(sizes),
             Self::Randomise => random::source(sizes),
         }
     }
-
-    pub fn program(self, sizes: Sizes) -> Program {
-        let source = self.source(sizes);
-        let name = match self {
-            Self::Product(product) => product.name(),
-            Self::Embed(embed) => format!("embed-{}", embed.parts),
-            Self::Attention(attention) => {
-                format!("attention-{}h-{}k", attention.heads, attention.keys)
-            }
-            _ => source.entry.into(),
-        };
-        let name = if source.input == DType::F32 {
-            name
-        } else {
-            name + "-bf16"
-        };
-        let resident = match self {
-            Self::Product(product) => product.tiling.resident,
-            Self::Attention(attention) => attention.resident,
-            _ => 1,
-        };
-        let text = [include_str!("../../kernels/prelude.hip")]
-            .iter()
-            .chain(source.files);
-        let program = Program::new(text.copied().collect::<String>())
-            .named(name)
-            .define("RESIDENT_BLOCKS", resident)
-            .define("THREADS", source.threads)
-            .define("INPUT_TYPE", source.input as u8)
-            .cpu(source.entry, source.twin);
-        let defines = source.defines.into_iter();
-        let program = defines.fold(sizes.define(program), |program, (name, value)| {
-            program.define(name, value)
-        });
-        if source.overlap {
-            program.overlap()
-        } else {
-            program
-        }
-    }
 }
 
-/// A loaded kernel and its block size.
-#[derive(Clone)]
-pub(super) struct Loaded {
-    kernel: Kernel,
-    threads: u32,
-}
-
-impl Loaded {
-    /// # Safety
-    /// The grid and the arguments are those that the kernel's source asks for.
-    pub unsafe fn launch(
-        &self,
-        stream: &Stream,
-        grid: [usize; 3],
-        args: &[&dyn Arg],
-    ) -> Result<()> {
-        let [x, y, z] = grid.map(|blocks| blocks as u32);
-        // SAFETY: the caller vouches for the launch.
-        unsafe { stream.launch(&self.kernel, (Dim3 { x, y, z }, self.threads), args) }
-    }
-}
-
-/// The kernels of one model on one device, compiled as they are first needed.
-pub(super) struct Kernels {
-    device: Device,
-    sizes: Sizes,
-    loaded: HashMap<Spec, Loaded>,
-}
-
-impl Kernels {
-    pub fn new(device: &Device, sizes: Sizes) -> Self {
-        Self {
-            device: device.clone(),
-            sizes,
-            loaded: HashMap::new(),
-        }
-    }
-
-    pub fn get(&mut self, spec: Spec) -> Result<Loaded> {
-        if let Some(loaded) = self.loaded.get(&spec) {
-            return Ok(loaded.clone());
-        }
-        let source = spec.source(self.sizes);
-        let loaded = Loaded {
-            kernel: self
-                .device
-                .compile(spec.program(self.sizes))?
-                .kernel(source.entry)?,
-            threads: source.threads as u32,
-        };
-        self.loaded.insert(spec, loaded.clone());
-        Ok(loaded)
-    }
+/// The `len` floats of a twin's argument at `position`, unless that is null.
+///
+/// # Safety
+/// As for [`Call::slice`], if it is not null.
+unsafe fn optional(call: &Call, position: usize, len: usize) -> Option<&[f32]> {
+    // SAFETY: the caller vouches for the buffer.
+    (!call.pointer::<f32>(position).is_null()).then(|| unsafe { call.slice(position, len) })
 }
 
 #[cfg(test)]

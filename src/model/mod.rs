@@ -17,7 +17,10 @@ mod tokenizer;
 pub use chat::Message;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
-pub use decoder::{Decoder, DecoderOptions, Finish, Generation, Mode, Request, Source, Token};
+pub use decoder::{
+    Decoder, DecoderOptions, Finish, Generation, Mode, Request, Scheduler, Source, Token, Update,
+    Usage,
+};
 pub use error::{Error, Result};
 #[cfg(feature = "hub")]
 pub use hub::locate;

@@ -1,6 +1,6 @@
 //! How far a long job has come.
 
-/// How far the download or the loading of a model's weights has come.
+/// How far the download or the loading of a model has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
@@ -8,4 +8,19 @@ pub struct Progress {
     pub done_bytes: u64,
     /// The bytes of all the weights. In a download of shards, it is an estimate until the last starts.
     pub total_bytes: u64,
+    /// The kernels that are ready.
+    pub done_kernels: usize,
+    /// The kernels that a decoder compiles, or takes from the cache, as it loads. 0 in a download.
+    pub total_kernels: usize,
+}
+
+impl Progress {
+    pub(super) fn of_bytes(done_bytes: u64, total_bytes: u64) -> Self {
+        Self {
+            done_bytes,
+            total_bytes,
+            done_kernels: 0,
+            total_kernels: 0,
+        }
+    }
 }

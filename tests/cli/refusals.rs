@@ -24,7 +24,7 @@ fn a_bad_flag_is_a_usage_error() {
         ("--temperature", "nan"),
         ("--top-p", "0"),
         ("--top-p", "1.5"),
-        ("--batch", "65"),
+        ("--batch", "257"),
         ("--mode", "fast"),
         ("--prompt-tokens", "1,2"),
     ] {

@@ -69,8 +69,11 @@ fn impossible_options_are_refused_by_name(device: &Device) -> Outcome {
     type Spoil = fn(&mut DecoderOptions);
     let faults: [(Spoil, &str); _] = [
         (|it| it.max_batch = 0, "max_batch"),
-        (|it| it.max_batch = 65, "max_batch"),
+        (|it| it.max_batch = 257, "max_batch"),
         (|it| it.max_context_tokens = 0, "max_context_tokens"),
+        (|it| it.kv_cache_bytes = Some(100), "kv_cache_bytes"),
+        (|it| it.max_step_tokens = Some(0), "max_step_tokens"),
+        (|it| it.max_step_tokens = Some(4097), "max_step_tokens"),
         (|it| it.max_graphs = 0, "max_graphs"),
     ];
     for (spoil, culprit) in faults {

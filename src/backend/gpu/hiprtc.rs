@@ -45,12 +45,18 @@ fn search() -> Search<Rtc> {
             .ok_or_else(|| problem("libamd_comgr, which hiprtc needs, was not found".into()))?;
         let archs = amd_archs(&comgr).unwrap_or_default();
         let sdk = Sdk::beside(&file, &["hip/amd_detail/amd_hip_bf16.h"]);
-        Ok(Rtc::new(api, format!("hiprtc {version}"), archs, sdk))
+        Ok(Rtc::new(
+            api,
+            format!("hiprtc {version}"),
+            archs,
+            sdk,
+            Some(Default::default()),
+        ))
     })
 }
 
 /// Each of `names` beside the runtime, and then wherever ROCm may be.
-fn nearest_first(runtime: &Runtime, names: &[&str]) -> Vec<PathBuf> {
+pub(super) fn nearest_first(runtime: &Runtime, names: &[&str]) -> Vec<PathBuf> {
     let beside =
         (runtime.file.iter()).flat_map(|file| names.iter().map(|name| file.with_file_name(name)));
     beside.chain(hip::ROCM.candidates(names)).collect()

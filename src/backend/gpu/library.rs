@@ -107,8 +107,8 @@ pub(crate) struct Loaded(&'static Library);
 
 impl Loaded {
     pub fn open(path: &Path) -> Result<Self, String> {
-        // SAFETY: only the vendors' runtime libraries are named here, and their initialisers
-        // have no preconditions.
+        // SAFETY: the vendors' libraries have initialisers with no preconditions, and the caller
+        // of `Backend::find_library` vouches for any other.
         match unsafe { Library::new(path) } {
             Ok(library) => Ok(Self(Box::leak(Box::new(library)))),
             Err(error) => Err(std::error::Error::source(&error)

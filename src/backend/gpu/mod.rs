@@ -57,6 +57,21 @@ enum AnyVendor {
     Cuda(cuda::Cuda),
 }
 
+/// See [`Backend::find_library`].
+pub(super) fn find_library(backend: Backend, names: &[&str], symbol: &str) -> Option<PathBuf> {
+    let runtime = runtime(backend).get().ok()?;
+    let candidates = match backend {
+        Backend::Hip => hiprtc::nearest_first(runtime, names),
+        _ => nvrtc::CUDA.candidates(names),
+    };
+    candidates.iter().find_map(|path| {
+        let loaded = library::Loaded::open(path).ok()?;
+        let file_of = |name| library::file_of(&|name| loaded.address(name), name);
+        let its_hip = file_of("hipMalloc");
+        file_of(symbol).filter(|_| its_hip.is_none() || its_hip == runtime.file)
+    })
+}
+
 impl Runtime {
     fn new(
         backend: Backend,

@@ -11,10 +11,10 @@ use super::library::{Loaded, Problem, Search, Toolkit, file_of, function_table};
 use super::rtc::{Rtc, RtcApi, Sdk};
 use crate::{Backend, Result};
 
-const CUDA: Toolkit = Toolkit {
+pub(super) const CUDA: Toolkit = Toolkit {
     variables: &["CUDA_HOME", "CUDA_PATH"],
     usual_root: "/usr/local/cuda",
-    wheels: &["nvidia/cu13", "nvidia/cuda_nvrtc"],
+    wheels: &["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/cublas"],
 };
 
 const SDK_FILES: &[&str] = &[
@@ -96,7 +96,7 @@ fn load(library: &Loaded) -> Result<Nvrtc, Problem> {
     }
     let sdk = file.and_then(|file| Sdk::beside(&file, SDK_FILES));
     Ok(Nvrtc {
-        rtc: Rtc::new(api, format!("NVRTC {major}.{minor}"), archs, sdk),
+        rtc: Rtc::new(api, format!("NVRTC {major}.{minor}"), archs, sdk, None),
         major_version: major,
     })
 }

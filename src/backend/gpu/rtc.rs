@@ -76,18 +76,24 @@ pub(crate) struct Rtc {
     version: String,
     archs: Vec<String>,
     sdk: Option<Sdk>,
-    /// LLVM's option parser is global state, so one program compiles at a time.
-    busy: Mutex<()>,
+    /// For hiprtc. Its option parser is global state, so it compiles one program at a time.
+    busy: Option<Mutex<()>>,
 }
 
 impl Rtc {
-    pub(super) fn new(api: RtcApi, version: String, archs: Vec<String>, sdk: Option<Sdk>) -> Self {
+    pub(super) fn new(
+        api: RtcApi,
+        version: String,
+        archs: Vec<String>,
+        sdk: Option<Sdk>,
+        busy: Option<Mutex<()>>,
+    ) -> Self {
         Self {
             api,
             version,
             archs,
             sdk,
-            busy: Mutex::default(),
+            busy,
         }
     }
 
@@ -129,7 +135,7 @@ impl Rtc {
 
     /// The error is the compiler's log.
     pub fn compile(&self, unit: &Unit) -> Result<Compiled, String> {
-        let _busy = self.busy.lock();
+        let _busy = self.busy.as_ref().map(Mutex::lock);
         let api = &self.api;
         let explain = |failure: super::Failure| {
             // SAFETY: any code is accepted.

@@ -88,6 +88,12 @@ pub struct Generate {
     /// Print one JSON object for each prompt, as it is finished
     #[arg(long)]
     pub json: bool,
+    /// The size of the KV cache; with too little for the batch, prompts take turns [default: enough]
+    #[arg(long, value_name = "MIB", value_parser = count(1, 1 << 30))]
+    pub kv_cache: Option<usize>,
+    /// Use hipgraph's own kernel for large products, even if rocBLAS or cuBLAS is installed
+    #[arg(long)]
+    pub no_blas: bool,
     #[command(flatten)]
     pub device: DeviceChoice,
 }
@@ -113,6 +119,9 @@ pub struct Bench {
     /// How many timed runs to take the median of
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1, 1000))]
     pub runs: usize,
+    /// Use hipgraph's own kernel for large products, even if rocBLAS or cuBLAS is installed
+    #[arg(long)]
+    pub no_blas: bool,
     /// Print one JSON object for each batch size and mode
     #[arg(long)]
     pub json: bool,

@@ -1,25 +1,27 @@
 //! `hipgraph bench`: times the decode loop of `generate`, as graphs and eagerly.
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use hipgraph::benchmark::{self, Benchmark, Report, Samples};
 use hipgraph::model::{Decoder, DecoderOptions, Request, Token};
-use hipgraph::{Error, StepError};
+use hipgraph::{Backend, Error, StepError};
 use serde::Serialize;
 
 use crate::args::{Bench, Mode};
-use crate::console::progress_bar;
 use crate::open::{self, Model};
 use crate::{Result, bandwidth};
 
 /// The times of one pass through a batch of prompts.
 struct Run {
     mode: Mode,
-    /// Until the first token reached the host.
+    /// Until every prompt's first token had reached the host.
     prompt_time: Duration,
-    /// From each step's tokens to the next's.
+    /// From then on, from each step's tokens to the next's.
     step_times: Vec<Duration>,
+    /// The tokens that those steps made.
+    step_tokens: usize,
 }
 
 /// The figures for one batch size and mode.
@@ -28,6 +30,8 @@ struct Line<'a> {
     model: &'a str,
     device: &'a str,
     backend: String,
+    /// Null if hipgraph's own kernel makes the large products.
+    blas: Option<&'a str>,
     batch: usize,
     context: usize,
     tokens: usize,
@@ -56,9 +60,17 @@ pub fn run(args: &Bench) -> Result {
     options.max_context_tokens = args.context + args.tokens - 1;
     let longest = Request::new(vec![0; options.max_context_tokens], 1);
     (longest.check(config)).map_err(|error| format!("--context and --tokens: {error}"))?;
+    let step_tokens = if info.backend == Backend::Cpu {
+        128
+    } else {
+        2048
+    };
+    let lead = |batch| lead_tokens(batch, args.context, step_tokens);
+    options.max_context_tokens += lead(options.max_batch);
+    (options.max_step_tokens, options.blas) = (Some(step_tokens), !args.no_blas);
 
     let read_bytes_per_second = bandwidth::measure(&device)?;
-    let mut decoder = Decoder::new(&device, model.source(), &options, progress_bar("Loading"))?;
+    let mut decoder = open::decoder(&device, model.source(), &options)?;
     let name = args.model.shape.as_ref().unwrap_or(&args.model.model);
     let mut out = std::io::stdout();
     if !args.json {
@@ -81,7 +93,7 @@ pub fn run(args: &Bench) -> Result {
     }
 
     for &batch in &args.batch {
-        let requests = requests(args, batch, config.vocab_size);
+        let requests = requests(args, batch, lead(batch), config.vocab_size);
         let captured_before = decoder.stats()?.counters.capture_time;
         let (report, runs) = compare(args, &mut decoder, &requests)?;
         let capture_time = decoder.stats()?.counters.capture_time - captured_before;
@@ -103,6 +115,7 @@ pub fn run(args: &Bench) -> Result {
                 model: name,
                 device: &info.name,
                 backend: info.backend.to_string(),
+                blas: decoder.blas(),
                 batch,
                 context: args.context,
                 tokens: args.tokens,
@@ -129,12 +142,19 @@ pub fn run(args: &Bench) -> Result {
     Ok(())
 }
 
-/// Prompts of scattered tokens, each different, that no end token stops.
-fn requests(args: &Bench, batch: usize, vocab_size: usize) -> Vec<Request> {
+/// How far the first request can get while the others' prompts are read. A step has a row for each
+/// running request, and is at least twice the batch.
+fn lead_tokens(batch: usize, context: usize, step_tokens: usize) -> usize {
+    ((batch - 1) * context).div_ceil(step_tokens.max(2 * batch) - batch)
+}
+
+/// Prompts of scattered tokens, each with its own start, that no end token stops. All but the last
+/// go on for `lead` more tokens, so that the batch is full until the last ends.
+fn requests(args: &Bench, batch: usize, lead: usize, vocab_size: usize) -> Vec<Request> {
     let request = |row: usize| {
-        let token =
-            |position: usize| ((row * args.context + position + 1) * 7919 % vocab_size) as u32;
-        let mut request = Request::new(Vec::from_iter((0..args.context).map(token)), args.tokens);
+        let token = |position: usize| ((row + 1) * (position * 7919 + 1) % vocab_size) as u32;
+        let max_tokens = args.tokens + if row + 1 < batch { lead } else { 0 };
+        let mut request = Request::new(Vec::from_iter((0..args.context).map(token)), max_tokens);
         request.stop_at_end_token = false;
         request
     };
@@ -151,7 +171,7 @@ fn compare(
     let mut benchmark = Benchmark::new(args.tokens - 1);
     benchmark.tokens_per_step = requests.len();
     benchmark.rounds = args.runs;
-    // One round compiles the kernels and captures the graphs.
+    // One round captures the graphs.
     benchmark.warm_up_rounds = 1;
 
     let mut runs = Vec::new();
@@ -161,7 +181,10 @@ fn compare(
             benchmark::Mode::Replay => Mode::Graph,
         };
         let (tokens, run) = time(decoder, mode, requests)?;
-        let steps_time = run.step_times.iter().sum();
+        // A sequence that reaches the model's longest context leaves the batch early.
+        let whole_steps = requests.len() * (args.tokens - 1);
+        let steps_time = (run.step_times.iter().sum::<Duration>())
+            .mul_f64(whole_steps as f64 / run.step_tokens as f64);
         runs.push(run);
         Ok((tokens, steps_time))
     });
@@ -178,19 +201,28 @@ fn compare(
 
 fn time(decoder: &mut Decoder, mode: Mode, requests: &[Request]) -> Result<(Vec<Token>, Run)> {
     decoder.set_mode(mode.into());
-    let (mut tokens, mut clock) = (Vec::new(), vec![Instant::now()]);
-    for token in decoder.generate(requests.to_vec())? {
+    let (requests, last, has_ended) = (
+        requests.to_vec(),
+        requests.len() - 1,
+        AtomicBool::new(false),
+    );
+    let (mut tokens, mut counts, mut clock) = (Vec::new(), Vec::new(), vec![Instant::now()]);
+    for token in decoder.generate(requests)?.stop_on(&has_ended) {
         let token = token?;
-        if token.request == 0 {
-            clock.push(Instant::now());
-        }
         tokens.push(token);
+        // The last request's token is the last of its step.
+        if token.request == last {
+            clock.push(Instant::now());
+            counts.push(tokens.len());
+            has_ended.store(token.finish.is_some(), Ordering::Relaxed);
+        }
     }
     let mut gaps = clock.windows(2).map(|pair| pair[1] - pair[0]);
     let run = Run {
         mode,
         prompt_time: gaps.next().unwrap_or_default(),
         step_times: gaps.collect(),
+        step_tokens: counts[counts.len() - 1] - counts[0],
     };
     Ok((tokens, run))
 }

@@ -43,13 +43,17 @@ pub fn interrupted() -> bool {
 
 /// A callback that draws a bar on a terminal, from its first call until it is dropped.
 pub fn progress_bar(action: &'static str) -> impl Fn(Progress) {
-    let template = "{msg} [{bar:30}] {bytes} of {total_bytes}, {bytes_per_sec}";
+    let template = "{msg} [{bar:30}] {bytes} of {total_bytes}, {bytes_per_sec}{prefix}";
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     let bar = ProgressBar::no_length()
         .with_style(style.progress_chars("=> "))
         .with_message(action)
         .with_finish(ProgressFinish::AndClear);
     move |progress| {
+        if progress.total_kernels > 0 {
+            let (done, total) = (progress.done_kernels, progress.total_kernels);
+            bar.set_prefix(format!("; {done} of {total} kernels"));
+        }
         bar.update(|state| {
             state.set_len(progress.total_bytes);
             state.set_pos(progress.done_bytes);

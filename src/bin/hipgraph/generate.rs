@@ -3,15 +3,16 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
-use hipgraph::model::{
-    self, Checkpoint, Decoder, DecoderOptions, Finish, Message, Request, Tokenizer,
-};
+use hipgraph::model::{self, Checkpoint, DecoderOptions, Finish, Message, Request, Tokenizer};
 
 use crate::args::Generate;
-use crate::console::{self, notice, progress_bar};
+use crate::console::{self, notice};
 use crate::prompts::Prompts;
 use crate::transcript::Transcript;
 use crate::{Result, open};
+
+const SHORT_PROMPTS_TOKENS: usize = 2048;
+const SMALL_STEP_TOKENS: usize = 128;
 
 pub fn run(args: &Generate) -> Result {
     let prompts = Prompts::read(args)?;
@@ -28,7 +29,14 @@ pub fn run(args: &Generate) -> Result {
     options.max_batch = args.batch.min(requests.len());
     let longest = requests.iter().map(|request| request.prompt.len()).max();
     options.max_context_tokens = longest.unwrap_or(0).saturating_add(args.max_tokens);
-    let mut decoder = Decoder::new(&device, &checkpoint, &options, progress_bar("Loading"))?;
+    options.kv_cache_bytes = args.kv_cache.map(|mebibytes| mebibytes << 20);
+    options.blas = !args.no_blas;
+    // Short prompts need no large steps, and so start without the time that BLAS takes to load.
+    let prompt_tokens: usize = requests.iter().map(|request| request.prompt.len()).sum();
+    if prompt_tokens <= SHORT_PROMPTS_TOKENS {
+        options.max_step_tokens = Some(SMALL_STEP_TOKENS);
+    }
+    let mut decoder = open::decoder(&device, (&checkpoint).into(), &options)?;
     decoder.set_mode(args.mode.into());
 
     let info = device.info();

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use hipgraph::model::{Checkpoint, Config, Source, locate};
+use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Source, locate};
 use hipgraph::{Backend, Device};
 
 use crate::Result;
@@ -43,6 +43,14 @@ pub fn checkpoint(id_or_dir: &str) -> Result<Checkpoint> {
         bar(progress);
     })?;
     Ok(Checkpoint::open(folder)?)
+}
+
+pub fn decoder(device: &Device, source: Source<'_>, options: &DecoderOptions) -> Result<Decoder> {
+    let decoder = Decoder::new(device, source, options, progress_bar("Loading"))?;
+    if let Some(fault) = decoder.blas_fault() {
+        notice!("The installed BLAS cannot be used, so hipgraph's own kernel is: {fault}.");
+    }
+    Ok(decoder)
 }
 
 /// A real model or a shape.

@@ -1,111 +1,256 @@
-//! Which kernels make up a step of a given shape.
+//! Which kernels make up each step that a decoder can take. It needs no device.
 
-use crate::Bucket;
+use super::options::Limits;
+use crate::Ladder;
 use crate::model::Config;
-use crate::model::kernels::{Attention, Embed, Epilogue, Product, Sizes, Spec, Target};
+use crate::model::kernels::{
+    Catalog, Epilogue, Planned, Product, Sizes, Spec, Target, gate, rotate, sample,
+};
 
-pub(super) const MAX_ROWS: usize = 64;
 /// A matrix unit takes eight rows at the price of two, so there is nothing between 1 and 8.
-pub(super) const BATCH_LADDER: [u32; 5] = [1, 8, 16, 32, MAX_ROWS as u32];
+pub(super) const DECODE_LADDER: [usize; 7] = [1, 8, 16, 32, 64, 128, 256];
+pub(super) const PREFILL_LADDER: [usize; 11] =
+    [64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096];
+/// Contexts up to this length share a graph.
+pub(super) const SHORTEST_CONTEXT: u32 = 256;
 
-/// What a step is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Kind {
-    /// Reads consecutive tokens of one prompt into the KV cache, and makes no logits.
-    Prompt,
-    /// Chooses the next token of each sequence. Top-k and top-p take one more kernel.
-    Decode { cutoff: bool },
-}
-
-/// The key of a step's graph.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct StepKey {
-    pub kind: Kind,
-    pub bucket: Bucket,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct StepPlan {
-    pub sizes: Sizes,
+/// The kernels that take a number of rows through the model, apart from attention.
+pub(super) struct Pass {
     pub rows: usize,
-    pub context: usize,
-    pub embed: Embed,
-    pub qkv: Product,
-    pub head_norm: bool,
-    pub attention: Attention,
-    pub out: Product,
-    pub gate_up: Product,
-    pub down: Product,
-    pub head: Product,
+    pub embed: Planned,
+    pub products: Products,
 }
 
-impl StepPlan {
-    pub fn new(config: &Config, sizes: Sizes, target: Target, bucket: Bucket) -> Self {
-        let (rows, context, hidden) = (
-            bucket.batch as usize,
-            bucket.context as usize,
-            sizes.hidden_pitch,
-        );
-        let product = |epilogue, shape, bias, norm_of: Option<&Product>| {
+pub(super) enum Products {
+    Fused(Fused),
+    Unfused(Unfused),
+}
+
+/// For few rows: each product does the work around it in its epilogue.
+pub(super) struct Fused {
+    pub qkv: Planned,
+    /// Only for models that normalise each head, which no epilogue sees whole.
+    pub rotate: Option<Planned>,
+    pub out: Planned,
+    pub gate_up: Planned,
+    pub down: Planned,
+    pub head: Planned,
+    /// The sums of squares that `out` and `down` leave for each row.
+    pub parts: usize,
+}
+
+/// For many rows: plain products, which BLAS can take, with small kernels between them.
+pub(super) struct Unfused {
+    pub qkv: Linear,
+    pub rotate: Planned,
+    pub out: Linear,
+    pub add_norm: Planned,
+    pub gate_up: Linear,
+    /// Follows BLAS. Our own product gates by itself.
+    pub gate: Planned,
+    pub down: Linear,
+    pub head: Linear,
+}
+
+/// A product on our own tiled kernel.
+pub(super) struct Linear {
+    pub kernel: Planned,
+    pub outputs: usize,
+    pub columns: usize,
+    pub splits: usize,
+}
+
+/// A step in which every row is the last of its sequence. It also ends a prefill step.
+pub(super) struct DecodePlan {
+    pub pass: Pass,
+    /// By the longest context that each serves, ascending.
+    pub attention: Vec<(usize, Planned)>,
+    pub most_splits: usize,
+    pub gather: Planned,
+    pub cutoff: Planned,
+    pub pick: Planned,
+}
+
+/// A step with a chunk of a prompt in it, as far as its last attention.
+pub(super) struct PrefillPlan {
+    pub pass: Pass,
+    pub attention: Planned,
+}
+
+/// Each list ascends by rows, and its last has room for any step within the limits.
+pub(super) struct Plans {
+    pub decode: Vec<DecodePlan>,
+    pub prefill: Vec<PrefillPlan>,
+    /// The rows in a whole tile of prefill attention, and the most tiles in a step.
+    pub tile_tokens: usize,
+    pub most_tiles: usize,
+}
+
+pub(super) struct Planner<'a> {
+    pub config: &'a Config,
+    pub sizes: Sizes,
+    pub target: Target,
+    pub limits: Limits,
+    pub catalog: &'a mut Catalog,
+}
+
+/// The rungs as far as the first that holds `size`.
+fn rungs_up_to(ladder: &[usize], size: usize) -> Vec<usize> {
+    ladder[..=ladder.partition_point(|rung| *rung < size)].to_vec()
+}
+
+impl Planner<'_> {
+    pub fn plan(mut self, shortest_context: u32) -> Plans {
+        let (sizes, target, limits) = (self.sizes, self.target, self.limits);
+        let contexts = Ladder::powers_of_two(shortest_context, limits.context as u32);
+        let mut decode_ladder = DECODE_LADDER.to_vec();
+        decode_ladder.retain(|rows| target.fuses(sizes, *rows) || *rows >= PREFILL_LADDER[0]);
+        let decode = rungs_up_to(&decode_ladder, limits.batch).into_iter();
+        let decode = decode.map(|rows| self.decode(rows, &contexts)).collect();
+
+        let attention = target.prefill_attention(sizes, PREFILL_LADDER[0]);
+        // Each sequence can leave one tile short.
+        let tiles = |rows: usize| rows.min(rows / attention.tokens + limits.batch);
+        let rungs = rungs_up_to(&PREFILL_LADDER, limits.step_tokens);
+        let prefill = |&rows: &usize| {
+            let grid = [sizes.heads / attention.heads, 1, tiles(rows)];
+            PrefillPlan {
+                pass: self.unfused(rows),
+                attention: self.catalog.plan(Spec::Attention(attention), grid),
+            }
+        };
+        Plans {
+            decode,
+            prefill: rungs.iter().map(prefill).collect(),
+            tile_tokens: attention.tokens,
+            most_tiles: tiles(rungs[rungs.len() - 1]),
+        }
+    }
+
+    fn decode(&mut self, rows: usize, contexts: &Ladder) -> DecodePlan {
+        let (sizes, target) = (self.sizes, self.target);
+        let pass = match target.fuses(sizes, rows) {
+            true => self.fused(rows),
+            false => self.unfused(rows),
+        };
+        let (mut attention, mut most_splits) = (Vec::new(), 1);
+        for context in contexts.rungs().map(|it| it as usize) {
+            let kernel = target.decode_attention(sizes, rows, context);
+            let splits = target.context_splits(&kernel, sizes, rows, context);
+            let grid = [sizes.heads / kernel.heads, splits, rows];
+            attention.push((context, self.catalog.plan(Spec::Attention(kernel), grid)));
+            most_splits = most_splits.max(splits);
+        }
+        let gather = Spec::Gather {
+            from: target.input(sizes, PREFILL_LADDER[0]),
+            to: target.input(sizes, rows),
+        };
+        DecodePlan {
+            pass,
+            attention,
+            most_splits,
+            gather: self.catalog.plan(gather, [rows, 1, 1]),
+            cutoff: self.catalog.plan(Spec::Cutoff, [rows, 1, 1]),
+            pick: (self.catalog).plan(Spec::Pick, [sample::pick_blocks(sizes), rows, 1]),
+        }
+    }
+
+    fn fused(&mut self, rows: usize) -> Pass {
+        let (config, sizes, target) = (self.config, self.sizes, self.target);
+        let hidden = sizes.hidden_pitch;
+        let product = |epilogue, shape, bias, parts| {
             let mut product = target.product(sizes, rows, epilogue, shape);
-            product.bias = bias;
-            product.parts = norm_of.map_or(0, Product::blocks);
+            (product.bias, product.parts) = (bias, parts);
             product
         };
         let out = product(
             Epilogue::Residual,
             [hidden, sizes.attended_pitch],
             config.out_bias,
-            None,
+            0,
         );
-        let down = product(Epilogue::Residual, [hidden, sizes.mlp_pitch], false, None);
-        let after_qkv = if config.qk_norm {
-            Epilogue::Plain
-        } else {
-            Epilogue::Rotate
+        let down = product(Epilogue::Residual, [hidden, sizes.mlp_pitch], false, 0);
+        let after_qkv = match config.qk_norm {
+            true => Epilogue::Plain,
+            false => Epilogue::Rotate,
         };
-        Self {
-            sizes,
+        let qkv = product(
+            after_qkv,
+            [sizes.joined_pitch, hidden],
+            config.qkv_bias,
+            down.blocks(),
+        );
+        let gate_up = product(
+            Epilogue::Gate,
+            [2 * sizes.mlp_pitch, hidden],
+            false,
+            out.blocks(),
+        );
+        let head = product(
+            Epilogue::Plain,
+            [sizes.vocab_pitch, hidden],
+            false,
+            down.blocks(),
+        );
+
+        let mut plan = |it: Product| self.catalog.plan(Spec::Product(it), [it.blocks(), 1, 1]);
+        let fused = Fused {
+            qkv: plan(qkv),
+            out: plan(out),
+            gate_up: plan(gate_up),
+            down: plan(down),
+            head: plan(head),
+            rotate: config.qk_norm.then(|| self.rotate(rows)),
+            parts: out.blocks().max(down.blocks()),
+        };
+        Pass {
             rows,
-            context,
-            embed: Embed {
-                input: down.input,
-                parts: down.blocks(),
-            },
-            qkv: product(
-                after_qkv,
-                [sizes.joined_pitch, hidden],
-                config.qkv_bias,
-                Some(&down),
-            ),
-            head_norm: config.qk_norm,
-            attention: target.attention(sizes, rows, context),
-            out,
-            gate_up: product(
-                Epilogue::Gate,
-                [2 * sizes.mlp_pitch, hidden],
-                false,
-                Some(&out),
-            ),
-            down,
-            head: product(
-                Epilogue::Plain,
-                [sizes.vocab_pitch, hidden],
-                false,
-                Some(&down),
-            ),
+            embed: self.embed(rows, down.blocks()),
+            products: Products::Fused(fused),
         }
     }
 
-    /// The kernels of every [`Kind`] of step with this shape.
-    pub fn specs(self) -> impl Iterator<Item = Spec> {
-        let products = [self.qkv, self.out, self.gate_up, self.down, self.head].map(Spec::Product);
-        let others = [
-            Spec::Embed(self.embed),
-            Spec::Attention(self.attention),
-            Spec::Cutoff,
-            Spec::Pick,
-        ];
-        (products.into_iter().chain(others)).chain(self.head_norm.then_some(Spec::HeadNorm))
+    fn unfused(&mut self, rows: usize) -> Pass {
+        let (sizes, target) = (self.sizes, self.target);
+        let (hidden, input) = (sizes.hidden_pitch, target.input(sizes, rows));
+        let mut linear = |epilogue, shape @ [outputs, columns]: [usize; 2]| {
+            let matmul = target.matmul(sizes, rows, outputs, epilogue == Epilogue::Gate);
+            let splits = match epilogue {
+                // The kernels that follow these add the splits up.
+                Epilogue::Rotate | Epilogue::Residual => target.column_splits(&matmul, rows, shape),
+                Epilogue::Gate | Epilogue::Plain => 1,
+            };
+            let grid = matmul.grid(rows, outputs, splits);
+            Linear {
+                kernel: self.catalog.plan(Spec::Matmul(matmul), grid),
+                outputs,
+                columns,
+                splits,
+            }
+        };
+        let unfused = Unfused {
+            qkv: linear(Epilogue::Rotate, [sizes.joined_pitch, hidden]),
+            out: linear(Epilogue::Residual, [hidden, sizes.attended_pitch]),
+            gate_up: linear(Epilogue::Gate, [2 * sizes.mlp_pitch, hidden]),
+            down: linear(Epilogue::Residual, [hidden, sizes.mlp_pitch]),
+            head: linear(Epilogue::Plain, [sizes.vocab_pitch, hidden]),
+            rotate: self.rotate(rows),
+            add_norm: self.catalog.plan(Spec::AddNorm(input), [rows, 1, 1]),
+            gate: (self.catalog).plan(Spec::Gate(input), gate::grid(sizes, rows)),
+        };
+        Pass {
+            rows,
+            embed: self.embed(rows, 0),
+            products: Products::Unfused(unfused),
+        }
+    }
+
+    fn embed(&mut self, rows: usize, parts: usize) -> Planned {
+        let input = self.target.input(self.sizes, rows);
+        (self.catalog).plan(Spec::Embed { input, parts }, [rows, 1, 1])
+    }
+
+    fn rotate(&mut self, rows: usize) -> Planned {
+        (self.catalog).plan(Spec::Rotate, rotate::grid(self.sizes, rows))
     }
 }

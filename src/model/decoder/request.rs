@@ -31,11 +31,11 @@ pub struct Request {
     pub stop_at_end_token: bool,
 }
 
-/// A token that a [`Generation`](super::Generation) produced.
+/// A token that a decoder produced.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
-    /// The position of its request among those given, from 0.
+    /// The number of its request: its position among those given or submitted, from 0.
     pub request: usize,
     /// Its id in the vocabulary.
     pub id: u32,
@@ -123,26 +123,17 @@ impl Request {
         )
     }
 
-    pub(super) fn validate(&self, config: &Config, capacity: usize) -> Result<()> {
-        self.check(config)?;
-        let tokens = self.prompt.len();
-        let expected = format_args!("at least the prompt's {tokens} tokens");
-        require(
-            tokens <= capacity,
-            "the `DecoderOptions`",
-            "max_context_tokens",
-            capacity,
-            expected,
-        )
+    /// Whether sampling needs the kernel for top-k and top-p.
+    pub(super) fn has_cutoff(&self) -> bool {
+        self.temperature >= LOWEST_TEMPERATURE && (self.top_k > 0 || self.top_p < 1.0)
     }
 
-    /// The sequence as the device should hold it when only the prompt's last token is left to read.
+    /// What the device should hold of it, until its first token is chosen.
     pub(super) fn sequence(&self) -> Sequence {
-        let position = self.prompt.len() - 1;
         let samples = self.temperature >= LOWEST_TEMPERATURE;
         Sequence {
-            token: self.prompt[position],
-            position: position as u32,
+            token: 0,
+            position: 0,
             seed: self.seed,
             temperature: if samples { self.temperature } else { 0.0 },
             top_p: self.top_p,

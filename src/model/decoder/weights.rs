@@ -7,9 +7,9 @@
 use std::cell::Cell;
 
 use super::Source;
-use crate::model::kernels::{Kernels, Loaded, Sizes, Spec};
+use crate::model::kernels::{Kernels, Planned, Sizes, Spec, random};
 use crate::model::{Checkpoint, Config, Progress, Result};
-use crate::{Arg, Buffer, Stream};
+use crate::{Buffer, Stream};
 
 const UPLOAD_BYTES: usize = 1 << 20;
 /// How much larger than the others the random head is, so that its logits are spread like real ones.
@@ -76,7 +76,6 @@ impl Weights {
         stream: &Stream,
         source: Source<'_>,
         sizes: Sizes,
-        kernels: &mut Kernels,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
         let config = source.config();
@@ -86,7 +85,11 @@ impl Weights {
             sizes,
             supply: match source {
                 Source::Checkpoint(checkpoint) => Supply::Stored(checkpoint),
-                Source::Random(_) => Supply::Random(kernels.get(Spec::Randomise)?),
+                Source::Random(_) => {
+                    let (kernels, fill) =
+                        Kernels::single(stream.device(), sizes, Spec::Randomise, [4096, 1, 1])?;
+                    Supply::Random(kernels, fill)
+                }
             },
             storage: stream
                 .zeros_unpooled(Self::bytes(config, sizes))?
@@ -122,7 +125,7 @@ impl Weights {
 
 enum Supply<'a> {
     Stored(&'a Checkpoint),
-    Random(Loaded),
+    Random(Kernels, Planned),
 }
 
 struct Loader<'a> {
@@ -249,23 +252,27 @@ impl Loader<'_> {
             Supply::Stored(checkpoint) => {
                 self.upload(checkpoint, recipe, columns, pitch, &values)?
             }
-            Supply::Random(kernel) => {
+            Supply::Random(kernels, fill) => {
                 let gain = if outputs == self.sizes.vocab_pitch {
                     RANDOM_HEAD_GAIN
                 } else {
                     1.0
                 };
                 let bound = gain * (3.0 / columns as f32).sqrt();
-                let args: [&dyn Arg; _] = [&values, &recipe.rows, &columns, &pitch, &start, &bound];
+                let args = random::Args {
+                    weights: &values,
+                    rows: &recipe.rows,
+                    columns: &columns,
+                    pitch: &pitch,
+                    seed: &start,
+                    bound: &bound,
+                };
                 // SAFETY: the view has `outputs` rows of `pitch` weights, which cover what is filled.
-                unsafe { kernel.launch(self.stream, [recipe.rows.min(4096), 1, 1], &args) }?;
+                unsafe { kernels.launch(self.stream, *fill, args) }?;
             }
         }
         self.used_bytes.set(end);
-        (self.progress)(Progress {
-            done_bytes: end as u64,
-            total_bytes: self.storage.len() as u64,
-        });
+        (self.progress)(Progress::of_bytes(end as u64, self.storage.len() as u64));
         let bias = bias
             .then(|| self.vector(recipe, "bias", outputs))
             .transpose()?;

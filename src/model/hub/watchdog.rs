@@ -93,10 +93,10 @@ impl Watchdog {
             }
             since = Instant::now();
             let done_bytes = done_bytes.unwrap_or(0);
-            progress(Progress {
+            progress(Progress::of_bytes(
                 done_bytes,
-                total_bytes: reporter.total_bytes.load(Relaxed).max(done_bytes),
-            });
+                reporter.total_bytes.load(Relaxed).max(done_bytes),
+            ));
         }
     }
 }

@@ -1,12 +1,27 @@
-//! `kernels/attention.hip`.
+//! `kernels/attention.hip` and `kernels/flash.hip`, which compute the same thing and share a twin.
 
 use half::f16;
 use rayon::prelude::*;
 
-use super::number::{Number, dot, with_number};
-use super::{KernelSource, Row, Sizes};
+use super::arguments::arguments;
+use super::number::{Number, add_scaled, dot, with_number};
+use super::source::{KernelSource, Pipeline, Recipe, hip};
+use super::{PAGE_TOKENS, Row, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
+
+arguments! {
+    rows: "const Row*",
+    /// Read only by a kernel that takes several tokens to a block.
+    tiles: "const Tile*",
+    tables: "const u32*",
+    table_pitch: "u32",
+    queries: "const float*",
+    cache: "const u16*",
+    output: "Input::Stored*",
+    partials: "float*",
+    tickets: "u32*",
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::model) struct Attention {
@@ -14,22 +29,22 @@ pub(in crate::model) struct Attention {
     pub input: DType,
     /// The query heads that a block serves.
     pub heads: usize,
-    /// The keys that a thread holds a part of.
+    /// The consecutive rows of a sequence that a block serves.
+    pub tokens: usize,
+    /// The keys that a thread holds a part of or, on matrix units, that a block takes at a step.
     pub(super) keys: usize,
     pub(super) threads: usize,
     pub(super) resident: usize,
     /// Whether it can merge splits.
     pub(super) merges: bool,
+    /// `None` without matrix units.
+    pub(super) pipeline: Option<Pipeline>,
 }
 
 impl Attention {
-    fn lanes(sizes: Sizes) -> usize {
+    /// The threads that share a key, without matrix units.
+    pub(super) fn lanes(sizes: Sizes) -> usize {
         (sizes.head_pitch / 8).next_power_of_two()
-    }
-
-    /// The keys that a block holds at a time.
-    pub(super) fn span(&self, sizes: Sizes) -> usize {
-        self.threads / Self::lanes(sizes) * self.keys
     }
 
     /// The floats that one split of one row leaves for the merge.
@@ -38,74 +53,90 @@ impl Attention {
     }
 
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
-        KernelSource {
-            entry: "attention",
-            files: &[include_str!("../../../kernels/attention.hip")],
+        let mut recipe = Recipe {
             threads: self.threads,
+            resident: self.resident,
             input: self.input,
             defines: vec![
                 ("BLOCK_HEADS", self.heads),
                 ("KEYS", self.keys),
                 ("MERGES", self.merges.into()),
-                ("LANES", Self::lanes(sizes)),
             ],
-            overlap: true,
-            twin: Box::new(move |call| with_number!(self.input, I => twin::<I>(sizes, call))),
-        }
+            ..Recipe::new("attention", hip!("merge"), PARAMETERS)
+        };
+        let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
+        let merging = if self.merges { "-merging" } else { "" };
+        let Some(pipeline) = self.pipeline else {
+            recipe.name = format!("attention-{}h-{}k{merging}", self.heads, self.keys);
+            recipe.files.push(hip!("attention"));
+            recipe.defines.push(("LANES", Self::lanes(sizes)));
+            return recipe.build(sizes, twin);
+        };
+        recipe.name = format!("flash-{}h-{}t{merging}", self.heads, self.tokens);
+        recipe.files.push(hip!("flash"));
+        recipe.defines.push(("TOKENS", self.tokens));
+        let lines = 2 * sizes.head_pitch.div_ceil(64) * self.keys;
+        pipeline.build(recipe, DType::F16, lines, sizes, twin)
     }
-}
 
-/// One pass for each head, with no splits.
-fn twin<I: Number>(sizes: Sizes, call: &Call) {
-    let Sizes {
-        heads,
-        head_size,
-        head_pitch,
-        ..
-    } = sizes;
-    let (count, capacity) = (call.grid().z as usize, call.value(3));
-    // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
-    let (rows, queries, output) = unsafe {
-        (
-            call.slice::<Row>(0, count),
-            call.slice::<f32>(1, count * heads * head_pitch),
-            call.slice_mut::<I>(4, count * sizes.attended_pitch),
-        )
-    };
-    let slots = rows.iter().map(|row| row.slot + 1).max().unwrap_or(0);
-    // SAFETY: the cache has every slot that a row names.
-    let cache = unsafe { call.slice::<f16>(2, sizes.cache_index(slots, 0, capacity, 0)) };
+    /// One pass for each head, with no splits.
+    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
+        let (heads, pitch) = (sizes.heads, sizes.head_pitch);
+        let (blocks, table_pitch) = (call.grid().z as usize, call.value::<u32>(AT.table_pitch));
+        let count = match self.tokens {
+            1 => blocks,
+            // SAFETY: there is a tile for each z of the grid.
+            _ => (unsafe { call.slice::<super::Tile>(AT.tiles, blocks) }.iter())
+                .map(|tile| tile.count as usize)
+                .sum(),
+        };
+        // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
+        let (rows, queries, output) = unsafe {
+            (
+                Row::live(call.slice(AT.rows, count)),
+                call.slice::<f32>(AT.queries, count * heads * pitch),
+                call.slice_mut::<I>(AT.output, count * sizes.attended_pitch),
+            )
+        };
+        let table_of = |row: &Row| {
+            let first = row.slot as usize * table_pitch as usize;
+            let end = first + (row.length as usize).div_ceil(PAGE_TOKENS);
+            // SAFETY: a live row's table covers its length.
+            &(unsafe { call.slice::<u32>(AT.tables, end) })[first..]
+        };
+        let tables: Vec<&[u32]> = rows.iter().map(table_of).collect();
+        let pages = (tables.iter().copied().flatten().max()).map_or(0, |last| *last as usize + 1);
+        // SAFETY: the cache has every page that a table names.
+        let cache = unsafe { call.slice::<f16>(AT.cache, sizes.cache_index(pages, 0, 0)) };
 
-    let attend = |index: usize, head: usize, output: &mut [I]| {
-        let (row, kv_head) = (rows[index], head / (heads / sizes.kv_heads));
-        let query = &queries[(index * heads + head) * head_pitch..][..head_pitch];
-        let entries =
-            cache[sizes.cache_index(row.slot, kv_head, capacity, 0)..].chunks(2 * head_pitch);
-        let entries = entries
-            .take(row.length as usize)
-            .map(|entry| entry.split_at(head_pitch));
-        let score = |(key, _): (&[f16], _)| dot(key, query) * sizes.score_scale();
-        let scores: Vec<f32> = entries.clone().map(score).collect();
-        let peak = scores.iter().copied().fold(f32::MIN, f32::max);
-        let (mut sums, mut total) = (vec![0.0; head_size], 0.0);
-        for (score, (_, value)) in scores.iter().zip(entries) {
-            let weight = (score - peak).exp();
-            total += weight;
-            sums.iter_mut()
-                .zip(value)
-                .for_each(|(sum, x)| *sum += weight * x.widen());
-        }
-        output
-            .iter_mut()
-            .zip(sums)
-            .for_each(|(to, sum)| *to = I::narrow(sum / total));
-    };
-    let live = output.par_chunks_mut(sizes.attended_pitch).enumerate();
-    live.filter(|(index, _)| rows[*index].length > 0)
-        .for_each(|(index, output)| {
-            let each = output[..heads * head_size]
-                .par_chunks_mut(head_size)
-                .enumerate();
-            each.for_each(|(head, output)| attend(index, head, output));
+        let attend = |index: usize, head: usize, output: &mut [I]| {
+            let mut query = queries[(index * heads + head) * pitch..][..pitch].to_vec();
+            if self.pipeline.is_some() {
+                query.iter_mut().for_each(|x| *x = f16::narrow(*x).widen());
+            }
+            let entries_of = |page: &u32| {
+                let first = sizes.cache_index(*page as usize, 0, head / (heads / sizes.kv_heads));
+                cache[first..].chunks(2 * pitch).take(PAGE_TOKENS)
+            };
+            let entries = tables[index].iter().flat_map(entries_of);
+            let entries = entries.take(rows[index].length as usize);
+            let score = |entry: &[f16]| dot(&entry[..pitch], &query) * sizes.score_scale();
+            let scores: Vec<f32> = entries.clone().map(score).collect();
+            let peak = scores.iter().copied().fold(f32::MIN, f32::max);
+            let (mut sums, mut total) = (vec![0.0; sizes.head_size], 0.0);
+            for (score, entry) in scores.iter().zip(entries) {
+                let weight = (score - peak).exp();
+                total += weight;
+                add_scaled(&mut sums, weight, &entry[pitch..]);
+            }
+            for (to, sum) in output.iter_mut().zip(sums) {
+                *to = I::narrow(sum / total);
+            }
+        };
+        let live = output.par_chunks_mut(sizes.attended_pitch).take(rows.len());
+        live.enumerate().for_each(|(index, output)| {
+            let each = output.par_chunks_mut(sizes.head_size).take(heads);
+            (each.enumerate()).for_each(|(head, output)| attend(index, head, output));
         });
+    }
 }

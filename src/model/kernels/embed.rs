@@ -2,97 +2,113 @@
 
 use bytemuck::Zeroable;
 
+use super::arguments::arguments;
 use super::number::{Number, with_number};
-use super::{KernelSource, Row, RowRequest, Sequence, Sizes};
+use super::source::{KernelSource, Recipe, hip};
+use super::{NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::model) struct Embed {
-    pub input: DType,
-    /// How many sums of squares the first product adds up.
-    pub parts: usize,
+arguments! {
+    requests: "const Request*",
+    sequences: "const Sequence*",
+    embedding: "const Weight::Stored*",
+    /// Of the first norm.
+    gain: "const float*",
+    frequencies: "const float*",
+    tables: "u32*",
+    table_pitch: "u32",
+    rows: "Row*",
+    turns: "Pair*",
+    residual: "float*",
+    input: "Input::Stored*",
+    squares: "float*",
 }
 
-impl Embed {
-    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
-        KernelSource {
-            entry: "embed",
-            files: &[include_str!("../../../kernels/embed.hip")],
-            threads: 256,
-            input: self.input,
-            defines: vec![("PARTS", self.parts)],
-            // The others read this kernel's rows before they wait, so it must have ended by then.
-            overlap: false,
-            twin: Box::new(
-                move |call| with_number!(sizes.weight_type, W => with_number!(self.input, I => self.twin::<W, I>(sizes, call))),
-            ),
-        }
+/// `parts` is how many sums of squares the first product adds up, or 0 if it is not fused.
+pub(super) fn source(sizes: Sizes, input: DType, parts: usize) -> KernelSource {
+    let recipe = Recipe {
+        name: format!("embed-{parts}"),
+        input,
+        defines: vec![("PARTS", parts)],
+        // The others read this kernel's rows before they wait, so it must have ended by then.
+        overlap: false,
+        ..Recipe::new("embed", hip!("embed"), PARAMETERS)
+    };
+    recipe.build(sizes, move |call| {
+        with_number!(sizes.weight_type, W => with_number!(input, I => twin::<W, I>(sizes, parts, call)))
+    })
+}
+
+/// Describes a live row and enters its page. Returns the row and its token.
+fn resolve(call: &Call, mut request: RowRequest) -> (Row, usize) {
+    let (slot, mut settled) = (request.slot as usize, 0);
+    if request.position == NONE {
+        // SAFETY: a live request names one of the sequences.
+        let sequence = unsafe { call.pointer::<Sequence>(AT.sequences).add(slot).read() };
+        (request.token, request.position) = (sequence.token, sequence.position);
+        settled = sequence.position;
     }
-
-    fn twin<W: Number, I: Number>(self, sizes: Sizes, call: &Call) {
-        let (count, pitch, pairs) = (
-            call.grid().x as usize,
-            sizes.hidden_pitch,
-            sizes.head_size / 2,
-        );
-        // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
-        let (requests, table, gain, frequencies, rows, turns, residual, input, squares) = unsafe {
-            (
-                call.slice::<RowRequest>(0, count),
-                call.slice::<W>(2, sizes.vocab * pitch),
-                call.slice::<f32>(3, pitch),
-                call.slice::<f32>(4, pairs),
-                call.slice_mut::<Row>(5, count),
-                call.slice_mut::<[f32; 2]>(6, count * pairs),
-                call.slice_mut::<f32>(7, count * pitch),
-                call.slice_mut::<I>(8, count * pitch),
-                call.slice_mut::<f32>(9, count * self.parts),
-            )
+    let position = request.position as usize;
+    if position.is_multiple_of(PAGE_TOKENS) {
+        let entry = slot * call.value::<u32>(AT.table_pitch) as usize + position / PAGE_TOKENS;
+        // SAFETY: the slot's table covers every position that it may be asked for.
+        unsafe {
+            call.pointer::<u32>(AT.tables)
+                .add(entry)
+                .write(request.page)
         };
-        for (
-            index,
-            &RowRequest {
-                slot,
-                position,
-                token,
-            },
-        ) in requests.iter().enumerate()
-        {
-            let at = |position, settled| Row {
-                slot,
-                position,
-                length: position + 1,
-                settled,
-            };
-            let (row, token) = match (slot, position) {
-                (RowRequest::NONE, _) => (Row::zeroed(), None),
-                (_, RowRequest::NONE) => {
-                    // SAFETY: a request names one of the sequences.
-                    let sequence = unsafe { call.pointer::<Sequence>(1).add(slot as usize).read() };
-                    (
-                        at(sequence.position, sequence.position),
-                        Some(sequence.token),
-                    )
-                }
-                _ => (at(position, position - index as u32), Some(token)),
-            };
-            rows[index] = row;
+    }
+    let row = Row {
+        slot: request.slot,
+        length: request.position + 1,
+        place: request.page * PAGE_TOKENS as u32 + request.position % PAGE_TOKENS as u32,
+        settled,
+    };
+    (row, request.token as usize)
+}
 
-            let mut sum = 0.0;
-            for i in 0..pitch {
-                let x = token.map_or(0.0, |token| table[token as usize * pitch + i].widen());
-                residual[index * pitch + i] = x;
-                input[index * pitch + i] = I::narrow(x * gain[i]);
-                sum += x * x;
+fn twin<W: Number, I: Number>(sizes: Sizes, parts: usize, call: &Call) {
+    let count = call.grid().x as usize;
+    let (pitch, pairs) = (sizes.hidden_pitch, sizes.head_size / 2);
+    // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
+    let (requests, embedding, gain, frequencies, rows, turns, residual, input, squares) = unsafe {
+        (
+            call.slice::<RowRequest>(AT.requests, count),
+            call.slice::<W>(AT.embedding, sizes.vocab * pitch),
+            call.slice::<f32>(AT.gain, pitch),
+            call.slice::<f32>(AT.frequencies, pairs),
+            call.slice_mut::<Row>(AT.rows, count),
+            call.slice_mut::<[f32; 2]>(AT.turns, count * pairs),
+            call.slice_mut::<f32>(AT.residual, count * pitch),
+            call.slice_mut::<I>(AT.input, count * pitch),
+            call.slice_mut::<f32>(AT.squares, count * parts),
+        )
+    };
+    for (index, &request) in requests.iter().enumerate() {
+        let residual = &mut residual[index * pitch..][..pitch];
+        if request.slot == NONE {
+            rows[index] = Row::zeroed();
+            residual.fill(0.0);
+        } else {
+            let token;
+            (rows[index], token) = resolve(call, request);
+            for (x, stored) in residual.iter_mut().zip(&embedding[token * pitch..]) {
+                *x = stored.widen();
             }
-            for (turn, frequency) in turns[index * pairs..].iter_mut().zip(frequencies) {
-                let (sin, cos) = (row.position as f32 * frequency).sin_cos();
-                *turn = [cos, sin];
+        }
+        let position = rows[index].length.saturating_sub(1);
+        for (turn, frequency) in turns[index * pairs..].iter_mut().zip(frequencies) {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            *turn = [cos, sin];
+        }
+        if parts > 0 {
+            for ((to, x), gain) in input[index * pitch..].iter_mut().zip(&*residual).zip(gain) {
+                *to = I::narrow(x * gain / I::HEADROOM);
             }
-            let squares = &mut squares[index * self.parts..][..self.parts];
+            let squares = &mut squares[index * parts..][..parts];
             squares.fill(0.0);
-            squares[0] = sum;
+            squares[0] = residual.iter().map(|x| x * x).sum();
         }
     }
 }

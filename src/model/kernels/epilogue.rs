@@ -1,12 +1,44 @@
 //! `kernels/epilogue.hip`.
 
-use super::number::Number;
-use super::rotary::rotate_and_store;
-use super::{Product, Row, Sizes};
+use super::arguments::{Parameters, arguments};
+use super::number::{Number, swiglu};
+use super::rotate::rotate_and_store;
+use super::{Product, Row, Sizes, product};
 use crate::cpu::Call;
 
-/// The position of the first of the arguments that depend on the epilogue.
-const TARGETS: usize = 5;
+pub(in crate::model) mod plain {
+    super::arguments! {
+        [after super::product::PARAMETERS]
+        output: "float*",
+    }
+}
+
+pub(in crate::model) mod rotation {
+    super::arguments! {
+        [after super::product::PARAMETERS]
+        turns: "const Pair*",
+        queries: "float*",
+        cache: "u16*",
+    }
+}
+
+pub(in crate::model) mod gating {
+    super::arguments! {
+        [after super::product::PARAMETERS]
+        output: "Input::Stored*",
+    }
+}
+
+pub(in crate::model) mod residual {
+    super::arguments! {
+        [after super::product::PARAMETERS]
+        /// Of the next norm.
+        gain: "const float*",
+        residual: "float*",
+        next_input: "Input::Stored*",
+        next_squares: "float*",
+    }
+}
 
 /// What is done with a product's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,6 +47,17 @@ pub(in crate::model) enum Epilogue {
     Rotate,
     Gate,
     Residual,
+}
+
+impl Epilogue {
+    pub(super) fn parameters(self) -> Parameters {
+        match self {
+            Self::Plain => plain::PARAMETERS,
+            Self::Rotate => rotation::PARAMETERS,
+            Self::Gate => gating::PARAMETERS,
+            Self::Residual => residual::PARAMETERS,
+        }
+    }
 }
 
 /// Stores the outputs `y` of row `index`.
@@ -39,35 +82,35 @@ pub(super) unsafe fn store<I: Number>(
         len: usize,
     ) -> &mut [N] {
         // SAFETY: the caller vouches for the buffer.
-        unsafe { &mut call.slice_mut(TARGETS + position, (index + 1) * len)[index * len..] }
+        unsafe { &mut call.slice_mut(position, (index + 1) * len)[index * len..] }
     }
 
     let len = y.len();
     match product.epilogue {
         // SAFETY: the caller vouches for the output.
-        Epilogue::Plain => unsafe { target(call, 0, index, len) }.copy_from_slice(y),
+        Epilogue::Plain => unsafe { target(call, plain::AT.output, index, len) }.copy_from_slice(y),
         // SAFETY: the caller vouches for the targets, which are those that this needs.
-        Epilogue::Rotate => unsafe { rotate_and_store(sizes, call, TARGETS, index, row, y) },
+        Epilogue::Rotate => unsafe { rotate_and_store(sizes, call, &rotation::AT, index, row, y) },
         Epilogue::Gate => {
             // SAFETY: the caller vouches for the output, which has an element for each pair.
-            let output = unsafe { target::<I>(call, 0, index, len / 2) };
+            let output = unsafe { target::<I>(call, gating::AT.output, index, len / 2) };
             for (to, [gate, up]) in output.iter_mut().zip(y.as_chunks().0) {
-                *to = I::narrow(gate / (1.0 + (-gate).exp()) * up);
+                *to = I::narrow(swiglu(*gate, *up));
             }
         }
         Epilogue::Residual => {
             // SAFETY: the caller vouches for these four distinct buffers.
             let (gain, residual, next_input, next_squares) = unsafe {
                 (
-                    call.slice::<f32>(TARGETS, len),
-                    target::<f32>(call, 1, index, len),
-                    target::<I>(call, 2, index, len),
-                    target::<f32>(call, 3, index, product.blocks()),
+                    call.slice::<f32>(residual::AT.gain, len),
+                    target::<f32>(call, residual::AT.residual, index, len),
+                    target::<I>(call, residual::AT.next_input, index, len),
+                    target::<f32>(call, residual::AT.next_squares, index, product.blocks()),
                 )
             };
             for n in 0..len {
                 residual[n] += y[n];
-                next_input[n] = I::narrow(residual[n] * gain[n]);
+                next_input[n] = I::narrow(residual[n] * gain[n] / I::HEADROOM);
             }
             for (square, tile) in next_squares
                 .iter_mut()

@@ -8,6 +8,10 @@ use crate::model::checkpoint::DType;
 
 /// Matrices are padded with zeros to a multiple of this both ways, so every tile is whole.
 const MATRIX_MULTIPLE: usize = 64;
+/// The tokens in a page of the KV cache.
+pub(in crate::model) const PAGE_TOKENS: usize = 32;
+/// In place of a slot, a position or a row.
+pub(in crate::model) const NONE: u32 = u32::MAX;
 
 /// A model's sizes. A *pitch* is a size with its padding.
 #[derive(Clone, Copy, Debug)]
@@ -59,15 +63,16 @@ impl Sizes {
         self.kv_heads * 2 * self.head_pitch
     }
 
-    pub(super) fn cache_index(
-        &self,
-        slot: u32,
-        kv_head: usize,
-        capacity: u32,
-        position: u32,
-    ) -> usize {
-        let head = slot as usize * self.kv_heads + kv_head;
-        (head * capacity as usize + position as usize) * 2 * self.head_pitch
+    /// Where a key is in a layer's cache. Its value follows it.
+    pub(super) fn cache_index(&self, page: usize, offset: usize, kv_head: usize) -> usize {
+        ((page * self.kv_heads + kv_head) * PAGE_TOKENS + offset) * 2 * self.head_pitch
+    }
+
+    /// What RMSNorm multiplies a row of the residual by.
+    pub(super) fn norm_scale(&self, sum_of_squares: f32) -> f32 {
+        (sum_of_squares / self.hidden as f32 + self.epsilon)
+            .sqrt()
+            .recip()
     }
 
     pub(super) fn score_scale(&self) -> f32 {
@@ -85,6 +90,7 @@ impl Sizes {
             .define("HEAD_PITCH", self.head_pitch)
             .define("JOINED_PITCH", self.joined_pitch)
             .define("ATTENDED_PITCH", self.attended_pitch)
+            .define("PAGE", PAGE_TOKENS)
             .define("VOCAB", self.vocab)
             .define("VOCAB_PITCH", self.vocab_pitch)
             .define("EPSILON", format!("{:e}f", self.epsilon))
@@ -99,18 +105,20 @@ pub(in crate::model) struct RowRequest {
     pub slot: u32,
     pub position: u32,
     pub token: u32,
+    /// The page of the KV cache that holds this position.
+    pub page: u32,
 }
 
 impl RowRequest {
-    pub(super) const NONE: u32 = u32::MAX;
-    pub const PAD: Self = Self::next_of(Self::NONE);
+    pub const PAD: Self = Self::next_of(NONE, 0);
 
     /// The token that the device last chose for `slot`.
-    pub const fn next_of(slot: u32) -> Self {
+    pub const fn next_of(slot: u32, page: u32) -> Self {
         Self {
             slot,
-            position: Self::NONE,
+            position: NONE,
             token: 0,
+            page,
         }
     }
 }
@@ -120,11 +128,27 @@ impl RowRequest {
 #[repr(C)]
 pub(in crate::model) struct Row {
     pub slot: u32,
-    pub position: u32,
-    /// `position + 1`, or 0 in a pad row.
+    /// The position + 1, or 0 in a pad row.
     pub length: u32,
+    /// Of its key and value in the KV cache: page × [`PAGE_TOKENS`] + offset.
+    pub place: u32,
     /// Positions below this were written by earlier steps.
     pub settled: u32,
+}
+
+impl Row {
+    /// Those before the pad rows.
+    pub(super) fn live(rows: &[Self]) -> &[Self] {
+        &rows[..rows.partition_point(|row| row.length > 0)]
+    }
+}
+
+/// Consecutive rows of one sequence, which flash attention takes together. A pad tile has none.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(in crate::model) struct Tile {
+    pub first: u32,
+    pub count: u32,
 }
 
 /// What the device knows of a sequence.

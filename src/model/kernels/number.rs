@@ -3,8 +3,13 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
+use crate::model::checkpoint::DType;
+
 /// A stored number type, with the conversions of `Number` in `kernels/prelude.hip`.
 pub(super) trait Number: Pod + Send + Sync {
+    /// `HEADROOM` of the prelude.
+    const HEADROOM: f32 = 1.0;
+
     fn widen(self) -> f32;
     fn narrow(value: f32) -> Self;
 }
@@ -33,6 +38,8 @@ impl Number for bf16 {
 }
 
 impl Number for f16 {
+    const HEADROOM: f32 = 16.0;
+
     /// Moves the bits into an f32 and rebiases the exponent by a product, which vectorises.
     #[inline(always)]
     fn widen(self) -> f32 {
@@ -77,6 +84,30 @@ macro_rules! with_number {
     };
 }
 pub(super) use with_number;
+
+/// The bytes of `values`, rounded to `dtype`.
+pub(in crate::model) fn narrowed(dtype: DType, values: impl Iterator<Item = f32>) -> Vec<u8> {
+    with_number!(dtype, N => bytemuck::cast_slice(&Vec::from_iter(values.map(N::narrow))).to_vec())
+}
+
+/// The elements that `bytes` hold in `dtype`.
+pub(in crate::model) fn widened(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+    with_number!(dtype, N => {
+        let stored = bytemuck::pod_collect_to_vec::<u8, N>(bytes);
+        stored.into_iter().map(N::widen).collect()
+    })
+}
+
+pub(super) fn swiglu(gate: f32, up: f32) -> f32 {
+    gate / (1.0 + (-gate).exp()) * up
+}
+
+/// Adds `weight` times the first of `stored` to `sums`.
+pub(super) fn add_scaled<N: Number>(sums: &mut [f32], weight: f32, stored: &[N]) {
+    for (sum, x) in sums.iter_mut().zip(stored) {
+        *sum += weight * x.widen();
+    }
+}
 
 /// The dot product of two slices whose length is a multiple of 8, summed in a fixed order.
 pub(super) fn dot<N: Number>(stored: &[N], x: &[f32]) -> f32 {

@@ -2,10 +2,11 @@
 
 use rayon::prelude::*;
 
+use super::Sizes;
+use super::arguments::arguments;
 use super::number::{Number, with_number};
-use super::{KernelSource, Sizes};
+use super::source::{KernelSource, Recipe, hip};
 use crate::cpu::Call;
-use crate::model::checkpoint::DType;
 
 /// SplitMix64's finaliser.
 fn scramble(x: u64) -> u64 {
@@ -20,23 +21,32 @@ pub(super) fn random_bits(seed: u64, counter: u64) -> u32 {
     (scramble(scramble(seed).wrapping_add(step)) >> 32) as u32
 }
 
+arguments! {
+    weights: "Weight::Stored*",
+    rows: "u64",
+    columns: "u64",
+    pitch: "u64",
+    seed: "u64",
+    bound: "float",
+}
+
 pub(super) fn source(sizes: Sizes) -> KernelSource {
-    KernelSource {
-        entry: "randomise",
-        files: &[include_str!("../../../kernels/randomise.hip")],
-        threads: 256,
-        input: DType::F32,
-        defines: Vec::new(),
+    let recipe = Recipe {
         overlap: false,
-        twin: Box::new(move |call| with_number!(sizes.weight_type, W => twin::<W>(call))),
-    }
+        ..Recipe::new("randomise", hip!("randomise"), PARAMETERS)
+    };
+    recipe.build(
+        sizes,
+        move |call| with_number!(sizes.weight_type, W => twin::<W>(call)),
+    )
 }
 
 fn twin<W: Number>(call: &Call) {
-    let [rows, columns, pitch]: [usize; 3] = [1, 2, 3].map(|position| call.value(position));
-    let (seed, bound): (u64, f32) = (call.value(4), call.value(5));
+    let [rows, columns, pitch]: [usize; 3] =
+        [AT.rows, AT.columns, AT.pitch].map(|at| call.value(at));
+    let (seed, bound): (u64, f32) = (call.value(AT.seed), call.value(AT.bound));
     // SAFETY: the launch passes the shape of the matrix that it names.
-    let weights = unsafe { call.slice_mut::<W>(0, rows * pitch) };
+    let weights = unsafe { call.slice_mut::<W>(AT.weights, rows * pitch) };
     weights
         .par_chunks_mut(pitch)
         .enumerate()

@@ -2,12 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::arguments::arguments;
 use super::random::random_bits;
-use super::{Choice, KernelSource, Row, Sequence, Sizes};
+use super::source::{KernelSource, Recipe, hip};
+use super::{Choice, Row, Sequence, Sizes};
 use crate::cpu::Call;
-use crate::model::checkpoint::DType;
 
-const FILES: &[&str] = &[include_str!("../../../kernels/sample.hip")];
 const PICK_THREADS: usize = 256;
 const PER_THREAD: usize = 8;
 const KEY_SCALE: f32 = (1 << 25) as f32;
@@ -25,30 +25,46 @@ pub(in crate::model) fn pick_blocks(sizes: Sizes) -> usize {
     sizes.vocab.div_ceil(PICK_THREADS * PER_THREAD)
 }
 
-pub(super) fn cutoff_source(sizes: Sizes) -> KernelSource {
-    KernelSource {
-        entry: "cutoff",
-        files: FILES,
-        threads: (sizes.vocab / PER_THREAD)
-            .next_power_of_two()
-            .clamp(64, 1024),
-        input: DType::F32,
-        defines: vec![("CUTOFF", 1)],
-        overlap: true,
-        twin: Box::new(move |call| cutoff(sizes, call)),
+pub(in crate::model) mod cutoff {
+    super::arguments! {
+        rows: "const Row*",
+        sequences: "const Sequence*",
+        logits: "const float*",
+        cutoffs: "Cutoff*",
     }
 }
 
-pub(super) fn pick_source(sizes: Sizes) -> KernelSource {
-    KernelSource {
-        entry: "pick",
-        files: FILES,
-        threads: PICK_THREADS,
-        input: DType::F32,
-        defines: vec![("CUTOFF", 0), ("PER_THREAD", PER_THREAD)],
-        overlap: true,
-        twin: Box::new(move |call| pick(sizes, call)),
+pub(in crate::model) mod pick {
+    super::arguments! {
+        rows: "const Row*",
+        logits: "const float*",
+        /// Null if no row has a top-k or a top-p.
+        cutoffs: "const Cutoff*",
+        sequences: "Sequence*",
+        choices: "Choice*",
+        leaders: "Leader*",
+        tickets: "u32*",
     }
+}
+
+pub(super) fn cutoff_source(sizes: Sizes) -> KernelSource {
+    let recipe = Recipe {
+        threads: (sizes.vocab / PER_THREAD)
+            .next_power_of_two()
+            .clamp(64, 1024),
+        defines: vec![("CUTOFF", 1)],
+        ..Recipe::new("cutoff", hip!("sample"), cutoff::PARAMETERS)
+    };
+    recipe.build(sizes, move |call| cutoff(sizes, call))
+}
+
+pub(super) fn pick_source(sizes: Sizes) -> KernelSource {
+    let recipe = Recipe {
+        threads: PICK_THREADS,
+        defines: vec![("CUTOFF", 0), ("PER_THREAD", PER_THREAD)],
+        ..Recipe::new("pick", hip!("sample"), pick::PARAMETERS)
+    };
+    recipe.build(sizes, move |call| pick(sizes, call))
 }
 
 fn rank_key(logit: f32, best: f32, temperature: f32) -> u32 {
@@ -79,18 +95,23 @@ fn live<'a>(
 }
 
 fn cutoff(sizes: Sizes, call: &Call) {
+    use cutoff::AT;
     let count = call.grid().x as usize;
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
     let (rows, logits, cutoffs) = unsafe {
         (
-            call.slice::<Row>(0, count),
-            call.slice::<f32>(2, count * sizes.vocab_pitch),
-            call.slice_mut::<Cutoff>(3, count),
+            call.slice::<Row>(AT.rows, count),
+            call.slice::<f32>(AT.logits, count * sizes.vocab_pitch),
+            call.slice_mut::<Cutoff>(AT.cutoffs, count),
         )
     };
     for (index, row, logits) in live(sizes, rows, logits) {
         // SAFETY: a live row names one of the sequences.
-        let sequence = unsafe { call.pointer::<Sequence>(1).add(row.slot as usize).read() };
+        let sequence = unsafe {
+            call.pointer::<Sequence>(AT.sequences)
+                .add(row.slot as usize)
+                .read()
+        };
         if sequence.temperature == 0.0 {
             continue;
         }
@@ -119,30 +140,36 @@ fn cutoff(sizes: Sizes, call: &Call) {
 }
 
 fn pick(sizes: Sizes, call: &Call) {
-    let (count, has_cutoffs) = (call.grid().y as usize, call.value::<u32>(3) != 0);
+    use pick::AT;
+    let count = call.grid().y as usize;
+    let has_cutoffs = !call.pointer::<Cutoff>(AT.cutoffs).is_null();
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
     let (rows, logits, cutoffs, choices) = unsafe {
         (
-            call.slice::<Row>(0, count),
-            call.slice::<f32>(1, count * sizes.vocab_pitch),
-            call.slice::<Cutoff>(2, count),
-            call.slice_mut::<Choice>(5, count),
+            call.slice::<Row>(AT.rows, count),
+            call.slice::<f32>(AT.logits, count * sizes.vocab_pitch),
+            has_cutoffs.then(|| call.slice::<Cutoff>(AT.cutoffs, count)),
+            call.slice_mut::<Choice>(AT.choices, count),
         )
     };
     for (index, row, logits) in live(sizes, rows, logits) {
         // SAFETY: a live row names one of the sequences, and no other row names the same.
-        let sequence = unsafe { &mut *call.pointer::<Sequence>(4).add(row.slot as usize) };
-        let (temperature, Cutoff { best, key }) = (sequence.temperature, cutoffs[index]);
+        let sequence = unsafe {
+            &mut *call
+                .pointer::<Sequence>(AT.sequences)
+                .add(row.slot as usize)
+        };
+        let (temperature, cutoff) = (sequence.temperature, cutoffs.map(|all| all[index]));
         let mut leader = (f32::NEG_INFINITY, 0);
         for (token, &logit) in (0u32..).zip(logits) {
             let mut score = logit;
             if temperature > 0.0 {
-                if has_cutoffs && rank_key(logit, best, temperature) > key {
+                if cutoff.is_some_and(|it| rank_key(logit, it.best, temperature) > it.key) {
                     continue;
                 }
                 let bits = random_bits(
                     sequence.seed,
-                    u64::from(row.position) << 32 | u64::from(token),
+                    u64::from(row.length - 1) << 32 | u64::from(token),
                 );
                 let uniform = ((bits as f32 + 0.5) / (1u64 << 32) as f32).min(1f32.next_down());
                 score -= temperature * (-(-uniform).ln_1p()).ln();
@@ -158,6 +185,6 @@ fn pick(sizes: Sizes, call: &Call) {
             .sum();
         let logprob = logits[token as usize] - peak - total.ln() as f32;
         choices[index] = Choice { token, logprob };
-        (sequence.token, sequence.position) = (token, row.position + 1);
+        (sequence.token, sequence.position) = (token, row.length);
     }
 }

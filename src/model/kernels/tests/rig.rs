@@ -1,12 +1,12 @@
 //! Launches a kernel on a GPU and its twin on the CPU, with the same arguments, and compares them.
 
-use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
+use bytemuck::{Pod, cast_slice};
+use smallvec::SmallVec;
 
 use crate::model::checkpoint::DType;
-use crate::model::kernels::number::{Number, with_number};
 use crate::model::kernels::random::random_bits;
-use crate::model::kernels::{Kernels, Sizes, Spec, Target};
-use crate::{Arg, Backend, Device};
+use crate::model::kernels::{Arguments, Kernels, Sizes, Spec, Target, narrowed, widened};
+use crate::{Arg, Backend, Buffer, Device};
 
 /// A GPU of the back end that `HIPGRAPH_TEST_BACKEND` names, or else the best.
 pub(super) fn gpu() -> (Device, Target) {
@@ -20,17 +20,37 @@ pub(super) fn gpu() -> (Device, Target) {
     };
     let device = device.unwrap_or_else(|error| panic!("{error}"));
     assert_ne!(device.info().backend, Backend::Cpu, "this test needs a GPU");
-    let target = Target::new(&device.info().arch, device.info().wave_size);
+    let target = Target::new(&device.info().arch, device.info().wave_size, 1);
     (device, target)
+}
+
+/// As [`gpu`], but on Hopper also with the tilings of the other NVIDIA cards, which it can run.
+pub(super) fn targets() -> (Device, Vec<Target>) {
+    let (device, own) = gpu();
+    let others = (device.info().arch == "sm_90").then(|| Target::new("sm_80", 32, 1));
+    (device, [own].into_iter().chain(others).collect())
 }
 
 /// An argument, and for an output the type and the number of the elements to compare.
 pub(super) enum Value {
     Scalar(u32),
     Wide(usize),
+    Null,
     Buffer(Vec<u8>, Option<(DType, usize)>),
     /// An output whose 32-bit words are equal, or floats that are close.
     Record(Vec<u8>),
+}
+
+impl Value {
+    pub fn only_if(self, is_passed: bool) -> Self {
+        if is_passed { self } else { Self::Null }
+    }
+}
+
+impl<'a> Arguments<&'a dyn Arg> for &[&'a dyn Arg] {
+    fn into_list(self) -> SmallVec<[&'a dyn Arg; 16]> {
+        self.into()
+    }
 }
 
 pub(super) fn given<T: Pod>(values: &[T]) -> Value {
@@ -40,7 +60,7 @@ pub(super) fn given<T: Pod>(values: &[T]) -> Value {
 pub(super) fn noise(dtype: DType, len: usize, (low, high): (f32, f32)) -> Vec<u8> {
     let draw =
         |at| low + (high - low) * random_bits(len as u64, at as u64) as f32 / u32::MAX as f32;
-    with_number!(dtype, N => cast_slice(&Vec::from_iter((0..len).map(draw).map(N::narrow))).to_vec())
+    narrowed(dtype, (0..len).map(draw))
 }
 
 pub(super) fn input(dtype: DType, len: usize) -> Value {
@@ -61,10 +81,8 @@ pub(super) fn launch(
     grid: [usize; 3],
     values: &[Value],
 ) -> Vec<Vec<u8>> {
-    let (stream, kernel) = (
-        device.stream().unwrap(),
-        Kernels::new(device, sizes).get(spec).unwrap(),
-    );
+    let stream = device.stream().unwrap();
+    let (kernels, planned) = Kernels::single(device, sizes, spec, grid).unwrap();
     let bytes_of = |value: &'_ Value| match value {
         Value::Buffer(bytes, _) | Value::Record(bytes) => bytes.clone(),
         _ => Vec::new(),
@@ -79,6 +97,7 @@ pub(super) fn launch(
         .map(|(value, buffer)| match value {
             Value::Scalar(scalar) => scalar as &dyn Arg,
             Value::Wide(scalar) => scalar,
+            Value::Null => &None::<&Buffer<u8>>,
             _ => buffer,
         });
     let args: Vec<_> = args.collect();
@@ -93,7 +112,7 @@ pub(super) fn launch(
             }
         }
         // SAFETY: each test builds the arguments that its kernel states.
-        unsafe { kernel.launch(&stream, grid, &args) }.unwrap();
+        unsafe { kernels.launch(&stream, planned, &args[..]) }.unwrap();
     }
     buffers
         .iter()
@@ -106,9 +125,9 @@ pub(super) fn compare(
     sizes: Sizes,
     spec: Spec,
     grid: [usize; 3],
-    values: &[Value],
+    values: SmallVec<[Value; 16]>,
 ) {
-    let results = [device, &Device::cpu()].map(|device| launch(device, sizes, spec, grid, values));
+    let results = [device, &Device::cpu()].map(|device| launch(device, sizes, spec, grid, &values));
     for (position, value) in values.iter().enumerate() {
         let (dtype, len, exact_words) = match value {
             Value::Buffer(_, Some((dtype, len))) => (*dtype, *len, false),
@@ -121,9 +140,7 @@ pub(super) fn compare(
             DType::F16 => 2e-3,
             DType::Bf16 => 1e-2,
         };
-        let [ours, twin] = results.each_ref().map(|buffers| {
-            with_number!(dtype, N => Vec::from_iter(pod_collect_to_vec::<u8, N>(&buffers[position]).iter().map(|x| x.widen())))
-        });
+        let [ours, twin] = results.each_ref().map(|it| widened(dtype, &it[position]));
         for (at, (a, b)) in ours.iter().zip(&twin).take(len).enumerate() {
             let is_integer = exact_words && !b.is_normal();
             let agree = a.to_bits() == b.to_bits()

@@ -1,0 +1,54 @@
+// Each vendor's matrix instruction, on operands of UNIT_TYPE (bf16 or f16) with sums in f32.
+
+#define MMA 1    // NVIDIA sm_80 and later
+#define MFMA 2   // CDNA 2 and later
+#define WMMA3 3  // RDNA 3
+#define WMMA4 4  // RDNA 4
+
+// A lane's share of 16 rows by 16 columns.
+constexpr int OPERAND_WORDS = UNIT == MFMA ? 2 : UNIT == WMMA3 ? 8 : 4;
+struct Operand { u32 words[OPERAND_WORDS]; };
+
+#if UNIT == MMA
+
+#if UNIT_TYPE == BF16
+#define PTX_TYPES ".f32.bf16.bf16"
+#else
+#define PTX_TYPES ".f32.f16.f16"
+#endif
+
+// Adds to four sums. `b` is two words.
+INLINE void multiply_16x8(float* sums, Operand a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col" PTX_TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b[0]), "r"(b[1]));
+}
+
+#else
+
+#define VECTOR(type, n) type __attribute__((ext_vector_type(n)))
+
+constexpr int SUMS = 16 * 16 / WAVE;
+typedef VECTOR(float, SUMS) Sums;
+
+#if UNIT_TYPE == BF16
+typedef VECTOR(short, 2 * OPERAND_WORDS) Elements;
+#define BY_TYPE(bf16, f16) bf16
+#else
+typedef VECTOR(_Float16, 2 * OPERAND_WORDS) Elements;
+#define BY_TYPE(bf16, f16) f16
+#endif
+
+// A lane gets sums for row `lane % 16` of `b`.
+INLINE void multiply_16x16(Sums& sums, Operand a, Operand b) {
+  Elements x = __builtin_bit_cast(Elements, a), y = __builtin_bit_cast(Elements, b);
+#if UNIT == MFMA
+  sums = BY_TYPE(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k, __builtin_amdgcn_mfma_f32_16x16x16f16)(x, y, sums, 0, 0, 0);
+#elif UNIT == WMMA3
+  sums = BY_TYPE(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32)(x, y, sums);
+#else
+  sums = BY_TYPE(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12)(x, y, sums);
+#endif
+}
+
+#endif

@@ -1,0 +1,99 @@
+// Streams operands from global into shared memory, a stage for each step of a kernel's main loop.
+//
+// A stage is a list of lines of 64 elements, which are eight chunks. The chunks of a line are
+// permuted by its number, so that a column is spread over all banks. This is Hopper's 128-byte
+// swizzle. A run of lines that holds 64 columns of a matrix is a panel.
+
+INLINE u32 swizzled(u32 line, u32 chunk) { return 8 * line + (chunk ^ line % 8); }
+
+// Which line a thread's copy number `i` fills, and the first of the eight columns that it brings.
+INLINE u32 copied_line(int i) { return i * (THREADS / 8) + threadIdx.x / 8; }
+INLINE u32 copied_column(int i) { return (threadIdx.x ^ copied_line(i)) % 8 * 8; }
+
+struct Copy {
+  const u16* from;
+  bool exists;  // if not, zeros are stored
+  bool early;   // whether it may be read before the wait
+};
+
+extern __shared__ __attribute__((aligned(1024))) Chunk stages[];
+
+// `source(step)(i)` is the thread's Copy number `i` for a step. Call start(), and then acquire()
+// and refill() for each step, with every thread.
+template <int LINES, class Source> struct Pipeline {
+  static constexpr int COPIES = 8 * LINES / THREADS;
+  static_assert(8 * LINES % THREADS == 0, "every thread makes as many copies");
+  Source source;
+  u32 steps;
+
+#if UNIT == MMA
+
+  // STAGES - 1 steps are in flight, by cp.async.
+  INLINE void request(u32 step, bool early, bool late) {
+    if (step >= steps) return;
+    auto copies = source(step);
+    u32 to = __cvta_generic_to_shared(stages + step % STAGES * 8 * LINES + threadIdx.x);
+    UNROLL for (int i = 0; i < COPIES; i++) {
+      Copy copy = copies(i);
+      if (copy.early ? early : late) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :: "r"(to + i * THREADS * 16), "l"(copy.from), "r"(copy.exists ? 16 : 0) : "memory");
+      }
+    }
+  }
+
+  INLINE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+  // Includes the kernel's hipgraph_wait().
+  INLINE void start() {
+#pragma unroll 1
+    for (u32 step = 0; step < STAGES - 1; step++) request(step, true, false);
+    hipgraph_wait();
+#pragma unroll 1
+    for (u32 step = 0; step < STAGES - 1; step++) request(step, false, true), commit();
+  }
+
+  INLINE const Chunk* acquire(u32 step) {
+    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+#if WGMMA
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+    return stages + step % STAGES * 8 * LINES;
+  }
+
+  // Reuses the stage of the step before, which every thread has left.
+  INLINE void refill(u32 step) { request(step + STAGES - 1, true, true), commit(); }
+
+#else
+
+  // There is one stage, and the next step is in flight into registers.
+  Chunk held[COPIES];
+
+  INLINE void request(u32 step) {
+    if (step >= steps) return;
+    auto copies = source(step);
+    UNROLL for (int i = 0; i < COPIES; i++) {
+      Copy copy = copies(i);
+      held[i] = {};
+      if (copy.exists) held[i] = *(const Chunk*)copy.from;
+    }
+  }
+
+  INLINE void start() {
+    hipgraph_wait();
+    request(0);
+  }
+
+  INLINE const Chunk* acquire(u32 step) {
+    __syncthreads();
+    UNROLL for (int i = 0; i < COPIES; i++) stages[i * THREADS + threadIdx.x] = held[i];
+    request(step + 1);
+    __syncthreads();
+    return stages;
+  }
+
+  INLINE void refill(u32) {}
+
+#endif
+};

@@ -1,0 +1,140 @@
+//! A layer for many rows: plain products, by BLAS or our own kernel, with small kernels between.
+
+use super::Forward;
+use crate::model::checkpoint::DType;
+use crate::model::decoder::blas::Gemm;
+use crate::model::decoder::plan::{Linear, Products, Unfused};
+use crate::model::decoder::weights::{Layer, Matrix};
+use crate::model::kernels::{add_norm, gate, matmul};
+use crate::{Arg, Buffer, Result};
+
+impl Unfused {
+    /// Makes the queries, and appends the keys and values to the cache.
+    pub(super) fn project(
+        &self,
+        on: &Forward<'_>,
+        layer: &Layer,
+        cache: &Buffer<u16>,
+    ) -> Result<()> {
+        let splits = self
+            .qkv
+            .multiply(on, &layer.qkv, &on.work.normed, &on.work.sums)?;
+        on.rotate(self.rotate, splits, layer.qkv.bias.as_ref(), layer, cache)
+    }
+
+    pub(super) fn finish_layer(&self, on: &Forward<'_>, layer: &Layer) -> Result<()> {
+        let work = on.work;
+        let splits = self
+            .out
+            .multiply(on, &layer.out, &work.attended, &work.sums)?;
+        self.add_norm(on, splits, layer.out.bias.as_ref(), &layer.mlp_gain)?;
+        self.gate(on, &layer.gate_up)?;
+        let splits = self
+            .down
+            .multiply(on, &layer.down, &work.gated, &work.sums)?;
+        self.add_norm(on, splits, None, &layer.next_gain)
+    }
+
+    pub(super) fn logits(&self, on: &Forward<'_>) -> Result<()> {
+        let (head, logits) = (&on.weights.head, &on.state.logits);
+        self.head
+            .multiply(on, head, &on.work.normed, logits)
+            .map(drop)
+    }
+
+    /// Adds the `splits` parts of the last product to the residual, and normalises that.
+    pub(super) fn add_norm(
+        &self,
+        on: &Forward<'_>,
+        splits: u32,
+        bias: Option<&Buffer<f32>>,
+        gain: &Buffer<f32>,
+    ) -> Result<()> {
+        let args = add_norm::Args {
+            rows: &on.work.rows,
+            sums: &on.work.sums,
+            splits: &splits,
+            bias: &bias,
+            gain,
+            residual: &on.work.residual,
+            normed: &on.work.normed,
+        };
+        on.launch(self.add_norm, args)
+    }
+
+    fn gate(&self, on: &Forward<'_>, matrix: &Matrix) -> Result<()> {
+        let work = on.work;
+        let Some(blas) = on.blas else {
+            return self.gate_up.launch(on, matrix, &work.normed, &work.gated);
+        };
+        let gemm = self.gate_up.gemm(on, blas.input_type());
+        blas.multiply(on.stream, gemm, &matrix.values, &work.normed, &work.sums)?;
+        let args = gate::Args {
+            rows: &work.rows,
+            pairs: &work.sums,
+            output: &work.gated,
+        };
+        on.launch(self.gate, args)
+    }
+}
+
+impl Linear {
+    /// Returns how many splits it left in `sums`.
+    fn multiply(
+        &self,
+        on: &Forward<'_>,
+        matrix: &Matrix,
+        input: &Buffer<u8>,
+        sums: &Buffer<f32>,
+    ) -> Result<u32> {
+        let Some(blas) = on.blas else {
+            return (self.launch(on, matrix, input, sums)).map(|()| self.splits as u32);
+        };
+        let gemm = self.gemm(on, DType::F32);
+        (blas.multiply(on.stream, gemm, &matrix.values, input, sums)).map(|()| 1)
+    }
+
+    fn launch(
+        &self,
+        on: &Forward<'_>,
+        matrix: &Matrix,
+        input: &Buffer<u8>,
+        output: &dyn Arg,
+    ) -> Result<()> {
+        let args = matmul::Args {
+            rows: &on.work.rows,
+            weights: &matrix.values,
+            input,
+            output,
+            outputs: &(self.outputs as u32),
+            columns: &(self.columns as u32),
+        };
+        on.launch(self.kernel, args)
+    }
+
+    fn gemm(&self, on: &Forward<'_>, output_type: DType) -> Gemm {
+        Gemm {
+            rows: on.pass.rows,
+            outputs: self.outputs,
+            columns: self.columns,
+            output_type,
+        }
+    }
+}
+
+impl Forward<'_> {
+    /// Gives BLAS each product of this pass once. It loads its kernels at the first of each shape,
+    /// which a capture forbids. The workspace has no live rows yet, so our kernels do nothing.
+    pub fn warm_up_blas(&self, with_head: bool) -> Result<()> {
+        let (Products::Unfused(products), Some(_)) = (&self.pass.products, self.blas) else {
+            return Ok(());
+        };
+        let layer = &self.weights.layers[0];
+        products.project(self, layer, &self.state.caches[0])?;
+        products.finish_layer(self, layer)?;
+        if with_head {
+            products.logits(self)?;
+        }
+        Ok(())
+    }
+}

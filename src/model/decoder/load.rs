@@ -1,0 +1,132 @@
+//! Puts a model on a device, with every kernel compiled and every buffer in place.
+
+use std::cell::Cell;
+use std::sync::mpsc;
+
+use super::blas::{self, Blas};
+use super::options::Limits;
+use super::plan::{DecodePlan, PREFILL_LADDER, Planner, SHORTEST_CONTEXT};
+use super::runner::Runner;
+use super::state::State;
+use super::weights::Weights;
+use super::workspace::Workspace;
+use super::{DecoderOptions, Mode, Source};
+use crate::model::kernels::{Catalog, Kernels, Sizes, Target};
+use crate::model::{Progress, Result};
+use crate::{Backend, Device, Engine, EngineOptions, Stream};
+
+pub(super) struct Loader<'a> {
+    pub device: &'a Device,
+    pub source: Source<'a>,
+    pub sizes: Sizes,
+    pub options: &'a DecoderOptions,
+    pub limits: Limits,
+    pub progress: &'a dyn Fn(Progress),
+}
+
+impl Loader<'_> {
+    /// Also returns why an installed BLAS was passed over, if it was.
+    pub fn load(&self) -> Result<(Runner, Option<String>)> {
+        let Self { sizes, limits, .. } = *self;
+        let (config, info) = (self.source.config(), self.device.info());
+        // A twin spreads over the CPU's threads by itself, and gains nothing from splits.
+        let is_gpu = info.backend != Backend::Cpu;
+        let multiprocessors = if is_gpu { info.multiprocessors } else { 1 };
+        let target = Target::new(&info.arch, info.wave_size, multiprocessors);
+        let mut catalog = Catalog::new(sizes);
+        let planner = Planner {
+            config,
+            sizes,
+            target,
+            limits,
+            catalog: &mut catalog,
+        };
+        let plans = planner.plan(SHORTEST_CONTEXT);
+
+        #[expect(
+            clippy::field_reassign_with_default,
+            reason = "as it must be outside this crate"
+        )]
+        let engine_options = {
+            let mut options = EngineOptions::default();
+            options.max_entries = self.options.max_graphs;
+            options
+        };
+        let engine = Engine::with_options(&self.device.stream()?, &engine_options)?;
+        let stream = engine.stream();
+        let (weights, kernels) = self.weights_and_kernels(stream, &catalog)?;
+        let decode_workspace = |plan: &DecodePlan| {
+            let input = target.input(sizes, plan.pass.rows);
+            Workspace::new(stream, sizes, input, &[&plan.pass], plan.most_splits)
+        };
+        let input = target.input(sizes, PREFILL_LADDER[0]);
+        let passes = Vec::from_iter(plans.prefill.iter().map(|plan| &plan.pass));
+        let wants_blas = self.options.blas
+            && is_gpu
+            && input == sizes.weight_type
+            && passes.iter().any(|pass| pass.rows >= blas::fewest_rows());
+        let mut runner = Runner {
+            state: State::new(&engine, config.layers, sizes, limits, &plans)?,
+            decode_workspaces: (plans.decode.iter().map(decode_workspace))
+                .collect::<crate::Result<_>>()?,
+            prefill_workspace: Workspace::new(stream, sizes, input, &passes, 1)?,
+            engine,
+            mode: Mode::default(),
+            plans,
+            kernels,
+            blas: None,
+            weights,
+        };
+        if !wants_blas {
+            return Ok((runner, None));
+        }
+        let adopted = Blas::open(runner.engine.stream(), sizes, target).and_then(|blas| {
+            runner.blas = blas;
+            runner.warm_up_blas()
+        });
+        let fault = adopted.err().map(|error| {
+            tracing::warn!(%error, "the installed BLAS is not used");
+            runner.blas = None;
+            error.to_string()
+        });
+        Ok((runner, fault))
+    }
+
+    /// The kernels compile on other threads while the weights arrive.
+    fn weights_and_kernels(
+        &self,
+        stream: &Stream,
+        catalog: &Catalog,
+    ) -> Result<(Weights, Kernels)> {
+        let so_far = Cell::new(Progress {
+            total_kernels: catalog.len(),
+            ..Progress::of_bytes(0, 0)
+        });
+        let report = |now: Progress| {
+            so_far.set(now);
+            (self.progress)(now);
+        };
+        let (device, (sender, compiled)) = (self.device, mpsc::channel());
+        std::thread::scope(|scope| {
+            let compiling = scope.spawn(|| catalog.load(device, sender));
+            let weights = Weights::load(stream, self.source, self.sizes, &|bytes| {
+                let before = so_far.get();
+                report(Progress {
+                    done_kernels: before.done_kernels + compiled.try_iter().count(),
+                    total_kernels: before.total_kernels,
+                    ..bytes
+                });
+            })?;
+            for () in &compiled {
+                let mut now = so_far.get();
+                now.done_kernels += 1;
+                report(now);
+            }
+            let kernels = compiling.join();
+            Ok((
+                weights,
+                kernels.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+            ))
+        })
+    }
+}

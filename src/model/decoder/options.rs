@@ -1,0 +1,117 @@
+//! A decoder's settings, and the limits that follow from them.
+
+use super::plan::PREFILL_LADDER;
+use super::request::require;
+use super::{Decoder, Request};
+use crate::Backend;
+use crate::model::kernels::PAGE_TOKENS;
+use crate::model::{Config, Result};
+
+const ORIGIN: &str = "the `DecoderOptions`";
+/// A place in the KV cache is a `u32`.
+const MOST_PAGES: usize = u32::MAX as usize / PAGE_TOKENS;
+const MOST_STEP_TOKENS: usize = PREFILL_LADDER[PREFILL_LADDER.len() - 1];
+
+/// Settings for [`Decoder::new`]. Start from `default()` and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DecoderOptions {
+    /// How many sequences decode together: 1, the default, to [`Decoder::MAX_BATCH`].
+    pub max_batch: usize,
+    /// The most tokens in a sequence's prompt and output. It is cut to what the model allows and the
+    /// KV cache holds. The default is 2,048.
+    pub max_context_tokens: usize,
+    /// The size of the KV cache, which all sequences share. The default, `None`, holds `max_batch`
+    /// whole contexts. With less, requests take turns; more keeps more prefixes for reuse.
+    pub kv_cache_bytes: Option<usize>,
+    /// The most tokens in a step that reads prompts: up to 4,096, and raised to twice `max_batch`.
+    /// Fewer make prompts slower and hold up running requests less. The default, `None`, is 2,048
+    /// on a GPU and 128 on the CPU.
+    pub max_step_tokens: Option<usize>,
+    /// Whether large products may go to cuBLAS or rocBLAS, if that is installed. On by default.
+    pub blas: bool,
+    /// How many graphs to keep. The default is 64.
+    pub max_graphs: usize,
+}
+
+impl Default for DecoderOptions {
+    fn default() -> Self {
+        Self {
+            max_batch: 1,
+            max_context_tokens: 2048,
+            kv_cache_bytes: None,
+            max_step_tokens: None,
+            blas: true,
+            max_graphs: 64,
+        }
+    }
+}
+
+/// What no step and no sequence of a decoder exceeds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub batch: usize,
+    /// The pages hold one sequence of this length at least.
+    pub context: usize,
+    pub pages: usize,
+    /// At least `batch`.
+    pub step_tokens: usize,
+}
+
+impl Limits {
+    /// `page_bytes` is the size of a page over all layers.
+    pub fn new(
+        options: &DecoderOptions,
+        config: &Config,
+        page_bytes: usize,
+        backend: Backend,
+    ) -> Result<Self> {
+        let count = |key, value: usize, most: usize| {
+            let expected = format_args!("a number from 1 to {most}");
+            require((1..=most).contains(&value), ORIGIN, key, value, expected).map(|()| value)
+        };
+        let usual_step = if backend == Backend::Cpu { 128 } else { 2048 };
+        let step_tokens = options.max_step_tokens.unwrap_or(usual_step);
+        let step_tokens = count("max_step_tokens", step_tokens, MOST_STEP_TOKENS)?;
+        let batch = count("max_batch", options.max_batch, Decoder::MAX_BATCH)?;
+        let context = count("max_context_tokens", options.max_context_tokens, usize::MAX)?;
+        count("max_graphs", options.max_graphs, usize::MAX)?;
+
+        let context = context.min(config.context_limit().1);
+        let mut pages = batch * context.div_ceil(PAGE_TOKENS);
+        if let Some(bytes) = options.kv_cache_bytes {
+            pages = bytes / page_bytes;
+            let expected = format_args!("at least {page_bytes}, which holds {PAGE_TOKENS} tokens");
+            require(pages > 0, ORIGIN, "kv_cache_bytes", bytes, expected)?;
+        }
+        let pages = pages.min(MOST_PAGES);
+        let context = context.min(pages * PAGE_TOKENS);
+        Ok(Self {
+            batch,
+            context,
+            pages,
+            step_tokens: step_tokens.max(2 * batch).min(batch * context),
+        })
+    }
+
+    /// Those of every decoder of a model at once.
+    pub fn widest(config: &Config) -> Self {
+        Self {
+            batch: Decoder::MAX_BATCH,
+            context: config.context_limit().1,
+            pages: MOST_PAGES,
+            step_tokens: MOST_STEP_TOKENS,
+        }
+    }
+
+    /// Refuses a prompt that does not fit, naming the option to raise.
+    pub fn check_prompt(&self, request: &Request, options: &DecoderOptions) -> Result<()> {
+        let tokens = request.prompt.len();
+        let (key, value) = match options.kv_cache_bytes {
+            Some(bytes) if tokens <= options.max_context_tokens => ("kv_cache_bytes", bytes),
+            _ => ("max_context_tokens", options.max_context_tokens),
+        };
+        let expected = format_args!("enough for the prompt's {tokens} tokens");
+        require(tokens <= self.context, ORIGIN, key, value, expected)
+    }
+}

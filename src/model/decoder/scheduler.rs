@@ -1,0 +1,157 @@
+//! The open decode loop: requests come and go, and the host stays a step behind the device.
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use super::batcher::Batcher;
+use super::{Decoder, Request, Token, Usage};
+use crate::model::kernels::Choice;
+use crate::model::{Error, Result};
+use crate::{Stats, Ticket};
+
+const STEPS_IN_FLIGHT: usize = 2;
+
+/// What a step brought for one request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Update {
+    /// Its next token.
+    Token(Token),
+    /// It has ended, and the others go on.
+    #[non_exhaustive]
+    Failed {
+        /// Its number.
+        request: usize,
+        /// Why: [`Error::NotFinite`].
+        error: Error,
+    },
+}
+
+/// A queued step: its choices, and the request of each.
+struct InFlight {
+    choices: Ticket<Choice>,
+    requests: Vec<usize>,
+}
+
+/// Serves requests that come and go at any time. From [`Decoder::scheduler`].
+///
+/// Each step has a row for every running request, and fills the rest with chunks of prompts. A
+/// prompt that starts as an earlier request did, answer included, reuses its pages of the KV cache.
+/// When pages run out, the youngest request gives up its own and is read again later.
+///
+/// ```
+/// use hipgraph::Device;
+/// use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Request, Update};
+///
+/// let checkpoint = Checkpoint::open("tests/fixtures/llama")?;
+/// let mut options = DecoderOptions::default();
+/// options.max_batch = 4;
+/// let mut decoder = Decoder::new(&Device::best()?, &checkpoint, &options, |_| ())?;
+///
+/// let mut scheduler = decoder.scheduler();
+/// let first = scheduler.submit(Request::new([5, 6, 7], 100))?;
+/// scheduler.step()?;
+/// let second = scheduler.submit(Request::new([8, 9], 3))?;
+/// scheduler.cancel(first);
+/// while !scheduler.is_idle() {
+///     for update in scheduler.step()? {
+///         assert!(matches!(update, Update::Token(token) if token.request == second));
+///     }
+/// }
+/// # Ok::<(), hipgraph::model::Error>(())
+/// ```
+pub struct Scheduler<'a> {
+    decoder: &'a mut Decoder,
+    batcher: Batcher,
+    in_flight: VecDeque<InFlight>,
+}
+
+impl<'a> Scheduler<'a> {
+    pub(super) fn new(decoder: &'a mut Decoder) -> Self {
+        Self {
+            batcher: Batcher::new(decoder.limits, decoder.config.end_tokens.clone()),
+            decoder,
+            in_flight: VecDeque::new(),
+        }
+    }
+
+    /// Adds a request, and returns its number. They count from 0, and start in that order.
+    ///
+    /// # Errors
+    /// Those of [`Decoder::generate`]. A refused request takes no number and disturbs no other.
+    pub fn submit(&mut self, request: Request) -> Result<usize> {
+        request.check(&self.decoder.config)?;
+        (self.decoder.limits).check_prompt(&request, &self.decoder.options)?;
+        Ok(self.batcher.submit(request))
+    }
+
+    /// Ends a request at once and frees its pages. Returns false if it had ended already.
+    pub fn cancel(&mut self, request: usize) -> bool {
+        self.batcher.remove(request)
+    }
+
+    /// Waits for one step, with the next queued behind it, and returns what it brought. That is
+    /// nothing if it only read a part of a prompt, or if there is nothing to do.
+    ///
+    /// # Errors
+    /// The engine's. Every request has then ended, and new ones can be submitted.
+    pub fn step(&mut self) -> Result<Vec<Update>> {
+        Ok(self.step_unless(|| false)?.unwrap_or_default())
+    }
+
+    /// Whether every request has ended.
+    pub fn is_idle(&self) -> bool {
+        let usage = self.usage();
+        usage.running + usage.waiting == 0
+    }
+
+    /// The queue, the KV cache and the work so far.
+    pub fn usage(&self) -> Usage {
+        self.batcher.usage()
+    }
+
+    /// [`Decoder::stats`], while the decoder is lent to this scheduler.
+    ///
+    /// # Errors
+    /// As for that function.
+    pub fn stats(&self) -> Result<Stats> {
+        self.decoder.stats()
+    }
+
+    /// As [`step`](Self::step), but queues nothing once `is_stopped`. Returns `None` if there was
+    /// no step to wait for.
+    pub(super) fn step_unless(
+        &mut self,
+        is_stopped: impl Fn() -> bool,
+    ) -> Result<Option<Vec<Update>>> {
+        // After a step that may not have run, the device's sequences cannot be trusted.
+        self.advance(is_stopped).inspect_err(|_| {
+            self.batcher.clear();
+            self.in_flight.clear();
+        })
+    }
+
+    fn advance(&mut self, is_stopped: impl Fn() -> bool) -> Result<Option<Vec<Update>>> {
+        while self.in_flight.len() < STEPS_IN_FLIGHT
+            && !is_stopped()
+            && let Some(batch) = self.batcher.next_batch()
+        {
+            self.in_flight.push_back(InFlight {
+                choices: self.decoder.runner.run(&batch)?,
+                requests: batch.sampled_requests,
+            });
+        }
+        let Some(step) = self.in_flight.pop_front() else {
+            return Ok(None);
+        };
+        let chosen = step.requests.into_iter().zip(step.choices.wait()?);
+        let updates = chosen.filter_map(|(request, choice)| self.batcher.land(request, choice));
+        Ok(Some(updates.collect()))
+    }
+}
+
+impl fmt::Debug for Scheduler<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Scheduler").field(&self.usage()).finish()
+    }
+}

@@ -1,0 +1,100 @@
+//! The kernels that a decoder needs: listed while its steps are planned, and compiled together.
+
+use std::sync::mpsc;
+
+use rayon::prelude::*;
+
+use super::{Arguments, Sizes, Spec};
+use crate::{Arg, Device, Dim3, Kernel, Launch, Program, Result, Stream};
+
+/// A kernel of a [`Catalog`], and its grid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::model) struct Planned {
+    index: usize,
+    grid: [usize; 3],
+}
+
+pub(in crate::model) struct Catalog {
+    sizes: Sizes,
+    specs: Vec<Spec>,
+}
+
+impl Catalog {
+    pub fn new(sizes: Sizes) -> Self {
+        let specs = Vec::new();
+        Self { sizes, specs }
+    }
+
+    /// Lists `spec`, unless it is there already.
+    pub fn plan(&mut self, spec: Spec, grid: [usize; 3]) -> Planned {
+        let known = self.specs.iter().position(|it| *it == spec);
+        let index = known.unwrap_or_else(|| {
+            self.specs.push(spec);
+            self.specs.len() - 1
+        });
+        Planned { index, grid }
+    }
+
+    pub fn len(&self) -> usize {
+        self.specs.len()
+    }
+
+    pub fn programs(&self) -> Vec<Program> {
+        let program = |spec: &Spec| spec.source(self.sizes).program;
+        self.specs.iter().map(program).collect()
+    }
+
+    /// Compiles and loads every kernel, side by side. Sends a message as each is done.
+    pub fn load(&self, device: &Device, done: mpsc::Sender<()>) -> Result<Kernels> {
+        let load = |spec: &Spec| {
+            let source = spec.source(self.sizes);
+            let kernel = device.compile(source.program)?.kernel(source.entry)?;
+            // The caller need not be listening.
+            let _ = done.send(());
+            Ok(Loaded {
+                kernel,
+                threads: source.threads as u32,
+                shared_bytes: source.shared_bytes as u32,
+            })
+        };
+        let each = self.specs.par_iter().with_max_len(1).map(load);
+        each.collect::<Result<_>>().map(Kernels)
+    }
+}
+
+struct Loaded {
+    kernel: Kernel,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+/// A catalog's kernels, on a device.
+pub(in crate::model) struct Kernels(Vec<Loaded>);
+
+impl Kernels {
+    /// Compiles one kernel by itself.
+    pub fn single(
+        device: &Device,
+        sizes: Sizes,
+        spec: Spec,
+        grid: [usize; 3],
+    ) -> Result<(Self, Planned)> {
+        let mut catalog = Catalog::new(sizes);
+        let planned = catalog.plan(spec, grid);
+        Ok((catalog.load(device, mpsc::channel().0)?, planned))
+    }
+
+    /// # Safety
+    /// `planned` is from this catalog, and the arguments are those that its source asks for.
+    pub unsafe fn launch<'a>(
+        &self,
+        stream: &Stream,
+        planned: Planned,
+        args: impl Arguments<&'a dyn Arg>,
+    ) -> Result<()> {
+        let (loaded, [x, y, z]) = (&self.0[planned.index], planned.grid.map(|it| it as u32));
+        let shape = Launch::new(Dim3 { x, y, z }, loaded.threads).shared_bytes(loaded.shared_bytes);
+        // SAFETY: the caller vouches for the launch.
+        unsafe { stream.launch(&loaded.kernel, shape, &args.into_list()) }
+    }
+}

@@ -1,0 +1,123 @@
+//! `kernels/matmul.hip`.
+
+use super::arguments::arguments;
+use super::blocked::multiply;
+use super::number::{Number, swiglu, with_number};
+use super::source::{KernelSource, Pipeline, Recipe, hip};
+use super::{Row, Sizes};
+use crate::cpu::Call;
+use crate::model::checkpoint::DType;
+
+/// The columns that a block takes at a step.
+pub(super) const STEP_COLUMNS: usize = 64;
+
+arguments! {
+    rows: "const Row*",
+    weights: "const Weight::Stored*",
+    input: "const Input::Stored*",
+    output: "void*",
+    outputs: "u32",
+    columns: "u32",
+}
+
+/// A weight matrix of any shape times many rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::model) struct Matmul {
+    pub input: DType,
+    /// Whether its outputs are pairs of gate and up, to be combined.
+    pub gated: bool,
+    pub(super) tile_rows: usize,
+    pub(super) tile_outputs: usize,
+    pub(super) threads: usize,
+    pub(super) waves_down: usize,
+    pub(super) resident: usize,
+    /// `None` without matrix units.
+    pub(super) pipeline: Option<Pipeline>,
+}
+
+impl Matmul {
+    /// `rows` is a whole number of tiles.
+    pub fn grid(&self, rows: usize, outputs: usize, splits: usize) -> [usize; 3] {
+        let across = outputs.div_ceil(self.tile_outputs);
+        [rows / self.tile_rows, across, splits]
+    }
+
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        let epilogue = if self.gated { "gate" } else { "plain" };
+        let recipe = Recipe {
+            name: format!("matmul-{epilogue}-{}x{}", self.tile_rows, self.tile_outputs),
+            threads: self.threads,
+            resident: self.resident,
+            input: self.input,
+            defines: vec![
+                ("GATED", self.gated.into()),
+                ("TILE_ROWS", self.tile_rows),
+                ("TILE_OUTPUTS", self.tile_outputs),
+                ("WAVES_DOWN", self.waves_down),
+            ],
+            ..Recipe::new("matmul", hip!("matmul"), PARAMETERS)
+        };
+        let twin = move |call: &Call| with_number!(sizes.weight_type, W => with_number!(self.input, I => self.twin::<W, I>(call)));
+        let lines = self.tile_rows + self.tile_outputs;
+        match self.pipeline {
+            Some(pipeline) => pipeline.build(recipe, self.input, lines, sizes, twin),
+            None => recipe.build(sizes, twin),
+        }
+    }
+
+    /// It leaves pad rows alone, where the kernel may fill them with anything.
+    fn twin<W: Number, I: Number>(self, call: &Call) {
+        let (count, splits) = (
+            call.grid().x as usize * self.tile_rows,
+            call.grid().z as usize,
+        );
+        let [outputs, columns] = [AT.outputs, AT.columns].map(|at| call.value::<u32>(at) as usize);
+        // SAFETY: the launch passes buffers of the shapes that the kernel states, apart from its
+        // output.
+        let (live, weights, input) = unsafe {
+            (
+                Row::live(call.slice(AT.rows, count)).len(),
+                call.slice::<W>(AT.weights, outputs * columns),
+                call.slice::<I>(AT.input, count * columns),
+            )
+        };
+        let edge = |split: usize| columns / STEP_COLUMNS * split / splits * STEP_COLUMNS;
+        for split in (0..splits).filter(|_| live > 0) {
+            let (start, end) = (edge(split), edge(split + 1));
+            let weights = Vec::from_iter(weights.chunks(columns).map(|it| &it[start..end]));
+            let input = input.chunks(columns).take(live).map(|it| &it[start..end]);
+            let sums = multiply(&weights, input);
+            let sum = |index: usize, n: usize| sums[n * live + index];
+            if self.gated {
+                // SAFETY: the output has an element for each pair of each row.
+                let output = unsafe { call.slice_mut::<I>(AT.output, live * outputs / 2) };
+                for (index, row) in output.chunks_mut(outputs / 2).enumerate() {
+                    for (n, to) in row.iter_mut().enumerate() {
+                        *to = I::narrow(swiglu(sum(index, 2 * n), sum(index, 2 * n + 1)));
+                    }
+                }
+            } else {
+                // SAFETY: the output has each row of each split.
+                let output = unsafe { call.slice_mut::<f32>(AT.output, splits * count * outputs) };
+                let rows = output.chunks_mut(outputs).skip(split * count).take(live);
+                for (index, row) in rows.enumerate() {
+                    (row.iter_mut().enumerate()).for_each(|(n, to)| *to = sum(index, n));
+                }
+            }
+        }
+    }
+}
+
+/// Adds a bias, and row `index` of every split of a product's `sums`, which have `count` rows each.
+pub(super) fn add_splits(
+    to: &mut [f32],
+    bias: Option<&[f32]>,
+    sums: &[f32],
+    index: usize,
+    count: usize,
+) {
+    let splits = sums.chunks(to.len()).skip(index).step_by(count);
+    for part in bias.into_iter().chain(splits) {
+        to.iter_mut().zip(part).for_each(|(to, x)| *to += x);
+    }
+}

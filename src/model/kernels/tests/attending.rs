@@ -1,0 +1,149 @@
+//! Attention, on a cache whose pages are out of order and hold NaN past each sequence's end.
+
+use bytemuck::Zeroable;
+use half::f16;
+
+use super::rig::{Value, compare, given, gpu, input, noise, output, targets};
+use super::sizes;
+use crate::Device;
+use crate::model::checkpoint::DType;
+use crate::model::kernels::{Arguments, Attention, PAGE_TOKENS, Row, Sizes, Spec, Tile, attention};
+
+/// Each sequence gives its length, and how many of its last positions are rows of the step.
+fn check(
+    device: &Device,
+    sizes: Sizes,
+    kernel: Attention,
+    splits: usize,
+    sequences: &[(usize, usize)],
+) {
+    let pages_of = |length: usize| length.div_ceil(PAGE_TOKENS);
+    let table_pitch = sequences.iter().map(|it| pages_of(it.0)).max().unwrap();
+    let pages = table_pitch * sequences.len();
+    let tables = Vec::from_iter((0..pages as u32).rev());
+    let cache = noise(DType::F16, sizes.cache_index(pages, 0, 0), (-1.0, 1.0));
+    let mut cache: Vec<f16> = bytemuck::pod_collect_to_vec(&cache);
+    let (mut rows, mut tiles) = (Vec::new(), Vec::new());
+    for (slot, &(length, count)) in sequences.iter().enumerate() {
+        for position in length..table_pitch * PAGE_TOKENS {
+            let page = tables[slot * table_pitch + position / PAGE_TOKENS] as usize;
+            for kv_head in 0..sizes.kv_heads {
+                let key = sizes.cache_index(page, position % PAGE_TOKENS, kv_head);
+                cache[key..key + 2 * sizes.head_pitch].fill(f16::NAN);
+            }
+        }
+        let lengths = Vec::from_iter((length - count + 1) as u32..=length as u32);
+        for lengths in lengths.chunks(kernel.tokens) {
+            let (first, count) = (rows.len() as u32, lengths.len() as u32);
+            tiles.push(Tile { first, count });
+            rows.extend(lengths.iter().map(|&length| Row {
+                slot: slot as u32,
+                length,
+                place: 0,
+                settled: if count == 1 { length - 1 } else { 0 },
+            }));
+        }
+    }
+    rows.push(Row::zeroed());
+    tiles.push(Tile::zeroed());
+
+    let count = rows.len();
+    let mut queries = noise(
+        DType::F32,
+        count * sizes.heads * sizes.head_pitch,
+        (-6.0, 6.0),
+    );
+    for head in queries.chunks_mut(4 * sizes.head_pitch) {
+        head[4 * sizes.head_size..].fill(0);
+    }
+    let attended = count * sizes.attended_pitch;
+    let args = attention::Named {
+        rows: given(&rows),
+        tiles: given(&tiles),
+        tables: given(&tables),
+        table_pitch: Value::Scalar(table_pitch as u32),
+        queries: given(&queries),
+        cache: given(&cache),
+        output: output(kernel.input, attended, attended),
+        partials: input(DType::F32, count * splits * Attention::partial_len(sizes)),
+        tickets: given(&vec![0u32; count * sizes.heads]),
+    };
+    let grid = [sizes.heads / kernel.heads, splits, tiles.len()];
+    compare(
+        device,
+        sizes,
+        Spec::Attention(kernel),
+        grid,
+        args.into_list(),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_matches_its_twin() {
+    let (device, target) = gpu();
+    // One span; several; splits, some of them empty; a head that leaves lanes idle.
+    for (head_size, count, length, context, splits) in [
+        (64, 1, 70, 256, 1),
+        (128, 1, 300, 512, 1),
+        (64, 1, 400, 4096, 6),
+        (20, 8, 270, 512, 2),
+    ] {
+        let sizes = sizes(DType::Bf16, head_size);
+        let kernel = target.decode_attention(sizes, count, context);
+        check(&device, sizes, kernel, splits, &[(length, 1), (3, 1)]);
+    }
+    // A head that is too large for flash attention.
+    let sizes = sizes(DType::Bf16, 136);
+    check(
+        &device,
+        sizes,
+        target.prefill_attention(sizes, 64),
+        1,
+        &[(35, 5)],
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn flash_attention_matches_its_twin_on_prompts() {
+    let (device, targets) = targets();
+    for target in targets {
+        // Whole and short tiles; a later chunk; a decode row; a group that leaves queries unused.
+        for (dtype, head_size, [heads, kv_heads], sequences) in [
+            (DType::Bf16, 64, [4, 1], &[(37, 37), (260, 1)][..]),
+            (DType::F16, 128, [4, 2], &[(200, 11)]),
+            (DType::F16, 20, [7, 1], &[(1, 1), (75, 21)]),
+        ] {
+            let sizes = Sizes {
+                heads,
+                kv_heads,
+                attended_pitch: 512,
+                ..sizes(dtype, head_size)
+            };
+            check(
+                &device,
+                sizes,
+                target.prefill_attention(sizes, 64),
+                1,
+                sequences,
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn flash_attention_matches_its_twin_on_decode_rows() {
+    let (device, target) = gpu();
+    // The last has splits, of which the short sequence leaves all but one empty.
+    for (dtype, head_size, length, context, splits) in [
+        (DType::F16, 128, 130, 256, 1),
+        (DType::F16, 10, 32, 256, 1),
+        (DType::Bf16, 64, 600, 4096, 3),
+    ] {
+        let sizes = sizes(dtype, head_size);
+        let kernel = target.decode_attention(sizes, 64, context);
+        check(&device, sizes, kernel, splits, &[(length, 1), (3, 1)]);
+    }
+}

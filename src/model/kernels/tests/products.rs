@@ -1,0 +1,143 @@
+//! The fused and the tiled products.
+
+use super::rig::{Value, compare, gpu, input, noise, output, targets};
+use super::{cache, rows, sizes};
+use crate::model::checkpoint::DType;
+use crate::model::kernels::epilogue::{gating, plain, residual, rotation};
+use crate::model::kernels::{Arguments, Epilogue, Spec, matmul, product};
+
+const EPILOGUES: [Epilogue; 4] = [
+    Epilogue::Plain,
+    Epilogue::Rotate,
+    Epilogue::Gate,
+    Epilogue::Residual,
+];
+const PARTS: usize = 70;
+
+fn weights(dtype: DType, outputs: usize, columns: usize) -> Value {
+    let bound = (columns as f32).sqrt().recip() * 3.0;
+    Value::Buffer(noise(dtype, outputs * columns, (-bound, bound)), None)
+}
+
+/// Checks a few outputs of a product, tiled as one with `shape` is.
+fn check_product(weight_type: DType, count: usize, epilogue: Epilogue, shape: [usize; 2]) {
+    let ((device, target), sizes) = (gpu(), sizes(weight_type, 10));
+    let (outputs, live) = (sizes.joined_pitch, count - count / 8);
+    let (mut product, [_, columns]) = (target.product(sizes, count, epilogue, shape), shape);
+    let has_norm = epilogue != Epilogue::Residual;
+    product.outputs = outputs;
+    product.bias = epilogue != Epilogue::Gate;
+    product.parts = if has_norm { PARTS } else { 0 };
+    // An input's headroom is undone by sums of squares that are as much larger.
+    let most = if product.input == DType::F16 {
+        512.0
+    } else {
+        2.0
+    };
+    let squares = Value::Buffer(noise(DType::F32, count * PARTS, (0.0, most)), None);
+    let shared = product::Named {
+        weights: weights(weight_type, outputs, columns),
+        bias: input(DType::F32, outputs).only_if(product.bias),
+        rows: rows(count, live),
+        input: input(product.input, count * columns),
+        squares: squares.only_if(has_norm),
+    };
+    let per_row = |dtype, len: usize| output(dtype, count * len, live * len);
+    let mut values = shared.into_list();
+    values.extend(match epilogue {
+        Epilogue::Plain => plain::Named {
+            output: per_row(DType::F32, outputs),
+        }
+        .into_list(),
+        Epilogue::Rotate => rotation::Named {
+            turns: input(DType::F32, count * sizes.head_size),
+            queries: per_row(DType::F32, sizes.heads * sizes.head_pitch),
+            cache: cache(sizes, live),
+        }
+        .into_list(),
+        Epilogue::Gate => gating::Named {
+            output: per_row(product.input, outputs / 2),
+        }
+        .into_list(),
+        Epilogue::Residual => residual::Named {
+            gain: input(DType::F32, outputs),
+            residual: per_row(DType::F32, outputs),
+            next_input: per_row(product.input, outputs),
+            next_squares: per_row(DType::F32, product.blocks()),
+        }
+        .into_list(),
+    });
+    let grid = [product.blocks(), 1, 1];
+    compare(&device, sizes, Spec::Product(product), grid, values);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gemv_matches_its_twin() {
+    // The widest needs several waves for a weight row, and two slabs.
+    for (epilogue, columns) in EPILOGUES.into_iter().zip([16_448, 64, 576, 2112]) {
+        check_product(DType::Bf16, 1, epilogue, [64, columns]);
+    }
+    check_product(DType::F16, 1, Epilogue::Residual, [64, 192]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_plain_batched_product_matches_its_twin() {
+    for epilogue in EPILOGUES {
+        check_product(DType::F32, 8, epilogue, [64, 192]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_product_on_matrix_units_matches_its_twin() {
+    let shapes = [(8, 2368), (16, 64), (32, 192), (64, 576)];
+    for (epilogue, (count, columns)) in EPILOGUES.into_iter().zip(shapes) {
+        // The more outputs, the wider the tile and the fewer its waves.
+        for outputs in [64, 3072, 8192] {
+            check_product(DType::Bf16, count, epilogue, [outputs, columns]);
+        }
+        check_product(DType::F16, 8, epilogue, [4096, 192]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn matmul_matches_its_twin() {
+    // Outputs that end inside a tile; more steps than stages; uneven splits; a tile of pad rows.
+    let cases = [
+        (DType::Bf16, [64, 61], 64, [64, 512], 1, false),
+        (DType::F16, [64, 64], 1 << 17, [192, 128], 1, true),
+        (DType::Bf16, [128, 128], 64, [64, 192], 2, false),
+        (DType::F16, [128, 128], 8192, [192, 64], 1, false),
+        (DType::Bf16, [384, 130], 1 << 17, [320, 64], 1, true),
+        (DType::Bf16, [128, 9], 1 << 17, [64, 384], 1, false),
+        (DType::F32, [128, 128], 64, [128, 192], 2, false),
+        (DType::F32, [128, 3], 64, [64, 64], 1, true),
+    ];
+    let (device, targets) = targets();
+    for target in targets {
+        for (dtype, [count, live], tiled_as, [outputs, columns], splits, gated) in cases {
+            let sizes = sizes(dtype, 10);
+            let kernel = target.matmul(sizes, count, tiled_as, gated);
+            let args = matmul::Named {
+                rows: rows(count, live),
+                weights: weights(dtype, outputs, columns),
+                input: input(kernel.input, count * columns),
+                output: match gated {
+                    true => output(kernel.input, count * outputs / 2, live * outputs / 2),
+                    false => output(
+                        DType::F32,
+                        splits * count * outputs,
+                        splits * live * outputs,
+                    ),
+                },
+                outputs: Value::Scalar(outputs as u32),
+                columns: Value::Scalar(columns as u32),
+            };
+            let grid = kernel.grid(count, outputs, splits);
+            compare(&device, sizes, Spec::Matmul(kernel), grid, args.into_list());
+        }
+    }
+}
