@@ -3,12 +3,13 @@
 // BLOCK_HEADS query heads. Splits past the row's true length exit, and the last to end merges.
 // Without MERGES there is one split.
 //
-// LANES threads share a key, eight elements each, and every such team holds KEYS keys at a time.
-// Those that earlier steps wrote are loaded before the wait.
+// LANES threads share a key, eight elements each, and every such team holds KEYS keys of one page at
+// a time. Those that earlier steps wrote are loaded before the wait.
 
 #define TEAMS (THREADS / LANES)
 #define SPAN (TEAMS * KEYS)
 #define WAVES (THREADS / WAVE)
+static_assert(PAGE % KEYS == 0, "a team's keys lie in one page");
 
 KERNEL attention(PARAMETERS) {
   __shared__ float wave_sums[WAVES][BLOCK_HEADS][8 * LANES];
@@ -26,23 +27,20 @@ KERNEL attention(PARAMETERS) {
   u32 team = threadIdx.x / LANES, element = threadIdx.x % LANES * 8;
   bool in_head = 8 * LANES == HEAD_PITCH || element < HEAD_PITCH;
   const u32* table = tables + (u64)row.slot * table_pitch;
-  u32 pages[KEYS];
-  auto look_up = [&](u32 base) {
-    UNROLL for (int k = 0; k < KEYS; k++) pages[k] = table[min(base + k * TEAMS + team, end - 1) / PAGE];
-  };
+  auto page_at = [&](u32 base) { return table[min(base + team * KEYS, end - 1) / PAGE]; };
+  u32 page = page_at(begin);
   Chunk keys[KEYS] = {}, values[KEYS] = {};
   // Loads those of the span at `base` that lie in [from, to).
   auto fetch = [&](u32 base, u32 from, u32 to) {
-    UNROLL for (int k = 0; k < KEYS; k++) {
-      u32 position = base + k * TEAMS + team;
-      if (in_head && position >= from && position < to) {
-        const u16* key = cache + cache_index(pages[k], position % PAGE, first_head / (HEADS / KV_HEADS)) + element;
+    u32 first = base + team * KEYS;
+    const u16* key = cache + cache_index(page, first % PAGE, first_head / (HEADS / KV_HEADS)) + element;
+    UNROLL for (int k = 0; k < KEYS; k++, key += 2 * HEAD_PITCH) {
+      if (in_head && first + k >= from && first + k < to) {
         keys[k] = *(const Chunk*)key;
         values[k] = *(const Chunk*)(key + HEAD_PITCH);
       }
     }
   };
-  look_up(begin);
   fetch(begin, 0, min(end, row.settled));
   hipgraph_wait();
   fetch(begin, row.settled, end);
@@ -56,14 +54,14 @@ KERNEL attention(PARAMETERS) {
   }
 
   for (u32 base = begin;;) {
-    if (base + SPAN < end) look_up(base + SPAN);
+    page = page_at(base + SPAN);
     UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
       float scores[KEYS], top = peak[h];
       UNROLL for (int k = 0; k < KEYS; k++) {
         float score = 0;
         UNROLL for (int i = 0; i < 8; i++) score += query[h][i] * Cached::at(&keys[k], i);
         score = lanes_sum<1, LANES>(score);
-        scores[k] = base + k * TEAMS + team < end ? score : MINUS_INFINITY;
+        scores[k] = base + team * KEYS + k < end ? score : MINUS_INFINITY;
         top = fmaxf(top, scores[k]);
       }
       float decay = __expf(peak[h] - top);

@@ -7,6 +7,7 @@
 
 #define HEAD_PANELS CEIL_DIV(HEAD_PITCH, 64)
 #define HEAD_STEPS CEIL_DIV(HEAD_PITCH, 16)
+#define STAGE_LINES (2 * HEAD_PANELS * KEYS)
 #define KEY_TILES (KEYS / 16)
 #define LEAST_SHARE 512  // a shorter split is not worth its merge
 #define LOG2_SCALE (SCORE_SCALE * 1.44269504f)
@@ -38,7 +39,7 @@ KERNEL attention(PARAMETERS) {
     };
   };
   u32 steps = CEIL_DIV(end - begin, KEYS);
-  Pipeline<2 * HEAD_PANELS * KEYS, decltype(source)> pipeline = {source, steps};
+  Pipeline<STAGE_LINES, decltype(source)> pipeline = {source, steps};
   pipeline.start();
 
   // Queries past the tile's last repeat its last row, and are not stored.
@@ -50,7 +51,10 @@ KERNEL attention(PARAMETERS) {
     token[r] = min(item / BLOCK_HEADS, tile.count - 1), head[r] = item % BLOCK_HEADS;
     peak[r] = LOWEST, total[r] = 0;
   }
+  // With WGMMA, each thread keeps its queries behind the stages and reloads them at every step.
+  // CUDA 13.0's assembler overwrites a left side that stays in registers from one step to the next.
   Operand query[HEAD_STEPS];
+  Chunk* kept = stages + STAGES * 8 * STAGE_LINES + threadIdx.x;
   UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
     Sums elements;
     UNROLL for (int i = 0; i < SUMS; i += 2) {
@@ -60,6 +64,9 @@ KERNEL attention(PARAMETERS) {
       elements[i] = Cached::widen(Cached::narrow(pair.a)), elements[i + 1] = Cached::widen(Cached::narrow(pair.b));
     }
     query[k] = as_left(elements);
+#if WGMMA
+    kept[k * THREADS] = {query[k].words[0], query[k].words[1], query[k].words[2], query[k].words[3]};
+#endif
   }
 
   Sums sums[HEAD_PANELS][1][4] = {};
@@ -69,6 +76,12 @@ KERNEL attention(PARAMETERS) {
       pipeline.refill(step);
       continue;
     }
+#if WGMMA
+    UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+      Chunk words = kept[k * THREADS];
+      query[k] = {words.words[0], words.words[1], words.words[2], words.words[3]};
+    }
+#endif
     Sums scores[1][KEY_TILES] = {};
     open_products(scores);
     UNROLL for (int k = 0; k < HEAD_STEPS; k++) multiply_panel<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);

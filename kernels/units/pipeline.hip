@@ -7,7 +7,8 @@
 INLINE u32 swizzled(u32 line, u32 chunk) { return 8 * line + (chunk ^ line % 8); }
 
 // Which line a thread's copy number `i` fills, and the first of the eight columns that it brings.
-INLINE u32 copied_line(int i) { return i * (THREADS / 8) + threadIdx.x / 8; }
+// The remainder tells the compiler the range, so that it can fold most of an address.
+INLINE u32 copied_line(int i) { return i * (THREADS / 8) | threadIdx.x % THREADS / 8; }
 INLINE u32 copied_column(int i) { return (threadIdx.x ^ copied_line(i)) % 8 * 8; }
 
 struct Copy {

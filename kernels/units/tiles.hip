@@ -110,7 +110,8 @@ INLINE void multiply_tile(Sums& sums, Operand left, Operand right) { multiply_16
 
 // multiply_panel() adds step `k` of `left` times a panel to `sums`. The panel has a line for each
 // column of the sums or, if TRANSPOSED, for each term. Calls go between open_products() and
-// close_products(), and the sums may be used after await_products().
+// close_products(), and the sums may be used after await_products(). With WGMMA, `left` must have
+// been written in the same turn of any loop; flash.hip says why.
 #if WGMMA
 
 // On Hopper, four waves make a product together, in the background.

@@ -12,6 +12,7 @@ use crate::{answer, answers, ids, load, tiny};
 pub const CASES: &[Case] = cases![Everywhere:
     sequences_that_join_and_leave_get_what_they_would_alone,
     a_batch_of_64_passes_through_every_bucket,
+    a_batch_of_256_matches_with_and_without_blas,
     an_end_token_stops_a_sequence_exactly,
     a_full_context_stops_a_sequence,
     an_abandoned_generation_leaves_no_trace,
@@ -51,6 +52,27 @@ fn a_batch_of_64_passes_through_every_bucket(device: &Device) -> Outcome {
     // Decode steps of 64, 32, 16 and 8 rows, and a step for prompts.
     assert!(stats.counters.captures >= 5, "{stats:?}");
     assert_eq!(stats.counters.patches, 0);
+    Ok(())
+}
+
+fn a_batch_of_256_matches_with_and_without_blas(device: &Device) -> Outcome {
+    let references = Reference::all("qwen2/batch.json")?;
+    // The lengths take the batch down through 128 rows too.
+    let wanted = (references.iter().cycle().zip(0..256)).map(|(it, index)| (it, 4 + index % 3));
+    let wanted = Vec::from_iter(wanted);
+    for blas in [true, false] {
+        let mut decoder = load(device, &tiny("qwen2")?, |options| {
+            (options.max_batch, options.max_context_tokens, options.blas) = (256, 32, blas);
+            options.max_step_tokens = Some(2048);
+        })?;
+        assert_eq!(decoder.blas_fault(), None);
+        assert!(blas || decoder.blas().is_none());
+        let worst = check(&mut decoder, &wanted)?;
+        println!("with BLAS {:?}: within {worst:.4}", decoder.blas());
+        if decoder.blas().is_none() {
+            break;
+        }
+    }
     Ok(())
 }
 

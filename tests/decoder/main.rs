@@ -8,6 +8,7 @@ mod overflow;
 mod references;
 mod requests;
 mod sampling;
+mod scheduling;
 
 use hipgraph::Device;
 use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Request, Source, Token};
@@ -18,6 +19,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         references::CASES,
         batching::CASES,
+        scheduling::CASES,
         overflow::CASES,
         sampling::CASES,
         requests::CASES,

@@ -2,6 +2,7 @@
 //! the references.
 
 use std::ops::Range;
+use std::path::Path;
 
 use hipgraph::Device;
 use hipgraph::model::{Checkpoint, Decoder, Message, Mode, Request, Token, locate};
@@ -21,7 +22,8 @@ pub const CASES: &[Case] = cases![
         a_near_tie_excuses_only_its_rivals_and_the_check_goes_on;
     OnRequest:
         smollm2_135m_matches_transformers,
-        smollm2_360m_matches_transformers;
+        smollm2_360m_matches_transformers,
+        a_full_size_checkpoint_matches_transformers_after_3000_tokens;
 ];
 
 const LOGPROB_TOLERANCE: f32 = 0.1;
@@ -40,12 +42,13 @@ pub struct Reference {
 }
 
 impl Reference {
+    /// `path` is absolute, or within the fixtures.
     pub fn all(path: &str) -> Outcome<Vec<Self>> {
         #[derive(Deserialize)]
         struct File {
             cases: Vec<Reference>,
         }
-        let text = std::fs::read_to_string(format!("tests/fixtures/{path}"))?;
+        let text = std::fs::read_to_string(Path::new("tests/fixtures").join(path))?;
         Ok(serde_json::from_str::<File>(&text)?.cases)
     }
 
@@ -184,4 +187,26 @@ fn smollm2_135m_matches_transformers(device: &Device) -> Outcome {
 
 fn smollm2_360m_matches_transformers(device: &Device) -> Outcome {
     smollm2(device, "SmolLM2-360M-Instruct")
+}
+
+/// `scripts/long_reference.py` writes the folder.
+fn a_full_size_checkpoint_matches_transformers_after_3000_tokens(device: &Device) -> Outcome {
+    let folder = std::env::var("HIPGRAPH_TEST_CHECKPOINT");
+    let folder = Path::new(&folder.map_err(|_| "set HIPGRAPH_TEST_CHECKPOINT")?).canonicalize()?;
+    let reference = Reference::all(&format!("{}/reference.json", folder.display()))?.remove(0);
+    // Alone, and in a batch that takes the tiled products and flash attention to decode.
+    for (blas, batch) in [(true, 1), (false, 1), (true, 40)] {
+        let mut decoder = load(device, &Checkpoint::open(&folder)?, |options| {
+            (options.blas, options.max_batch, options.max_context_tokens) = (blas, batch, 4096);
+        })?;
+        let worst = check(
+            &mut decoder,
+            &vec![(&reference, reference.tokens.len()); batch],
+        )?;
+        println!(
+            "batch {batch} with BLAS {:?}: within {worst:.4}",
+            decoder.blas()
+        );
+    }
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use rayon::prelude::*;
 
 use super::{Arguments, Sizes, Spec};
-use crate::{Arg, Device, Dim3, Kernel, Launch, Program, Result, Stream};
+use crate::{Arg, Backend, Device, Dim3, Kernel, Launch, Program, Result, Stream};
 
 /// A kernel of a [`Catalog`], and its grid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +46,7 @@ impl Catalog {
 
     /// Compiles and loads every kernel, side by side. Sends a message as each is done.
     pub fn load(&self, device: &Device, done: mpsc::Sender<()>) -> Result<Kernels> {
+        let is_twin = device.info().backend == Backend::Cpu;
         let load = |spec: &Spec| {
             let source = spec.source(self.sizes);
             let kernel = device.compile(source.program)?.kernel(source.entry)?;
@@ -54,7 +55,7 @@ impl Catalog {
             Ok(Loaded {
                 kernel,
                 threads: source.threads as u32,
-                shared_bytes: source.shared_bytes as u32,
+                shared_bytes: if is_twin { 0 } else { source.shared_bytes as u32 },
             })
         };
         let each = self.specs.par_iter().with_max_len(1).map(load);

@@ -180,14 +180,14 @@ impl Target {
             let class = if outputs >= 65536 {
                 "H"
             } else if gated {
-                "G"
+                "GG"
             } else {
                 "P"
             };
             let width = match size {
                 _ if rows == 64 => 64,
                 ..8192 => 64,
-                8192..24576 => 128,
+                8192..16384 => 128,
                 _ => 256,
             };
             let width = knob(&format!("W{class}"), width);
@@ -215,7 +215,7 @@ impl Target {
             resident: if tile_outputs > 128 { 1 } else { 2 },
             pipeline: Some(Pipeline {
                 unit,
-                wgmma: self.is_hopper,
+                wgmma: self.is_hopper && knob("WG", 1) == 1,
                 stages,
             }),
             ..plain
@@ -271,7 +271,7 @@ impl Target {
         let is_small = sizes.head_pitch <= 64;
         let (waves, keys, stages, resident) = match unit {
             Unit::Mma if is_small => (8, 64, 3, 2),
-            Unit::Mma => (4, 64, 2, 3),
+            Unit::Mma => (4, 64, 2, 2),
             _ => (8, 32, 1, 1),
         };
         let (waves, stages, resident) = (

@@ -1,0 +1,63 @@
+"""Writes a random checkpoint as large as Llama-3.2-1B, and what transformers makes of it.
+
+    python scripts/long_reference.py FOLDER [--dtype float16]
+    HIPGRAPH_TEST_CHECKPOINT=FOLDER cargo test --release --test decoder -- \\
+        --ignored a_full_size_checkpoint
+
+It needs PyTorch with a GPU. The reference is greedy decoding in float32 after a prompt
+of 3,000 random tokens. `hipgraph bench --model FOLDER` times the checkpoint too.
+"""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+
+import torch
+from make_references import greedy
+from transformers import LlamaConfig, LlamaForCausalLM
+
+PROMPT_TOKENS, NEW_TOKENS = 3000, 32
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Writes a checkpoint and a reference.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    arguments = parser.parse_args()
+
+    torch.set_grad_enabled(False)
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        num_hidden_layers=16,
+        hidden_size=2048,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        intermediate_size=8192,
+        vocab_size=128256,
+        max_position_embeddings=32768,
+        tie_word_embeddings=True,
+    )
+    model = LlamaForCausalLM(config).eval()
+    # Only the parameters are rounded; the rotary frequencies stay in float32.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(getattr(torch, arguments.dtype))
+    model.save_pretrained(arguments.folder)
+
+    prompt = torch.randint(config.vocab_size, [PROMPT_TOKENS]).tolist()
+    steps = list(itertools.islice(greedy(model.float(), prompt), NEW_TOKENS))
+    case = {
+        "name": "long",
+        "kind": "raw",
+        "prompt": "",
+        "prompt_tokens": prompt,
+        "tokens": [step.token for step in steps],
+        "logprobs": [step.logprob for step in steps],
+        "rivals": [list(step.rivals.items()) for step in steps],
+    }
+    (arguments.folder / "reference.json").write_text(json.dumps({"cases": [case]}))
+
+
+if __name__ == "__main__":
+    main()

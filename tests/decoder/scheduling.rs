@@ -1,0 +1,258 @@
+//! Requests that come and go, share prefixes and run out of pages.
+
+use std::collections::BTreeMap;
+
+use hipgraph::Device;
+use hipgraph::model::{
+    Checkpoint, Config, Decoder, Error, Finish, Request, Scheduler, Source, Token, Update,
+};
+use safetensors::SafeTensors;
+
+use crate::harness::{Case, Outcome, cases, scaled};
+use crate::{answer, ids, load, tiny};
+
+pub const CASES: &[Case] = cases![
+    Everywhere:
+        requests_that_come_and_go_at_random_match_their_solo_runs,
+        a_second_turn_reads_only_its_new_tokens_and_one_page,
+        a_nan_or_a_bad_request_fails_alone,
+        steady_decoding_captures_and_patches_nothing;
+    Cpu:
+        the_kv_cache_budget_limits_the_context,
+        a_failed_step_ends_every_request_and_the_scheduler_goes_on;
+];
+
+const PAGE_TOKENS: usize = 32;
+/// What a page of the tiny Llama takes: its layers, KV heads, keys and values, and head size.
+fn page_bytes(config: &Config) -> usize {
+    PAGE_TOKENS * config.layers * config.kv_heads * 2 * config.head_size * size_of::<u16>()
+}
+/// Two tokens this close in log-probability may come out either way.
+const NEAR_TIE: f32 = 0.1;
+
+fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
+    let mut request = Request::new(Vec::from_iter(prompt), max_tokens);
+    request.stop_at_end_token = false;
+    request
+}
+
+/// Takes a step, and adds its tokens to `answers`. Returns the requests that failed.
+fn step(
+    scheduler: &mut Scheduler<'_>,
+    answers: &mut BTreeMap<usize, Vec<Token>>,
+) -> Outcome<Vec<usize>> {
+    let mut failed = Vec::new();
+    for update in scheduler.step()? {
+        match update {
+            Update::Token(token) => answers.entry(token.request).or_default().push(token),
+            Update::Failed {
+                request,
+                error: Error::NotFinite,
+                ..
+            } => failed.push(request),
+            other => panic!("{other:?}"),
+        }
+    }
+    Ok(failed)
+}
+
+fn drain(scheduler: &mut Scheduler<'_>, answers: &mut BTreeMap<usize, Vec<Token>>) -> Outcome {
+    while !scheduler.is_idle() {
+        assert_eq!(step(scheduler, answers)?, [0; 0]);
+    }
+    assert_eq!(scheduler.usage().held_pages, 0);
+    Ok(())
+}
+
+/// Checks every one of `tokens` against a run alone, which starts again after a near tie.
+fn matches_solo(solo: &mut Decoder, prompt: &[u32], tokens: &[Token]) -> Outcome {
+    let mut checked = 0;
+    while checked < tokens.len() {
+        let so_far = prompt.iter().copied().chain(ids(&tokens[..checked]));
+        for alone in answer(solo, &request(so_far, tokens.len() - checked))? {
+            let token = tokens[checked];
+            assert!(
+                (token.logprob - alone.logprob).abs() < NEAR_TIE,
+                "{token:?} {alone:?}"
+            );
+            checked += 1;
+            if token.id != alone.id {
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn requests_that_come_and_go_at_random_match_their_solo_runs(device: &Device) -> Outcome {
+    let checkpoint = tiny("llama")?;
+    let mut decoder = load(device, &checkpoint, |options| {
+        (options.max_batch, options.max_step_tokens) = (6, Some(70));
+        options.kv_cache_bytes = Some(9 * page_bytes(checkpoint.config()));
+    })?;
+    let mut state = 13u64;
+    let mut below = |limit: usize| {
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
+        (state >> 33) as usize % limit
+    };
+    let (mut scheduler, mut answers) = (decoder.scheduler(), BTreeMap::new());
+    let (mut requests, mut cancelled) = (Vec::<Request>::new(), BTreeMap::new());
+    let count = scaled(24) as usize;
+    for id in 0..count {
+        let earlier = id
+            .checked_sub(1 + below(3))
+            .map(|it| &requests[it].prompt[..]);
+        let start = earlier.into_iter().flatten().copied().take(below(2) * 70);
+        let tail = Vec::from_iter((0..1 + below(45)).map(|_| below(320) as u32));
+        let next = request(start.chain(tail), 1 + below(90));
+        assert_eq!(scheduler.submit(next.clone())?, id);
+        requests.push(next);
+        for _ in 0..below(12) {
+            assert_eq!(step(&mut scheduler, &mut answers)?, [0; 0]);
+        }
+        let victim = id.saturating_sub(below(6));
+        if below(4) == 0 && scheduler.cancel(victim) {
+            cancelled.insert(victim, answers.get(&victim).map_or(0, Vec::len));
+        }
+    }
+    drain(&mut scheduler, &mut answers)?;
+    let usage = scheduler.usage();
+    println!("{usage:?}, {} cancelled", cancelled.len());
+    let has_seen_all = usage.preemptions > 0 && usage.reused_tokens > 0 && !cancelled.is_empty();
+    assert!(has_seen_all || count < 24);
+    // Two decode steps, two prefill steps and the two ends of those, with contexts up to 256.
+    assert!(scheduler.stats()?.counters.captures <= 6);
+
+    let mut solo = load(device, &checkpoint, |_| ())?;
+    for (id, request) in requests.iter().enumerate() {
+        let tokens = answers.remove(&id).unwrap_or_default();
+        assert_eq!(
+            tokens.len(),
+            *cancelled.get(&id).unwrap_or(&request.max_tokens)
+        );
+        matches_solo(&mut solo, &request.prompt, &tokens)?;
+    }
+    Ok(())
+}
+
+fn a_second_turn_reads_only_its_new_tokens_and_one_page(device: &Device) -> Outcome {
+    let mut decoder = load(device, &tiny("qwen3")?, |_| ())?;
+    let (mut scheduler, mut answers) = (decoder.scheduler(), BTreeMap::new());
+    // The answer's last token would fill a page, but is never read: the worst case.
+    let first = request(10..90, 16);
+    scheduler.submit(first.clone())?;
+    drain(&mut scheduler, &mut answers)?;
+    let second = request(
+        first
+            .prompt
+            .into_iter()
+            .chain(ids(&answers[&0]))
+            .chain(1..6),
+        4,
+    );
+    scheduler.submit(second.clone())?;
+    drain(&mut scheduler, &mut answers)?;
+    let usage = scheduler.usage();
+    assert_eq!((usage.reused_tokens, usage.read_tokens), (64, 80 + 32 + 5));
+    matches_solo(&mut decoder, &second.prompt, &answers[&1])
+}
+
+fn a_nan_or_a_bad_request_fails_alone(device: &Device) -> Outcome {
+    // This model's head is not tied to its embedding, so only this token's requests are hurt.
+    const DAMAGED_TOKEN: u32 = 7;
+    let (folder, sound) = (tempfile::tempdir()?, tiny("mistral")?);
+    std::fs::copy(
+        "tests/fixtures/mistral/config.json",
+        folder.path().join("config.json"),
+    )?;
+    let mut file = std::fs::read("tests/fixtures/mistral/model.safetensors")?;
+    let (header_bytes, metadata) = SafeTensors::read_metadata(&file)?;
+    let table = metadata
+        .info("model.embed_tokens.weight")
+        .unwrap()
+        .data_offsets
+        .0;
+    let row = DAMAGED_TOKEN as usize * sound.config().hidden_size * size_of::<u16>();
+    file[size_of::<u64>() + header_bytes + table + row..][..2].fill(0xff);
+    std::fs::write(folder.path().join("model.safetensors"), file)?;
+
+    let mut decoder = load(device, &Checkpoint::open(folder.path())?, |options| {
+        (options.max_batch, options.max_context_tokens) = (3, 64);
+    })?;
+    let (mut scheduler, mut answers) = (decoder.scheduler(), BTreeMap::new());
+    let mut requests = vec![request(20..30, 6), request(5..60, 6), request(40..43, 6)];
+    for request in &requests {
+        scheduler.submit(request.clone())?;
+    }
+    let refusal = scheduler.submit(request([9999], 1));
+    assert!(matches!(refusal, Err(Error::TokenPastVocabulary { .. })));
+    assert_eq!(step(&mut scheduler, &mut answers)?, [1]);
+    // This one takes over the slot and the pages that are full of NaN.
+    requests.push(request(50..85, 6));
+    assert_eq!(scheduler.submit(requests[3].clone())?, 3);
+    drain(&mut scheduler, &mut answers)?;
+
+    assert_eq!(Vec::from_iter(answers.keys().copied()), [0, 2, 3]);
+    let mut solo = load(device, &sound, |_| ())?;
+    for (id, tokens) in answers {
+        assert_eq!(tokens.len(), 6);
+        matches_solo(&mut solo, &requests[id].prompt, &tokens)?;
+    }
+    Ok(())
+}
+
+fn steady_decoding_captures_and_patches_nothing(device: &Device) -> Outcome {
+    let mut decoder = load(device, &tiny("llama")?, |options| options.max_batch = 3)?;
+    let (mut scheduler, mut answers) = (decoder.scheduler(), BTreeMap::new());
+    for length in [3, 17, 30] {
+        scheduler.submit(request(length..2 * length, 100))?;
+    }
+    step(&mut scheduler, &mut answers)?;
+    let before = scheduler.stats()?.counters;
+    // Each sequence opens a new page on the way.
+    for _ in 0..40 {
+        step(&mut scheduler, &mut answers)?;
+    }
+    let after = scheduler.stats()?.counters;
+    assert_eq!((after.captures, after.patches), (before.captures, 0));
+    assert_eq!(after.replays, before.replays + 40);
+    assert_eq!(scheduler.usage().held_pages, 2 + 2 + 3);
+    Ok(())
+}
+
+fn the_kv_cache_budget_limits_the_context(device: &Device) -> Outcome {
+    let checkpoint = tiny("llama")?;
+    let mut decoder = load(device, &checkpoint, |options| {
+        options.kv_cache_bytes = Some(2 * page_bytes(checkpoint.config()) - 1);
+    })?;
+    let refusal = decoder
+        .generate([request(0..33, 1)])
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refusal.contains("kv_cache_bytes") && refusal.contains("33"),
+        "{refusal}"
+    );
+    let tokens = answer(&mut decoder, &request(0..30, 100))?;
+    assert_eq!(
+        (tokens.len(), tokens[2].finish),
+        (3, Some(Finish::ContextFull))
+    );
+    Ok(())
+}
+
+fn a_failed_step_ends_every_request_and_the_scheduler_goes_on(device: &Device) -> Outcome {
+    let config = tiny("llama")?.config().clone();
+    let mut decoder = load(device, Source::Random(&config), |_| ())?;
+    let (mut scheduler, mut answers) = (decoder.scheduler(), BTreeMap::new());
+    scheduler.submit(request(0..5, 3))?;
+    device.faults().unwrap().fail_next("exec_launch");
+    assert!(matches!(scheduler.step(), Err(Error::Engine(_))));
+    assert!(scheduler.is_idle());
+    assert_eq!(scheduler.submit(request(3..9, 3))?, 1);
+    drain(&mut scheduler, &mut answers)?;
+    assert_eq!(answers[&1].len(), 3);
+    matches_solo(&mut decoder, &Vec::from_iter(3..9), &answers[&1])
+}
