@@ -1,19 +1,20 @@
-"""Times hipgraph beside PyTorch and llama.cpp on one card, and prints one table.
+"""Times hipgraph beside PyTorch and llama.cpp on one card, and prints tables.
 
-Every engine decodes at batch 1 in bf16, on random weights of a named shape:
+Every engine works in bf16, on random weights of a named shape. It decodes at each batch
+size and reads a prompt of each length:
 
     python benches/peers.py --hipgraph target/release/hipgraph --compile
-    python benches/peers.py --shapes smollm2-135m \
+    python benches/peers.py --shapes smollm2-135m --batches 1 --prompts 512 \
         --llama-bench ./llama-bench --gguf smollm2-135m=smollm2-bf16.gguf
 
-The PyTorch model is written for speed: a static KV cache, fused projections, and the
-next token chosen on the device, with no wait between tokens. Each shape has a process
-of its own. These prepare side by side, and nothing is timed until all are ready.
+Each shape's PyTorch model has a process of its own. These prepare side by side, and
+nothing is timed until all are ready.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import shutil
@@ -25,18 +26,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch_llama import SHAPES, Decoder, Shape, Weights
 
 PROMPT_TOKENS = 32
 NEW_TOKENS = 128
-CACHE_TOKENS = 256
 TIMED_RUNS = 5
 CHECKED_TOKENS = 4
 
 Step = Callable[[], object]
+# By engine.
 Rates = dict[str, float]
 
 
@@ -45,115 +46,14 @@ class PeerError(Exception):
 
 
 @dataclass(frozen=True)
-class Shape:
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    mlp: int
-    vocabulary: int
-    tied_head: bool
+class Case:
+    """Decoding a batch, or reading one prompt."""
 
-    @property
-    def head_size(self) -> int:
-        return self.hidden // self.heads
+    batch: int = 1
+    prompt: int | None = None
 
-
-SHAPES = {
-    "smollm2-135m": Shape(30, 576, 9, 3, 1536, 49152, tied_head=True),
-    "llama-3.2-1b": Shape(16, 2048, 32, 8, 8192, 128256, tied_head=True),
-    "llama-3.1-8b": Shape(32, 4096, 32, 8, 14336, 128256, tied_head=False),
-}
-
-
-def constant(values: Tensor) -> torch.nn.Parameter:
-    return torch.nn.Parameter(values.bfloat16(), requires_grad=False)
-
-
-def matrix(rows: int, columns: int) -> torch.nn.Parameter:
-    return constant(torch.empty(rows, columns, dtype=torch.bfloat16).normal_(std=0.02))
-
-
-def norm(x: Tensor, scale: Tensor) -> Tensor:
-    return functional.rms_norm(x, scale.shape, scale, eps=1e-5)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = x.float().chunk(2, dim=-1)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).type_as(x)
-
-
-class Layer(torch.nn.Module):
-    keys: Tensor
-    values: Tensor
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.head_size = shape.head_size
-        self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
-        self.attention_norm = constant(torch.ones(shape.hidden))
-        self.qkv = matrix(sum(self.head_counts) * shape.head_size, shape.hidden)
-        self.out = matrix(shape.hidden, shape.hidden)
-        self.mlp_norm = constant(torch.ones(shape.hidden))
-        self.gate_up = matrix(2 * shape.mlp, shape.hidden)
-        self.down = matrix(shape.hidden, shape.mlp)
-        # Random contents stand for a prompt that has been read.
-        for name in ("keys", "values"):
-            cache = torch.randn(1, shape.kv_heads, CACHE_TOKENS, shape.head_size)
-            self.register_buffer(name, cache.bfloat16())
-
-    def forward(
-        self, x: Tensor, position: Tensor, cos: Tensor, sin: Tensor, visible: Tensor
-    ) -> Tensor:
-        heads = functional.linear(norm(x, self.attention_norm), self.qkv)
-        heads = heads.view(1, -1, 1, self.head_size)
-        query, key, value = torch.split(heads, self.head_counts, dim=1)
-        self.keys[:, :, position] = rotate(key, cos, sin)
-        self.values[:, :, position] = value
-        attended = functional.scaled_dot_product_attention(
-            rotate(query, cos, sin), self.keys, self.values, visible, enable_gqa=True
-        )
-        x = x + functional.linear(attended.reshape(1, -1), self.out)
-        gate, up = functional.linear(norm(x, self.mlp_norm), self.gate_up).chunk(2, -1)
-        return x + functional.linear(functional.silu(gate) * up, self.down)
-
-
-class Decoder(torch.nn.Module):
-    """A Llama whose forward pass replaces `token` with the next, and advances."""
-
-    token: Tensor
-    position: Tensor
-    angles: Tensor
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.embedding = matrix(shape.vocabulary, shape.hidden)
-        self.layers = torch.nn.ModuleList(Layer(shape) for _ in range(shape.layers))
-        self.norm = constant(torch.ones(shape.hidden))
-        self.head = (
-            self.embedding
-            if shape.tied_head
-            else matrix(shape.vocabulary, shape.hidden)
-        )
-        speeds = 10000.0 ** (-torch.arange(0, shape.head_size, 2) / shape.head_size)
-        self.register_buffer("angles", torch.arange(CACHE_TOKENS)[:, None] * speeds)
-        self.register_buffer("token", torch.tensor([0]))
-        self.register_buffer("position", torch.tensor([PROMPT_TOKENS]))
-
-    def rewind(self) -> None:
-        self.token.fill_(1)
-        self.position.fill_(PROMPT_TOKENS)
-
-    def forward(self) -> None:
-        angles = self.angles[self.position]
-        cos, sin = angles.cos(), angles.sin()
-        slots = torch.arange(CACHE_TOKENS, device=self.position.device)
-        visible = (slots <= self.position).view(1, 1, 1, -1)
-        x = self.embedding[self.token]
-        for layer in self.layers:
-            x = layer(x, self.position, cos, sin, visible)
-        self.token.copy_(functional.linear(norm(x, self.norm), self.head).argmax(-1))
-        self.position.add_(1)
+    def __str__(self) -> str:
+        return f"Prompt of {self.prompt:,}" if self.prompt else f"Batch {self.batch}"
 
 
 def first_tokens(decoder: Decoder, step: Step) -> list[int]:
@@ -161,8 +61,8 @@ def first_tokens(decoder: Decoder, step: Step) -> list[int]:
     tokens = []
     for _ in range(CHECKED_TOKENS):
         step()
-        tokens.append(int(decoder.token))
-    if int(decoder.position) != PROMPT_TOKENS + CHECKED_TOKENS:
+        tokens.append(int(decoder.tokens[0, -1]))
+    if decoder.decodes and int(decoder.positions) != PROMPT_TOKENS + CHECKED_TOKENS:
         raise PeerError("a PyTorch step did not advance the position")
     return tokens
 
@@ -184,42 +84,55 @@ def as_graph(decoder: Decoder, step: Step) -> Step:
 
 
 def tokens_per_second(decoder: Decoder, step: Step) -> float:
-    seconds = []
+    steps, seconds = NEW_TOKENS if decoder.decodes else 1, []
     for _ in range(TIMED_RUNS):
         decoder.rewind()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(NEW_TOKENS):
+        for _ in range(steps):
             step()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    return NEW_TOKENS / statistics.median(seconds)
+    return float(steps * decoder.tokens.numel() / statistics.median(seconds))
 
 
-def torch_worker(shape: Shape, with_compile: bool, parent: Connection) -> None:
+def prepare(weights: Weights, case: Case, with_compile: bool) -> Callable[[], Rates]:
+    """Captures a case. Returns the function that times it."""
+    size, start = (case.batch, case.prompt or 1), 0 if case.prompt else PROMPT_TOKENS
+    with torch.device("cuda"):
+        decoder = Decoder(weights, size, start)
+    steps = {"PyTorch, graph": as_graph(decoder, decoder)}
+    if case == Case(batch=1):
+        steps["PyTorch, eager"] = decoder
+    if with_compile:
+        tuning = {"coordinate_descent_tuning": case == Case(batch=1)}
+        compiled = torch.compile(decoder, fullgraph=True, dynamic=False, options=tuning)
+        steps["torch.compile, graph"] = as_graph(decoder, compiled)
+    return lambda: {name: tokens_per_second(decoder, s) for name, s in steps.items()}
+
+
+def torch_worker(
+    shape: Shape, cases: list[Case], with_compile: bool, parent: Connection
+) -> None:
     """Prepares, sends the card's name, waits for its turn, and sends its rates."""
     torch.set_grad_enabled(False)
     with torch.device("cuda"):
-        decoder = Decoder(shape)
-    steps: dict[str, Step] = {"PyTorch, eager": decoder}
-    steps["PyTorch, graph"] = as_graph(decoder, decoder)
-    if with_compile:
-        compiled = torch.compile(
-            decoder, fullgraph=True, options={"coordinate_descent_tuning": True}
-        )
-        steps["torch.compile, graph"] = as_graph(decoder, compiled)
+        weights = Weights(shape)
+    timers = {case: prepare(weights, case, with_compile) for case in cases}
     parent.send(torch.cuda.get_device_name())
     parent.recv()
-    parent.send({name: tokens_per_second(decoder, s) for name, s in steps.items()})
+    parent.send([timer() for timer in timers.values()])
 
 
-def time_torch(shapes: list[str], with_compile: bool) -> tuple[str, dict[str, Rates]]:
-    """Returns the card's name, and the rates for each shape."""
+def time_torch(
+    shapes: list[str], cases: list[Case], with_compile: bool
+) -> tuple[str, dict[str, list[Rates]]]:
+    """Returns the card's name, and for each shape the rates of each case."""
     context = multiprocessing.get_context("spawn")
     workers = {}
     for name in shapes:
         ours, theirs = context.Pipe()
-        arguments = (SHAPES[name], with_compile, theirs)
+        arguments = (SHAPES[name], cases, with_compile, theirs)
         process = context.Process(target=torch_worker, args=arguments)
         process.start()
         theirs.close()
@@ -231,7 +144,6 @@ def time_torch(shapes: list[str], with_compile: bool) -> tuple[str, dict[str, Ra
             pipe.send("go")
             rates[name] = pipe.recv()
             process.join()
-            progress(name, rates[name])
     except EOFError:
         raise PeerError("a PyTorch process failed; its error is above") from None
     finally:
@@ -248,33 +160,46 @@ def output_of(*command: object) -> str:
     return done.stdout
 
 
-def time_hipgraph(program: str, shape: str) -> tuple[str, Rates]:
-    """Returns the card's name, and the rates at batch 1."""
-    sizes = ("--batch", 1, "--context", PROMPT_TOKENS, "--tokens", NEW_TOKENS)
-    lines = output_of(program, "bench", "--shape", shape, *sizes, "--json").splitlines()
-    rows = [row for row in map(json.loads, lines) if row["batch"] == 1]
-    if not rows:
-        raise PeerError(f"{program} reported nothing for batch 1")
-    rates = {f"hipgraph, {row['mode']}": row["tokens_per_second"] for row in rows}
-    return rows[0]["device"], rates
+def time_hipgraph(program: str, shape: str, case: Case) -> tuple[str, Rates]:
+    """Returns the card's name, and the rates."""
+
+    def bench(*flags: object) -> dict[str, Any]:
+        command = (program, "bench", "--shape", shape, "--batch", case.batch, "--json")
+        rows = map(json.loads, output_of(*command, *flags).splitlines())
+        return {row["mode"]: row for row in rows}
+
+    if case.prompt:
+        sizes, key = (
+            ("--context", case.prompt, "--tokens", 2),
+            "prompt_tokens_per_second",
+        )
+        rows = {
+            "graph": bench(*sizes)["graph"],
+            "no BLAS": bench(*sizes, "--no-blas")["graph"],
+        }
+    else:
+        rows = bench("--context", PROMPT_TOKENS, "--tokens", NEW_TOKENS)
+        key = "tokens_per_second"
+    rates = {f"hipgraph, {name}": row[key] for name, row in rows.items()}
+    return rows["graph"]["device"], rates
 
 
-def time_llama(program: str, gguf: Path) -> Rates:
-    sizes = ("-p", 0, "-d", PROMPT_TOKENS, "-n", NEW_TOKENS, "-r", TIMED_RUNS)
-    one_card = ("-ngl", 999, "-sm", "none", "-fa", 1)
-    rows = json.loads(output_of(program, "-m", gguf, *sizes, *one_card, "-o", "json"))
+def time_llama(program: str, gguf: Path, case: Case) -> Rates:
+    """llama-bench has no batches of sequences."""
+    if case.batch > 1:
+        return {}
+    decoding = ("-p", 0, "-d", PROMPT_TOKENS, "-n", NEW_TOKENS)
+    sizes = ("-p", case.prompt, "-n", 0, "-ub", 2048) if case.prompt else decoding
+    flags = ("-r", TIMED_RUNS, "-ngl", 999, "-sm", "none", "-fa", 1, "-o", "json")
+    rows = json.loads(output_of(program, "-m", gguf, *sizes, *flags))
     return {"llama.cpp": statistics.median(rows[0]["samples_ts"])}
 
 
-def progress(shape: str, rates: Rates) -> None:
-    for name, rate in rates.items():
-        print(f"{shape}: {name}: {rate:,.0f} tokens/s", file=sys.stderr)
-
-
-def table(rates: dict[str, Rates]) -> str:
-    """A Markdown table, with a column for each shape."""
-    lines = [["tokens/s", *rates], ["---", *("---:" for _ in rates)]]
-    for name in dict.fromkeys(name for column in rates.values() for name in column):
+def table(case: Case, rates: dict[str, Rates]) -> str:
+    """A Markdown table, with a column for each shape and the fastest engine first."""
+    lines = [[str(case), *rates], ["---", *("--:" for _ in rates)]]
+    known = {name: rate for column in rates.values() for name, rate in column.items()}
+    for name in sorted(known, key=lambda name: -known[name]):
         cells = (f"{c[name]:,.0f}" if name in c else "" for c in rates.values())
         lines.append([name, *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -300,6 +225,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--batches", nargs="*", type=int, default=[1, 64, 256], metavar="N")
+    add("--prompts", nargs="*", type=int, default=[512, 4096], metavar="TOKENS")
     add("--hipgraph", type=executable, default="hipgraph", help="the command to time")
     add("--compile", action="store_true", help="add torch.compile; it takes minutes")
     add("--llama-bench", type=executable, help="llama.cpp's benchmark program")
@@ -313,6 +240,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     arguments.shapes = list(dict.fromkeys(arguments.shapes))
+    if min(arguments.batches, default=1) < 1 or min(arguments.prompts, default=2) < 2:
+        parser.error("a batch is at least 1, and a prompt at least 2 tokens")
+    if not arguments.batches + arguments.prompts:
+        parser.error("give a batch or a prompt to time")
     if bool(arguments.llama_bench) != bool(arguments.gguf):
         parser.error("--llama-bench and --gguf need each other")
     if any(shape not in arguments.shapes for shape, _ in arguments.gguf):
@@ -324,17 +255,25 @@ def main() -> None:
     arguments = parse_arguments()
     if not torch.cuda.is_available():
         raise PeerError("PyTorch sees no GPU; install a CUDA or ROCm build of it")
+    cases = [Case(batch=batch) for batch in dict.fromkeys(arguments.batches)]
+    cases += [Case(prompt=tokens) for tokens in dict.fromkeys(arguments.prompts)]
     # The quick programs go first, so that a mistake shows before minutes of compiling.
-    rates: dict[str, Rates] = {}
-    for shape in arguments.shapes:
-        our_card, rates[shape] = time_hipgraph(arguments.hipgraph, shape)
+    rates: dict[Case, dict[str, Rates]] = {case: {} for case in cases}
+    for shape, case in itertools.product(arguments.shapes, cases):
+        our_card, found = time_hipgraph(arguments.hipgraph, shape, case)
         if gguf := dict(arguments.gguf).get(shape):
-            rates[shape] |= time_llama(arguments.llama_bench, gguf)
-        progress(shape, rates[shape])
-    torch_card, torch_rates = time_torch(arguments.shapes, arguments.compile)
+            found |= time_llama(arguments.llama_bench, gguf, case)
+        rates[case][shape] = found
+        print(f"{shape}: {case}: done", file=sys.stderr)
+    torch_card, torch_rates = time_torch(arguments.shapes, cases, arguments.compile)
     print(f"hipgraph on {our_card}; PyTorch {torch.__version__} on {torch_card}")
-    print(f"Batch 1, bf16, {PROMPT_TOKENS} tokens in and {NEW_TOKENS} out\n")
-    print(table({shape: torch_rates[shape] | rates[shape] for shape in rates}))
+    print(
+        f"Tokens/s in bf16; a batch has {PROMPT_TOKENS} tokens in and {NEW_TOKENS} out"
+    )
+    for index, (case, columns) in enumerate(rates.items()):
+        for shape, column in columns.items():
+            column |= torch_rates[shape][index]
+        print(f"\n{table(case, columns)}")
 
 
 if __name__ == "__main__":

@@ -68,16 +68,17 @@ template <int LINES, class Source> struct Pipeline {
 
 #else
 
-  // There is one stage, and the next step is in flight into registers.
-  Chunk held[COPIES];
+  // There is one stage, and the next step is in flight into registers. As an array of Chunk, the
+  // compiler would keep it in scratch memory.
+  typedef VECTOR(u32, 4) Words;
+  Words held[COPIES];
 
   INLINE void request(u32 step) {
     if (step >= steps) return;
     auto copies = source(step);
     UNROLL for (int i = 0; i < COPIES; i++) {
       Copy copy = copies(i);
-      held[i] = {};
-      if (copy.exists) held[i] = *(const Chunk*)copy.from;
+      held[i] = copy.exists ? *(const Words*)copy.from : Words{};
     }
   }
 
@@ -88,7 +89,7 @@ template <int LINES, class Source> struct Pipeline {
 
   INLINE const Chunk* acquire(u32 step) {
     __syncthreads();
-    UNROLL for (int i = 0; i < COPIES; i++) stages[i * THREADS + threadIdx.x] = held[i];
+    UNROLL for (int i = 0; i < COPIES; i++) ((Words*)stages)[i * THREADS + threadIdx.x] = held[i];
     request(step + 1);
     __syncthreads();
     return stages;

@@ -82,7 +82,9 @@ template <bool TRANSPOSED> INLINE Operand load_right(const Chunk* panel, int til
   u32 lane = lane_id() % 16, column = UNIT == WMMA3 ? lane % 2 * 8 + lane / 2 : lane;
   if (!TRANSPOSED) return load_line(panel + 128 * tile, column, k);
   auto term = [&](int i) -> u32 {
-    return ((const u16*)(panel + 128 * k + swizzled(first_term() + i, 2 * tile + column / 8)))[column % 8];
+    // This is swizzled(), with the lane's part kept apart so that few addresses take a register.
+    u32 line = first_term() + i;
+    return ((const u16*)(panel + 128 * k + 8 * line + (2 * tile ^ (line & 6))))[column ^ i % 2 * 8];
   };
   Operand it;
   UNROLL for (int i = 0; i < OPERAND_WORDS; i++) it.words[i] = term(2 * i) | term(2 * i + 1) << 16;
@@ -163,6 +165,10 @@ INLINE void multiply_panel(Sums (&sums)[DOWN][ACROSS], const Operand* left, cons
   UNROLL for (int tile = 0; tile < ACROSS; tile++) {
     Operand right = load_right<TRANSPOSED>(panel, tile, k);
     UNROLL for (int d = 0; d < DOWN; d++) multiply_tile(sums[d][tile], left[d], right);
+#if UNIT == WMMA3
+    // Left alone, the compiler loads many tiles ahead, an element to a register, and spills.
+    if (TRANSPOSED) __builtin_amdgcn_sched_barrier(0);
+#endif
   }
 }
 

@@ -45,8 +45,8 @@ pub enum Error {
 
     /// The logits hold a NaN or an infinity.
     #[error(
-        "the model's output is not a number: its weights are damaged, or an attention key or value \
-         is past 65,504, the most that the KV cache holds; check the files, or use another model"
+        "the model's output is not a number: its weights are damaged, or a query, key or value, or \
+         an f16 model's activation, is past f16's 65,504; check the files, or use another model"
     )]
     NotFinite,
 

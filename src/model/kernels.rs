@@ -30,7 +30,7 @@ pub(super) use self::matmul::Matmul;
 pub(super) use self::number::{narrowed, widened};
 pub(super) use self::product::Product;
 use self::source::KernelSource;
-pub(super) use self::tuning::{Target, knob};
+pub(super) use self::tuning::Target;
 use super::checkpoint::DType;
 use crate::cpu::Call;
 

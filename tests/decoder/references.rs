@@ -123,6 +123,8 @@ fn answers_in_both_modes(decoder: &mut Decoder, requests: &[Request]) -> Outcome
 
 fn matches(device: &Device, checkpoint: &Checkpoint, references: &str) -> Outcome {
     let (tokenizer, mut decoder) = (checkpoint.tokenizer()?, load(device, checkpoint, |_| ())?);
+    assert_eq!(decoder.blas_fault(), None);
+    println!("with BLAS {:?}", decoder.blas());
     let mut references = Reference::all(references)?;
     // A slow device gets the shortest only.
     references.sort_by_key(|reference| reference.prompt_tokens.len());

@@ -11,8 +11,8 @@ use crate::prompts::Prompts;
 use crate::transcript::Transcript;
 use crate::{Result, open};
 
-const SHORT_PROMPTS_TOKENS: usize = 2048;
-const SMALL_STEP_TOKENS: usize = 128;
+const SHORT_PROMPTS_TOKENS: usize = 1024;
+const SMALL_STEP_TOKENS: usize = 64;
 
 pub fn run(args: &Generate) -> Result {
     let prompts = Prompts::read(args)?;

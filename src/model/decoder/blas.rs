@@ -14,9 +14,7 @@ use crate::model::kernels::{Kernels, Row, Sizes, Spec, Target, matmul, narrowed,
 use crate::{Buffer, Error, Foreign, ForeignCall, Result, Stream};
 
 /// With fewer rows, reading the weights takes the time, and our own kernel starts on that sooner.
-pub(super) fn fewest_rows() -> usize {
-    crate::model::kernels::knob("BLASROWS", 256)
-}
+pub(super) const FEWEST_ROWS: usize = 128;
 
 /// `[rows][outputs]` sums, from `[rows][columns]` inputs and `[outputs][columns]` weights.
 #[derive(Clone, Copy, Debug, Hash)]

@@ -64,7 +64,7 @@ impl Loader<'_> {
         let wants_blas = self.options.blas
             && is_gpu
             && input == sizes.weight_type
-            && passes.iter().any(|pass| pass.rows >= blas::fewest_rows());
+            && passes.iter().any(|pass| pass.rows >= blas::FEWEST_ROWS);
         let mut runner = Runner {
             state: State::new(&engine, config.layers, sizes, limits, &plans)?,
             decode_workspaces: (plans.decode.iter().map(decode_workspace))

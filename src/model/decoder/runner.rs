@@ -117,7 +117,7 @@ impl Runner {
             blas: self
                 .blas
                 .as_ref()
-                .filter(|_| pass.rows >= blas::fewest_rows()),
+                .filter(|_| pass.rows >= blas::FEWEST_ROWS),
             weights: &self.weights,
             state: &self.state,
             work,

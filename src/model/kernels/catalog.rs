@@ -55,7 +55,11 @@ impl Catalog {
             Ok(Loaded {
                 kernel,
                 threads: source.threads as u32,
-                shared_bytes: if is_twin { 0 } else { source.shared_bytes as u32 },
+                shared_bytes: if is_twin {
+                    0
+                } else {
+                    source.shared_bytes as u32
+                },
             })
         };
         let each = self.specs.par_iter().with_max_len(1).map(load);

@@ -12,14 +12,13 @@ use crate::model::checkpoint::DType;
 /// Under the 48 KiB that a kernel can declare on every GPU.
 const SHARED_BYTES: usize = 44 << 10;
 const MAX_SPLITS: usize = 64;
+const MAX_COLUMN_SPLITS: usize = 8;
+/// A split of a product's columns takes at least this many steps, to pay for adding it up.
+const LEAST_SPLIT_STEPS: usize = 4;
 /// Past this, flash attention's sums and queries do not fit in the registers.
 const LARGEST_FLASH_HEAD: usize = 128;
 /// An MI300X's, which tiles for CDNA are sized to fill.
 const CDNA_COMPUTE_UNITS: usize = 304;
-
-pub(in crate::model) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |it| it.parse().unwrap())
-}
 
 /// What of a device shapes the kernels. Their code follows from the architecture's name alone, so
 /// they can be compiled where there is no GPU; the multiprocessors only size grids.
@@ -176,32 +175,14 @@ impl Target {
         let tile_rows = rows.min(128);
         let (tile_outputs, waves_down, waves, stages) = if self.is_hopper {
             // A wider tile reads less for each sum, but needs enough outputs to fill the device.
-            let size = rows / tile_rows * outputs;
-            let class = if outputs >= 65536 {
-                "H"
-            } else if gated {
-                "GG"
-            } else {
-                "P"
+            // All but the widest leave shared memory for two blocks.
+            let (width, stages) = match rows / tile_rows * outputs {
+                _ if rows == 64 => (64, 6),
+                ..8192 => (64, 4),
+                8192..16384 => (128, 3),
+                _ => (256, 4),
             };
-            let width = match size {
-                _ if rows == 64 => 64,
-                ..8192 => 64,
-                8192..16384 => 128,
-                _ => 256,
-            };
-            let width = knob(&format!("W{class}"), width);
-            let stages = match (tile_rows, width) {
-                (64, 64) => 6,
-                (128, 128) => 3,
-                _ => 4,
-            };
-            (
-                width,
-                tile_rows / 16,
-                tile_rows / 16,
-                knob(&format!("S{class}"), stages),
-            )
+            (width, tile_rows / 16, tile_rows / 16, stages)
         } else if unit == Unit::Mma {
             (128, tile_rows / 32, tile_rows / 16, 3)
         } else {
@@ -215,7 +196,7 @@ impl Target {
             resident: if tile_outputs > 128 { 1 } else { 2 },
             pipeline: Some(Pipeline {
                 unit,
-                wgmma: self.is_hopper && knob("WG", 1) == 1,
+                wgmma: self.is_hopper,
                 stages,
             }),
             ..plain
@@ -225,25 +206,18 @@ impl Target {
     /// Into how many parts to cut the columns of a product, to fill the device.
     pub fn column_splits(&self, matmul: &Matmul, rows: usize, shape: [usize; 2]) -> usize {
         let [down, across, _] = matmul.grid(rows, shape[0], 1);
-        let most = (shape[1] / STEP_COLUMNS / knob("MINSTEPS", 4)).clamp(1, knob("MAXSPLIT", 8));
-        (self.compute_units * knob("FILL", 100) / 100 / (down * across)).clamp(1, most)
+        let most = (shape[1] / STEP_COLUMNS / LEAST_SPLIT_STEPS).clamp(1, MAX_COLUMN_SPLITS);
+        (matmul.resident * self.compute_units / (down * across)).clamp(1, most)
     }
 
     /// Attention for `rows` rows of different sequences, of up to `context` tokens.
     pub fn decode_attention(&self, sizes: Sizes, rows: usize, context: usize) -> Attention {
         let plain = self.plain_attention(sizes, rows, context);
-        let Some(unit) = self
-            .flash_unit(sizes)
-            .filter(|_| rows >= knob("FLASHROWS", 64))
-        else {
+        let Some(unit) = self.flash_unit(sizes).filter(|_| rows >= 64) else {
             return plain;
         };
-        // One wave has all the queries. On AMD, others share the registers that stage the keys.
-        let (threads, stages) = if unit == Unit::Mma {
-            (knob("DTHREADS", 64), knob("DSTAGES", 3))
-        } else {
-            (256, 1)
-        };
+        // One wave has all the queries, and the others only bring keys and values.
+        let (threads, stages) = if unit == Unit::Mma { (64, 3) } else { (256, 1) };
         Attention {
             heads: Self::heads_per_block(sizes, 16),
             keys: 32,
@@ -274,11 +248,6 @@ impl Target {
             Unit::Mma => (4, 64, 2, 2),
             _ => (8, 32, 1, 1),
         };
-        let (waves, stages, resident) = (
-            knob("FWAVES", waves),
-            knob("FSTAGES", stages),
-            knob("FRES", resident),
-        );
         let heads = Self::heads_per_block(sizes, 16);
         Attention {
             heads,
