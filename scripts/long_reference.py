@@ -9,12 +9,11 @@ of 3,000 random tokens. `hipgraph bench --model FOLDER` times the checkpoint too
 """
 
 import argparse
-import itertools
 import json
 from pathlib import Path
 
 import torch
-from make_references import greedy
+from make_references import Step, choose
 from transformers import LlamaConfig, LlamaForCausalLM
 
 PROMPT_TOKENS, NEW_TOKENS = 3000, 32
@@ -46,7 +45,11 @@ def main() -> None:
     model.save_pretrained(arguments.folder)
 
     prompt = torch.randint(config.vocab_size, [PROMPT_TOKENS]).tolist()
-    steps = list(itertools.islice(greedy(model.float(), prompt), NEW_TOKENS))
+    model.float()
+    steps: list[Step] = []
+    for _ in range(NEW_TOKENS):
+        tokens = torch.tensor([prompt + [step.token for step in steps]])
+        steps.append(choose(model(tokens, use_cache=False).logits[0, -1]))
     case = {
         "name": "long",
         "kind": "raw",

@@ -114,19 +114,24 @@ def prompt_tokens(tokenizer: Any, case: Case) -> list[int]:
     return list(tokenizer(case.prompt).input_ids)
 
 
+def choose(logits: torch.Tensor) -> Step:
+    ranked = logits.log_softmax(-1).sort(descending=True)
+    token, logprob = int(ranked.indices[0]), float(ranked.values[0])
+    tied = int((ranked.values > logprob - NEAR_TIE).sum())
+    rivals = {
+        int(ranked.indices[rank]): round(float(ranked.values[rank]), 5)
+        for rank in range(1, tied)
+    }
+    return Step(token, logprob, logprob - float(ranked.values[1]), rivals)
+
+
 def greedy(model: Any, prompt: list[int]) -> Iterator[Step]:
     fed, cache = prompt, None
     while True:
         output = model(torch.tensor([fed]), cache=cache, use_cache=True)
-        ranked = output.logits[0, -1].log_softmax(-1).sort(descending=True)
-        token, logprob = int(ranked.indices[0]), float(ranked.values[0])
-        tied = int((ranked.values > logprob - NEAR_TIE).sum())
-        rivals = {
-            int(ranked.indices[rank]): round(float(ranked.values[rank]), 5)
-            for rank in range(1, tied)
-        }
-        yield Step(token, logprob, logprob - float(ranked.values[1]), rivals)
-        fed, cache = [token], output.cache
+        step = choose(output.logits[0, -1])
+        yield step
+        fed, cache = [step.token], output.cache
 
 
 def is_decisive(model: Any, tokenizer: Any, case: Case, ends: list[int]) -> bool:
