@@ -29,7 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch_llama import SHAPES, Decoder, Shape, Weights
+from torch_llama import SHAPES, Decoder, Layer, Shape, Weights
 
 PROMPT_TOKENS = 32
 NEW_TOKENS = 128
@@ -104,10 +104,14 @@ def prepare(weights: Weights, case: Case, with_compile: bool) -> Callable[[], Ra
     steps = {"PyTorch, graph": as_graph(decoder, decoder)}
     if case == Case(batch=1):
         steps["PyTorch, eager"] = decoder
-    if with_compile:
-        tuning = {"coordinate_descent_tuning": case == Case(batch=1)}
-        compiled = torch.compile(decoder, fullgraph=True, dynamic=False, options=tuning)
-        steps["torch.compile, graph"] = as_graph(decoder, compiled)
+        if with_compile:
+            tuning = {"coordinate_descent_tuning": True}
+            compiled = torch.compile(decoder, fullgraph=True, options=tuning)
+            steps["torch.compile, graph"] = as_graph(decoder, compiled)
+    elif with_compile:
+        # One compiled layer serves for all, which saves minutes for each case.
+        decoder.run_layer = torch.compile(Layer.forward, fullgraph=True, dynamic=False)
+        steps["torch.compile, graph"] = as_graph(decoder, decoder)
     return lambda: {name: tokens_per_second(decoder, s) for name, s in steps.items()}
 
 

@@ -6,6 +6,7 @@ prompts, and the next token chosen on the device, with no wait between tokens.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -133,6 +134,7 @@ class Decoder(torch.nn.Module):
         super().__init__()
         shape, (batch, count) = weights.shape, size
         self.weights, self.start, self.decodes = weights, start, count == 1
+        self.run_layer: Callable[..., Tensor] = Layer.forward
         room = max(count, SHORTEST_CACHE)
         self.caches = torch.nn.ModuleList(
             Cache(shape, batch, room) for _ in range(shape.layers)
@@ -154,7 +156,7 @@ class Decoder(torch.nn.Module):
             visible = (slots <= self.positions).view(1, 1, 1, -1)
         x, turns = self.weights.embedding[self.tokens], (angles.cos(), angles.sin())
         for layer, cache in zip(self.weights.layers, self.caches, strict=True):
-            x = layer(x, cache, self.positions, turns, visible)
+            x = self.run_layer(layer, x, cache, self.positions, turns, visible)
         last = norm(x[:, -1], self.weights.norm)
         self.tokens[:, -1] = functional.linear(last, self.weights.head).argmax(-1)
         if self.decodes:

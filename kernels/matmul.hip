@@ -1,4 +1,5 @@
-// A product of many rows with a weight matrix. Grid: (rows / TILE_ROWS, tiles of outputs, splits).
+// A product of many rows with a weight matrix. Grid: (tiles, 1, splits). Tiles go down the rows
+// first, so that blocks which run together share their weights.
 //
 // A block makes TILE_ROWS x TILE_OUTPUTS sums over its split of the columns, 64 at a step. It
 // stores them in f32 as [split][row][output], for the next kernel to add up. With GATED, there is
@@ -6,9 +7,10 @@
 
 // A block's part of the product.
 struct Share {
-  u32 first_row, first_output, first_column, steps;
+  u32 tiles_down, first_row, first_output, first_column, steps;
 
-  INLINE Share(u32 columns) : first_row(blockIdx.x * TILE_ROWS), first_output(blockIdx.y * TILE_OUTPUTS) {
+  INLINE Share(u32 outputs, u32 columns) : tiles_down(gridDim.x / CEIL_DIV(outputs, TILE_OUTPUTS)) {
+    first_row = blockIdx.x % tiles_down * TILE_ROWS, first_output = blockIdx.x / tiles_down * TILE_OUTPUTS;
     u32 all = columns / 64, first = all * blockIdx.z / gridDim.z;
     first_column = 64 * first, steps = all * (blockIdx.z + 1) / gridDim.z - first;
   }
@@ -16,7 +18,7 @@ struct Share {
   // Stores outputs `n` and `n + 1` of a row, both counted within the tile.
   INLINE void store(void* output, u32 outputs, u32 row, u32 n, Pair sum) {
     if (first_output + n >= outputs) return;
-    u64 at = (u64)(blockIdx.z * gridDim.x * TILE_ROWS + first_row + row) * outputs + first_output;
+    u64 at = (u64)(blockIdx.z * tiles_down * TILE_ROWS + first_row + row) * outputs + first_output;
     if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(swiglu(sum.a, sum.b));
     else *(Pair*)((float*)output + at + n) = sum;
   }
@@ -31,7 +33,7 @@ static_assert(WAVES_DOWN % GROUP_WAVES == 0, "the waves of a group share their w
 
 KERNEL matmul(PARAMETERS) {
   hipgraph_release();
-  Share share(columns);
+  Share share(outputs, columns);
   if (!rows[share.first_row].length) {
     hipgraph_wait();
     return;
@@ -62,9 +64,10 @@ KERNEL matmul(PARAMETERS) {
     UNROLL for (int k = 0; k < 4; k++) {
       if (!WGMMA) load(k);
       UNROLL for (int p = 0; p < PANELS; p++) multiply_panel<false>(sums[p], left[k], stage + 8 * (TILE_ROWS + leftmost + 64 * p), k);
+      // Halfway, the units have work queued while the copies are issued.
+      if (k == 1) close_products(), pipeline.refill(step);
     }
     close_products();
-    pipeline.refill(step);
     await_products(sums);
   }
 
@@ -93,7 +96,7 @@ KERNEL matmul(PARAMETERS) {
   __shared__ __attribute__((aligned(16))) float x[32][68], w[32][68];
   hipgraph_release();
   hipgraph_wait();
-  Share share(columns);
+  Share share(outputs, columns);
   if (!rows[share.first_row].length) return;
   u32 top = threadIdx.x / 16 * 4, leftmost = threadIdx.x % 16 * 4;
   float sums[4][4] = {};

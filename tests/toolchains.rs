@@ -85,8 +85,12 @@ fn no_kernel_of_the_benchmark_shapes_spills(arch: &str) {
     let (compiler, mut spilling) = (uncached(arch), Vec::new());
     for name in Config::SHAPES {
         for program in shape_programs(name, &compiler) {
-            let spills = compile(&compiler, &program).spilled_registers().unwrap();
-            if spills > 0 {
+            let code = compile(&compiler, &program);
+            let spills = code.spilled_registers().unwrap();
+            // An array that the compiler leaves in scratch memory is as slow, and counts as no spill.
+            let no_scratch = b".private_segment_fixed_size\0";
+            let mut fields = code.bytes().windows(no_scratch.len());
+            if spills > 0 || !fields.any(|field| field == no_scratch) {
                 spilling.push(format!("{name}, {}: {spills}", program.name()));
             }
         }

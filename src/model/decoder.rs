@@ -33,6 +33,7 @@ use self::runner::Runner;
 pub use self::scheduler::{Scheduler, Update};
 pub use self::source::Source;
 use self::weights::Weights;
+use self::workspace::Workspace;
 use super::kernels::{Catalog, PAGE_TOKENS, Sizes, Spec, Target};
 use super::{Config, Error, Progress, Result};
 use crate::{Compiler, Device, Program, Stats};
@@ -111,6 +112,8 @@ impl Decoder {
             });
         }
 
+        let spare_bytes = free_bytes - weight_bytes - cache_bytes;
+        let limits = limits.with_room_for(spare_bytes / 2 / Workspace::row_bytes(sizes));
         let loader = Loader {
             device,
             source,

@@ -19,6 +19,7 @@ pub const CASES: &[Case] = cases![
         steady_decoding_captures_and_patches_nothing;
     Cpu:
         the_kv_cache_budget_limits_the_context,
+        a_nearly_full_device_gets_smaller_steps,
         a_failed_step_ends_every_request_and_the_scheduler_goes_on;
 ];
 
@@ -240,6 +241,24 @@ fn the_kv_cache_budget_limits_the_context(device: &Device) -> Outcome {
         (tokens.len(), tokens[2].finish),
         (3, Some(Finish::ContextFull))
     );
+    Ok(())
+}
+
+fn a_nearly_full_device_gets_smaller_steps(device: &Device) -> Outcome {
+    let load = || {
+        load(device, &tiny("llama")?, |options| {
+            (options.max_batch, options.max_step_tokens) = (4, Some(4096));
+        })
+    };
+    let roomy = load()?;
+    let needed_bytes = device.memory()?.used_bytes;
+    drop(roomy);
+    device.trim()?;
+    device
+        .faults()
+        .unwrap()
+        .set_memory_limit(needed_bytes * 3 / 4);
+    assert_eq!(answer(&mut load()?, &request(0..70, 2))?.len(), 2);
     Ok(())
 }
 

@@ -43,15 +43,8 @@ impl Loader<'_> {
         };
         let plans = planner.plan(SHORTEST_CONTEXT);
 
-        #[expect(
-            clippy::field_reassign_with_default,
-            reason = "as it must be outside this crate"
-        )]
-        let engine_options = {
-            let mut options = EngineOptions::default();
-            options.max_entries = self.options.max_graphs;
-            options
-        };
+        let mut engine_options = EngineOptions::default();
+        engine_options.max_entries = self.options.max_graphs;
         let engine = Engine::with_options(&self.device.stream()?, &engine_options)?;
         let stream = engine.stream();
         let (weights, kernels) = self.weights_and_kernels(stream, &catalog)?;

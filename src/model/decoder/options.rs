@@ -24,9 +24,9 @@ pub struct DecoderOptions {
     /// The size of the KV cache, which all sequences share. The default, `None`, holds `max_batch`
     /// whole contexts. With less, requests take turns; more keeps more prefixes for reuse.
     pub kv_cache_bytes: Option<usize>,
-    /// The most tokens in a step that reads prompts: up to 4,096, and raised to twice `max_batch`.
-    /// Fewer make prompts slower and hold up running requests less. The default, `None`, is 2,048
-    /// on a GPU and 128 on the CPU.
+    /// The most tokens in a step that reads prompts, up to 4,096. Fewer make prompts slower and hold
+    /// up running requests less. It is cut if device memory is short, and raised to twice
+    /// `max_batch`. The default, `None`, is 2,048 on a GPU and 128 on the CPU.
     pub max_step_tokens: Option<usize>,
     /// Whether large products may go to cuBLAS or rocBLAS, if that is installed. On by default.
     pub blas: bool,
@@ -92,6 +92,14 @@ impl Limits {
             pages,
             step_tokens: step_tokens.max(2 * batch).min(batch * context),
         })
+    }
+
+    /// Cuts the steps to the largest rung of at most `rows`, but not below what the batch needs.
+    pub fn with_room_for(mut self, rows: usize) -> Self {
+        let rung = PREFILL_LADDER.into_iter().rfind(|rung| *rung <= rows);
+        let most = rung.unwrap_or(PREFILL_LADDER[0]).max(2 * self.batch);
+        self.step_tokens = self.step_tokens.min(most);
+        self
     }
 
     /// Those of every decoder of a model at once.

@@ -27,6 +27,11 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
+    /// About the most that a row of a large step takes.
+    pub fn row_bytes(sizes: Sizes) -> usize {
+        (2 * sizes.hidden_pitch + 3 * sizes.joined_pitch + 3 * sizes.mlp_pitch) * size_of::<f32>()
+    }
+
     /// Room for any of `passes`, whose attention has up to `context_splits` splits.
     pub fn new(
         stream: &Stream,

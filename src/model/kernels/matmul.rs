@@ -39,7 +39,7 @@ impl Matmul {
     /// `rows` is a whole number of tiles.
     pub fn grid(&self, rows: usize, outputs: usize, splits: usize) -> [usize; 3] {
         let across = outputs.div_ceil(self.tile_outputs);
-        [rows / self.tile_rows, across, splits]
+        [rows / self.tile_rows * across, 1, splits]
     }
 
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
@@ -67,11 +67,9 @@ impl Matmul {
 
     /// It leaves pad rows alone, where the kernel may fill them with anything.
     fn twin<W: Number, I: Number>(self, call: &Call) {
-        let (count, splits) = (
-            call.grid().x as usize * self.tile_rows,
-            call.grid().z as usize,
-        );
         let [outputs, columns] = [AT.outputs, AT.columns].map(|at| call.value::<u32>(at) as usize);
+        let (tiles, splits) = (call.grid().x as usize, call.grid().z as usize);
+        let count = tiles / outputs.div_ceil(self.tile_outputs) * self.tile_rows;
         // SAFETY: the launch passes buffers of the shapes that the kernel states, apart from its
         // output.
         let (live, weights, input) = unsafe {
