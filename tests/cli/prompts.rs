@@ -77,3 +77,17 @@ fn input_with_no_end_is_refused() {
         assert_refused(command, 1, &["standard input", limit]);
     }
 }
+
+#[test]
+fn a_kv_cache_that_is_too_small_for_the_batch_gives_the_same_answers() {
+    // A mebibyte is 128 pages of this model, and each prompt takes one.
+    let prompts = String::from_iter((0..130).map(|number| format!("{number}\n")));
+    let answers = |flags: &[&str]| {
+        let args = [&["--raw", "--prompts", "-", "--batch", "130"], flags].concat();
+        let tokens = |object: Value| object["tokens"].clone();
+        Vec::from_iter(objects(fed(&args, &prompts)).into_iter().map(tokens))
+    };
+    let roomy = answers(&[]);
+    assert_eq!(roomy.len(), 130);
+    assert_eq!(answers(&["--kv-cache", "1", "--no-blas"]), roomy);
+}

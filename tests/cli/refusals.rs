@@ -25,6 +25,7 @@ fn a_bad_flag_is_a_usage_error() {
         ("--top-p", "0"),
         ("--top-p", "1.5"),
         ("--batch", "257"),
+        ("--kv-cache", "0"),
         ("--mode", "fast"),
         ("--prompt-tokens", "1,2"),
     ] {

@@ -11,6 +11,8 @@ use crate::prompts::Prompts;
 use crate::transcript::Transcript;
 use crate::{Result, open};
 
+/// Prompts that are this short in all are read in small steps, which need no BLAS. Loading that
+/// would take longer than it saves.
 const SHORT_PROMPTS_TOKENS: usize = 1024;
 const SMALL_STEP_TOKENS: usize = 64;
 
@@ -31,7 +33,6 @@ pub fn run(args: &Generate) -> Result {
     options.max_context_tokens = longest.unwrap_or(0).saturating_add(args.max_tokens);
     options.kv_cache_bytes = args.kv_cache.map(|mebibytes| mebibytes << 20);
     options.blas = !args.no_blas;
-    // Short prompts need no large steps, and so start without the time that BLAS takes to load.
     let prompt_tokens: usize = requests.iter().map(|request| request.prompt.len()).sum();
     if prompt_tokens <= SHORT_PROMPTS_TOKENS {
         options.max_step_tokens = Some(SMALL_STEP_TOKENS);
@@ -42,8 +43,10 @@ pub fn run(args: &Generate) -> Result {
     let info = device.info();
     let mut transcript = Transcript::new(args, &requests, tokenizer.as_ref(), info.backend);
     let (mut count, mut first, mut cut_short) = (0, None, false);
+    // The requests have been checked against the model, so only a small cache can refuse one.
     let mut generation = decoder
-        .generate(requests.clone())?
+        .generate(requests.clone())
+        .map_err(|error| format!("--kv-cache: {error}"))?
         .stop_on(&console::CTRL_C);
     while let Some(token) = generation.next() {
         let token = token?;
@@ -57,7 +60,8 @@ pub fn run(args: &Generate) -> Result {
     transcript.finish(&generation)?;
 
     if cut_short {
-        notice!("The model's context filled up before --max-tokens was reached.");
+        let or_cache = args.kv_cache.map_or("", |_| " or --kv-cache");
+        notice!("The model's context{or_cache} filled up before --max-tokens was reached.");
     }
     // The first step's tokens come before the clock starts.
     let rate = match count - options.max_batch.min(count) {

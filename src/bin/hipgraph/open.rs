@@ -48,7 +48,7 @@ pub fn checkpoint(id_or_dir: &str) -> Result<Checkpoint> {
 pub fn decoder(device: &Device, source: Source<'_>, options: &DecoderOptions) -> Result<Decoder> {
     let decoder = Decoder::new(device, source, options, progress_bar("Loading"))?;
     if let Some(fault) = decoder.blas_fault() {
-        notice!("The installed BLAS cannot be used, so hipgraph's own kernel is: {fault}.");
+        notice!("Using hipgraph's own kernel in place of the installed BLAS: {fault}.");
     }
     Ok(decoder)
 }
