@@ -78,4 +78,7 @@ mod manual {
     mod benchmarking {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
+    #[cfg(feature = "model")]
+    #[doc = include_str!("../docs/decoder.md")]
+    mod decoder {}
 }
