@@ -1,10 +1,11 @@
 //! `kernels/attention.hip` and `kernels/flash.hip`, which compute the same thing and share a twin.
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::arguments::arguments;
-use super::number::{Number, add_scaled, dot, with_number};
+use super::number::{Number, with_number};
 use super::source::{KernelSource, Pipeline, Recipe, hip};
 use super::{PAGE_TOKENS, Row, Sizes};
 use crate::cpu::Call;
@@ -84,7 +85,7 @@ impl Attention {
         source
     }
 
-    /// One pass for each head, with no splits.
+    /// One pass for each KV head of each row, with no splits.
     fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
         let (heads, pitch) = (sizes.heads, sizes.head_pitch);
         let (blocks, table_pitch) = (call.grid().z as usize, call.value::<u32>(AT.table_pitch));
@@ -114,34 +115,87 @@ impl Attention {
         // SAFETY: the cache has every page that a table names.
         let cache = unsafe { call.slice::<f16>(AT.cache, sizes.cache_index(pages, 0, 0)) };
 
-        let attend = |index: usize, head: usize, output: &mut [I]| {
-            let mut query = queries[(index * heads + head) * pitch..][..pitch].to_vec();
+        let group = heads / sizes.kv_heads;
+        let attend = |index: usize, kv_head: usize, output: &mut [I]| {
+            let first = (index * heads + kv_head * group) * pitch;
+            let mut queries = queries[first..][..group * pitch].to_vec();
             if self.pipeline.is_some() {
-                query.iter_mut().for_each(|x| *x = f16::narrow(*x).widen());
+                queries
+                    .iter_mut()
+                    .for_each(|x| *x = f16::narrow(*x).widen());
             }
-            let entries_of = |page: &u32| {
-                let first = sizes.cache_index(*page as usize, 0, head / (heads / sizes.kv_heads));
-                cache[first..].chunks(2 * pitch).take(PAGE_TOKENS)
-            };
-            let entries = tables[index].iter().flat_map(entries_of);
-            let entries = entries.take(rows[index].length as usize);
-            let score = |entry: &[f16]| dot(&entry[..pitch], &query) * sizes.score_scale();
-            let scores: Vec<f32> = entries.clone().map(score).collect();
-            let peak = scores.iter().copied().fold(f32::MIN, f32::max);
-            let (mut sums, mut total) = (vec![0.0; sizes.head_size], 0.0);
-            for (score, entry) in scores.iter().zip(entries) {
-                let weight = (score - peak).exp();
-                total += weight;
-                add_scaled(&mut sums, weight, &entry[pitch..]);
+            let mut mixes = vec![Mix::new(pitch); group];
+            let mut entries = vec![0.0; PAGE_TOKENS * 2 * pitch];
+            for (number, page) in tables[index].iter().enumerate() {
+                let tokens = PAGE_TOKENS.min(rows[index].length as usize - number * PAGE_TOKENS);
+                let entries = &mut entries[..tokens * 2 * pitch];
+                let stored = &cache[sizes.cache_index(*page as usize, 0, kv_head)..];
+                stored[..entries.len()].convert_to_f32_slice(entries);
+                for (mix, query) in mixes.iter_mut().zip(queries.chunks(pitch)) {
+                    mix.add(query, sizes.score_scale(), entries);
+                }
             }
-            for (to, sum) in output.iter_mut().zip(sums) {
-                *to = I::narrow(sum / total);
+            for (output, mix) in output.chunks_mut(sizes.head_size).zip(mixes) {
+                for (to, sum) in output.iter_mut().zip(mix.sums) {
+                    *to = I::narrow(sum / mix.total);
+                }
             }
         };
         let live = output.par_chunks_mut(sizes.attended_pitch).take(rows.len());
         live.enumerate().for_each(|(index, output)| {
-            let each = output.par_chunks_mut(sizes.head_size).take(heads);
-            (each.enumerate()).for_each(|(head, output)| attend(index, head, output));
+            let each = output
+                .par_chunks_mut(group * sizes.head_size)
+                .take(sizes.kv_heads);
+            (each.enumerate()).for_each(|(kv_head, output)| attend(index, kv_head, output));
         });
+    }
+}
+
+/// One head's softmax-weighted sum so far. `sums` and `total` are relative to `exp(peak)`.
+#[derive(Clone)]
+struct Mix {
+    peak: f32,
+    total: f32,
+    sums: Vec<f32>,
+}
+
+impl Mix {
+    fn new(head_pitch: usize) -> Self {
+        Self {
+            peak: f32::MIN,
+            total: 0.0,
+            sums: vec![0.0; head_pitch],
+        }
+    }
+
+    /// Takes in up to a page of `entries`, each a key and then its value.
+    fn add(&mut self, query: &[f32], scale: f32, entries: &[f32]) {
+        let pitch = query.len();
+        let mut scores = [f32::MIN; PAGE_TOKENS];
+        for (score, entry) in scores.iter_mut().zip(entries.chunks(2 * pitch)) {
+            let mut lanes = [0.0; 8];
+            for (q, k) in query
+                .as_chunks::<8>()
+                .0
+                .iter()
+                .zip(entry.as_chunks::<8>().0)
+            {
+                for lane in 0..8 {
+                    lanes[lane] += q[lane] * k[lane];
+                }
+            }
+            *score = lanes.iter().sum::<f32>() * scale;
+        }
+        let peak = scores.into_iter().fold(self.peak, f32::max);
+        let decay = (self.peak - peak).exp();
+        (self.peak, self.total) = (peak, self.total * decay);
+        self.sums.iter_mut().for_each(|sum| *sum *= decay);
+        for (score, entry) in scores.iter().zip(entries.chunks(2 * pitch)) {
+            let weight = (score - peak).exp();
+            self.total += weight;
+            for (sum, value) in self.sums.iter_mut().zip(&entry[pitch..]) {
+                *sum += weight * value;
+            }
+        }
     }
 }

@@ -102,13 +102,6 @@ pub(super) fn swiglu(gate: f32, up: f32) -> f32 {
     gate / (1.0 + (-gate).exp()) * up
 }
 
-/// Adds `weight` times the first of `stored` to `sums`.
-pub(super) fn add_scaled<N: Number>(sums: &mut [f32], weight: f32, stored: &[N]) {
-    for (sum, x) in sums.iter_mut().zip(stored) {
-        *sum += weight * x.widen();
-    }
-}
-
 /// The dot product of two slices whose length is a multiple of 8, summed in a fixed order.
 pub(super) fn dot<N: Number>(stored: &[N], x: &[f32]) -> f32 {
     #[cfg(target_arch = "x86_64")]

@@ -27,6 +27,8 @@ impl Target {
             // Their inputs are not yet normalised, and may be tiny.
             Some(_) if self.flushes_f16 && sizes.weight_type == DType::F16 => false,
             Some(unit) if unit != Unit::Mma => rows <= 64,
+            // There a large model takes 64 rows unfused in less time than 32 fused.
+            Some(_) if self.is_hopper && sizes.hidden >= 2048 => rows <= 16,
             _ => rows <= 32,
         }
     }
