@@ -6,6 +6,7 @@
 struct __attribute__((aligned(16))) Quad {
   float a, b, c, d;
   INLINE void add(Quad other) { a += other.a, b += other.b, c += other.c, d += other.d; }
+  INLINE float square() { return a * a + b * b + c * c + d * d; }
 };
 
 KERNEL add_norm(PARAMETERS) {
@@ -23,10 +24,11 @@ KERNEL add_norm(PARAMETERS) {
   UNROLL for (int q = 0; q < QUADS; q++) x[q].add(load(residual, q));
 #pragma unroll 4
   for (u32 split = 0; split < splits; split++) {
-    UNROLL for (int q = 0; q < QUADS; q++) x[q].add(load(sums + (u64)(split * gridDim.x + blockIdx.x) * HIDDEN_PITCH, q));
+    const float* part = sums + (u64)(split * gridDim.x + blockIdx.x) * HIDDEN_PITCH;
+    UNROLL for (int q = 0; q < QUADS; q++) x[q].add(load(part, q));
   }
   float square = 0;
-  UNROLL for (int q = 0; q < QUADS; q++) square += x[q].a * x[q].a + x[q].b * x[q].b + x[q].c * x[q].c + x[q].d * x[q].d;
+  UNROLL for (int q = 0; q < QUADS; q++) square += x[q].square();
   float scale = norm_scale(block_reduce<false>(square, shared));
   UNROLL for (int q = 0; q < QUADS; q++) {
     if (!exists(q)) continue;

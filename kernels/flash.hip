@@ -31,11 +31,15 @@ KERNEL attention(PARAMETERS) {
   auto source = [=](u32 step) {
     u32 base = begin + step * KEYS, kv_head = first_head / (HEADS / KV_HEADS);
     const u16* first_page = cache + cache_index(table[base / PAGE], base % PAGE, kv_head);
-    const u16* second_page = KEYS > PAGE ? cache + cache_index(table[min(base + PAGE, end - 1) / PAGE], 0, kv_head) : first_page;
+    const u16* second_page =
+        KEYS > PAGE ? cache + cache_index(table[min(base + PAGE, end - 1) / PAGE], 0, kv_head) : first_page;
     return [=](int i) -> Copy {
-      u32 panel = copied_line(i) / KEYS, key = copied_line(i) % KEYS, element = panel % HEAD_PANELS * 64 + copied_column(i);
-      const u16* from = (key < PAGE ? first_page : second_page) + (key % PAGE * 2 + panel / HEAD_PANELS) * HEAD_PITCH + element;
-      return {from, base + key < end && (HEAD_PITCH % 64 == 0 || element < HEAD_PITCH), TOKENS == 1 && base + key < row.settled};
+      u32 panel = copied_line(i) / KEYS, key = copied_line(i) % KEYS;
+      u32 element = panel % HEAD_PANELS * 64 + copied_column(i);
+      const u16* from =
+          (key < PAGE ? first_page : second_page) + (key % PAGE * 2 + panel / HEAD_PANELS) * HEAD_PITCH + element;
+      bool in_head = HEAD_PITCH % 64 == 0 || element < HEAD_PITCH;
+      return {from, base + key < end && in_head, TOKENS == 1 && base + key < row.settled};
     };
   };
   u32 steps = CEIL_DIV(end - begin, KEYS);
@@ -84,7 +88,9 @@ KERNEL attention(PARAMETERS) {
 #endif
     Sums scores[1][KEY_TILES] = {};
     open_products(scores);
-    UNROLL for (int k = 0; k < HEAD_STEPS; k++) multiply_panel<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
+    UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+      multiply_panel<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
+    }
     close_products();
     pipeline.refill(step);
     await_products(scores);
@@ -119,7 +125,9 @@ KERNEL attention(PARAMETERS) {
 
     open_products(sums);
     UNROLL for (int k = 0; k < KEY_TILES; k++)
-    UNROLL for (int p = 0; p < HEAD_PANELS; p++) multiply_panel<true>(sums[p], &weights[k], stage + (HEAD_PANELS + p) * 8 * KEYS, k);
+    UNROLL for (int p = 0; p < HEAD_PANELS; p++) {
+      multiply_panel<true>(sums[p], &weights[k], stage + (HEAD_PANELS + p) * 8 * KEYS, k);
+    }
     close_products();
     await_products(sums);
   }
@@ -137,8 +145,9 @@ KERNEL attention(PARAMETERS) {
       u32 element = 16 * t + tile_column(i);
       if (row_of(i) != r || (HEAD_SIZE % 16 && element >= HEAD_SIZE)) continue;
       Pair sum = {sums[t / 4][0][t % 4][i], sums[t / 4][0][t % 4][i + 1]};
+      Input::Stored* to = output + token[r] * ATTENDED_PITCH + head[r] * HEAD_SIZE + element;
       if (splits > 1) *(Pair*)(mine.sums(head[r], blockIdx.y) + element) = sum;
-      else Input::store(output + token[r] * ATTENDED_PITCH + head[r] * HEAD_SIZE + element, {sum.a * scale, sum.b * scale});
+      else Input::store(to, {sum.a * scale, sum.b * scale});
     }
   }
   if (splits > 1 && arrives_last(tickets + tile.first * HEADS + first_head, splits)) mine.merge(splits, output);

@@ -9,6 +9,7 @@ KERNEL gather(PARAMETERS) {
     residual[index * HIDDEN_PITCH + i] = from_residual[from * HIDDEN_PITCH + i];
   }
   for (u32 i = threadIdx.x; i < ATTENDED_PITCH; i += THREADS) {
-    attended[index * ATTENDED_PITCH + i] = Input::narrow(Number<FROM_TYPE>::widen(from_attended[from * ATTENDED_PITCH + i]));
+    float x = Number<FROM_TYPE>::widen(from_attended[from * ATTENDED_PITCH + i]);
+    attended[index * ATTENDED_PITCH + i] = Input::narrow(x);
   }
 }

@@ -39,7 +39,9 @@ KERNEL product(PARAMETERS, TARGETS) {
     if (finishes) epilogue.load(TARGET_NAMES);
     float square = 0;
 #if PARTS
-    UNROLL for (u32 i = 0; i < PARTS; i += THREADS) square += element_or_zero(squares + index * PARTS, i + threadIdx.x, PARTS);
+    UNROLL for (u32 i = 0; i < PARTS; i += THREADS) {
+      square += element_or_zero(squares + index * PARTS, i + threadIdx.x, PARTS);
+    }
 #endif
 
     float sum[DEPTH] = {};

@@ -39,8 +39,10 @@ KERNEL matmul(PARAMETERS) {
     return;
   }
   // A stage is the tile's input rows, and then its weight rows.
-  const u16* my_input = input + (u64)(share.first_row + copied_line(0)) * columns + share.first_column + copied_column(0);
-  const u16* my_weights = weights + (u64)(share.first_output + copied_line(0)) * columns + share.first_column + copied_column(0);
+  const u16* my_input =
+      input + (u64)(share.first_row + copied_line(0)) * columns + share.first_column + copied_column(0);
+  const u16* my_weights =
+      weights + (u64)(share.first_output + copied_line(0)) * columns + share.first_column + copied_column(0);
   auto source = [=](u32 step) {
     return [=](int i) -> Copy {
       u32 line = i * (THREADS / 8);
@@ -57,13 +59,17 @@ KERNEL matmul(PARAMETERS) {
   for (u32 step = 0; step < share.steps; step++) {
     const Chunk* stage = pipeline.acquire(step);
     Operand left[4][DOWN];
-    auto load = [&](int k) { UNROLL for (int d = 0; d < DOWN; d++) left[k][d] = load_left(stage + 8 * (top + 16 * d), k); };
+    auto load = [&](int k) {
+      UNROLL for (int d = 0; d < DOWN; d++) left[k][d] = load_left(stage + 8 * (top + 16 * d), k);
+    };
     // A product in the background needs its registers loaded before it opens.
     UNROLL for (int k = 0; WGMMA && k < 4; k++) load(k);
     open_products(sums);
     UNROLL for (int k = 0; k < 4; k++) {
       if (!WGMMA) load(k);
-      UNROLL for (int p = 0; p < PANELS; p++) multiply_panel<false>(sums[p], left[k], stage + 8 * (TILE_ROWS + leftmost + 64 * p), k);
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        multiply_panel<false>(sums[p], left[k], stage + 8 * (TILE_ROWS + leftmost + 64 * p), k);
+      }
       // Halfway, the units have work queued while the copies are issued.
       if (k == 1) close_products(), pipeline.refill(step);
     }
@@ -76,7 +82,8 @@ KERNEL matmul(PARAMETERS) {
   UNROLL for (int tile = 0; tile < 4; tile++)
   UNROLL for (int i = 0; i < SUMS; i += 2) {
     Pair sum = {sums[p][d][tile][i], sums[p][d][tile][i + 1]};
-    share.store(output, outputs, top + 16 * d + tile_row(row_of(i)), leftmost + 64 * p + 16 * tile + tile_column(i), sum);
+    u32 row = top + 16 * d + tile_row(row_of(i));
+    share.store(output, outputs, row, leftmost + 64 * p + 16 * tile + tile_column(i), sum);
   }
 }
 
@@ -112,7 +119,9 @@ KERNEL matmul(PARAMETERS) {
     }
   }
   UNROLL for (int r = 0; r < 4; r++)
-  UNROLL for (int n = 0; n < 4; n += 2) share.store(output, outputs, top + r, leftmost + n, {sums[r][n], sums[r][n + 1]});
+  UNROLL for (int n = 0; n < 4; n += 2) {
+    share.store(output, outputs, top + r, leftmost + n, {sums[r][n], sums[r][n + 1]});
+  }
 }
 
 #endif

@@ -137,7 +137,8 @@ KERNEL pick(PARAMETERS) {
     float score = mine[i];
     if (sequence.temperature > 0) {
       // Small values are exact here, and they are the ones that lift a rare token.
-      float uniform = fminf((random_bits(sequence.seed, (u64)(row.length - 1) << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+      float uniform =
+          fminf((random_bits(sequence.seed, (u64)(row.length - 1) << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
       score -= sequence.temperature * logf(-log1pf(-uniform));
       if (cutoffs && rank_key(mine[i], cutoff.best, sequence.temperature) > cutoff.key) score = MINUS_INFINITY;
     }

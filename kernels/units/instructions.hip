@@ -19,7 +19,8 @@ struct Operand { u32 words[OPERAND_WORDS]; };
 
 // Adds to four sums. `b` is two words.
 INLINE void multiply_16x8(float* sums, Operand a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col" PTX_TYPES ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col" PTX_TYPES ".f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b[0]), "r"(b[1]));
 }
@@ -47,7 +48,8 @@ INLINE void multiply_16x16(Sums& sums, Operand a, Operand b) {
 #elif UNIT == WMMA3
   sums = BY_TYPE(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32)(x, y, sums);
 #else
-  sums = BY_TYPE(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12)(x, y, sums);
+  sums = BY_TYPE(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12,
+                 __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12)(x, y, sums);
 #endif
 }
 

@@ -36,8 +36,8 @@ INLINE Operand load_left(const Chunk* lines, int k) {
 
 template <bool TRANSPOSED> INLINE Operand load_right(const Chunk* panel, int tile, int k) {
   u32 lane = lane_id();
-  return load_matrices<TRANSPOSED>(TRANSPOSED ? panel + 128 * k + swizzled(lane % 16, 2 * tile + lane / 16)
-                                              : panel + 128 * tile + swizzled(lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2));
+  if (TRANSPOSED) return load_matrices<true>(panel + 128 * k + swizzled(lane % 16, 2 * tile + lane / 16));
+  return load_matrices<false>(panel + 128 * tile + swizzled(lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2));
 }
 
 // A tile of sums, rounded to f16, as the left side of the next product.
@@ -123,7 +123,9 @@ constexpr int GROUP_WAVES = 4;
 
 // Keeps the compiler from moving a use of the sums across this point.
 template <class Array> INLINE void pin(Array& sums) {
-  UNROLL for (int i = 0; i < sizeof(sums) / sizeof(Sums); i++) asm volatile("" : EACH_SUM(((Sums*)sums)[i]) :: "memory");
+  UNROLL for (int i = 0; i < sizeof(sums) / sizeof(Sums); i++) {
+    asm volatile("" : EACH_SUM(((Sums*)sums)[i]) :: "memory");
+  }
 }
 
 template <class Array> INLINE void open_products(Array& sums) {

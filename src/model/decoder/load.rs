@@ -26,6 +26,10 @@ pub(super) struct Loader<'a> {
 
 impl Loader<'_> {
     /// Also returns why an installed BLAS was passed over, if it was.
+    #[expect(
+        clippy::field_reassign_with_default,
+        reason = "the decoder uses the engine as another crate must"
+    )]
     pub fn load(&self) -> Result<(Runner, Option<String>)> {
         let Self { sizes, limits, .. } = *self;
         let (config, info) = (self.source.config(), self.device.info());

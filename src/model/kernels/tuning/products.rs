@@ -83,7 +83,9 @@ impl Target {
         // A wider tile reads the inputs less often, but needs enough outputs to fill the device.
         let wide = outputs >= 8192 || (outputs >= 3072 && rows >= 32);
         let narrow = unit == Unit::Mfma && outputs / 8 <= CDNA_COMPUTE_UNITS;
-        let tile = match (wide, narrow) {
+        // On RDNA 3, a wide tile of 64 rows has no registers left for a last turn that is short.
+        let spills = unit == Unit::Wmma3 && rows > 32 && !columns.is_multiple_of(512);
+        let tile = match (wide && !spills, narrow) {
             (true, _) => 32,
             (_, true) => 8,
             _ => 16,
