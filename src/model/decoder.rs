@@ -200,7 +200,7 @@ impl Decoder {
     /// The captures and replays so far.
     ///
     /// # Errors
-    /// As for [`Engine::stats`].
+    /// As for [`Engine::stats`](crate::Engine::stats).
     pub fn stats(&self) -> Result<Stats> {
         Ok(self.runner.engine.stats()?)
     }
