@@ -2,6 +2,7 @@
 //!
 //! Opening checks every tensor against the configuration, so loading cannot fail halfway.
 
+pub(super) mod blocks;
 mod layout;
 pub(super) mod shards;
 mod tensor;
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use self::layout::{EMBEDDING, HEAD};
 use self::shards::ShardIndex;
-pub(crate) use self::tensor::{DType, Tensor};
+pub(crate) use self::tensor::{DType, Format, Tensor};
 use self::weights_file::{Entry, WeightsFile};
 use super::config::Config;
 use super::error::{Error, Result};
@@ -88,7 +89,7 @@ impl Checkpoint {
             cure: "use the model's unquantised bf16, f16 or f32 weights",
         })?;
         Ok(Tensor {
-            dtype,
+            format: Format::Plain(dtype),
             bytes: file.bytes(entry),
         })
     }
@@ -103,6 +104,12 @@ impl Checkpoint {
         let mut types = matrices.map(|(_, (_, entry))| DType::of(entry.dtype));
         let first = types.next()?;
         first.filter(|_| types.all(|other| other == first))
+    }
+
+    /// Whether the two rows of each rotary pair lie side by side in the query and key matrices and
+    /// their biases. If not, row `i` of a head pairs with row `i + head_size / 2`.
+    pub(crate) fn pairs_are_adjacent(&self) -> bool {
+        false
     }
 
     /// Lets the system drop a tensor's pages. The tensor stays valid: a later read faults them in.

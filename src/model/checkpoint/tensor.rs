@@ -2,6 +2,8 @@
 
 use half::{bf16, f16};
 
+use super::blocks::{BlockType, GROUP};
+
 /// The number types that weights may be stored in, numbered as in `kernels/prelude.hip`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum DType {
@@ -29,26 +31,48 @@ impl DType {
     }
 }
 
+/// How a tensor's elements are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Format {
+    Plain(DType),
+    Blocks(BlockType),
+}
+
+impl Format {
+    /// The size of `len` elements, which are a whole number of blocks.
+    pub(crate) fn bytes(self, len: usize) -> usize {
+        match self {
+            Self::Plain(dtype) => len * dtype.bytes(),
+            Self::Blocks(kind) => len / kind.block_len() * kind.block_bytes(),
+        }
+    }
+}
+
 /// A tensor's elements, row-major and little-endian. The bytes may have any alignment.
 #[derive(Clone, Copy)]
 pub(crate) struct Tensor<'a> {
-    pub dtype: DType,
+    pub format: Format,
     pub bytes: &'a [u8],
 }
 
 impl Tensor<'_> {
     /// One row of a matrix.
     pub(crate) fn row(self, index: usize, columns: usize) -> Self {
-        let len = columns * self.dtype.bytes();
+        let len = self.format.bytes(columns);
         let bytes = &self.bytes[index * len..][..len];
         Self { bytes, ..self }
     }
 
     pub(crate) fn to_f32(self) -> Vec<f32> {
-        match self.dtype {
-            DType::Bf16 => self.convert(|bytes| bf16::from_le_bytes(bytes).to_f32()),
-            DType::F16 => self.convert(|bytes| f16::from_le_bytes(bytes).to_f32()),
-            DType::F32 => self.convert(f32::from_le_bytes),
+        match self.format {
+            Format::Plain(DType::Bf16) => self.convert(|bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Format::Plain(DType::F16) => self.convert(|bytes| f16::from_le_bytes(bytes).to_f32()),
+            Format::Plain(DType::F32) => self.convert(f32::from_le_bytes),
+            Format::Blocks(kind) => {
+                let groups = self.bytes.len() / kind.block_bytes() * kind.block_len() / GROUP;
+                let values = |index| kind.values(&kind.group(self.bytes, index));
+                (0..groups).flat_map(values).collect()
+            }
         }
     }
 

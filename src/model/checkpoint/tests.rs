@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
-use super::{Checkpoint, DType, EMBEDDING, HEAD, Tensor};
+use super::{Checkpoint, DType, EMBEDDING, Format, HEAD, Tensor};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -37,7 +37,8 @@ fn each_type_converts_from_unaligned_bytes() {
         (DType::F32, &[9, 0, 0, 0xC0, 0x3F, 0, 0, 0, 0xC0]),
     ] {
         let bytes = &padded[1..];
-        assert_eq!(Tensor { dtype, bytes }.to_f32(), [1.5, -2.0]);
+        let format = Format::Plain(dtype);
+        assert_eq!(Tensor { format, bytes }.to_f32(), [1.5, -2.0]);
         assert_eq!(bytes.len(), 2 * dtype.bytes());
     }
 }

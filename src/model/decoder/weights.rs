@@ -7,6 +7,7 @@
 use std::cell::Cell;
 
 use super::Source;
+use crate::model::checkpoint::Format;
 use crate::model::kernels::{Kernels, Planned, Sizes, Spec, random};
 use crate::model::{Checkpoint, Config, Progress, Result};
 use crate::{Buffer, Stream};
@@ -296,7 +297,7 @@ impl Loader<'_> {
             for row in first..recipe.rows.min(first + batch_rows) {
                 let (tensor, row) = (recipe.origin)(row);
                 let (stored, end) = (tensors[tensor].row(row, columns), batch.len() + row_bytes);
-                if stored.dtype == self.sizes.weight_type {
+                if stored.format == Format::Plain(self.sizes.weight_type) {
                     batch.extend_from_slice(stored.bytes);
                 } else {
                     batch.extend_from_slice(bytemuck::cast_slice(&stored.to_f32()));
