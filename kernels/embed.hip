@@ -26,14 +26,31 @@ KERNEL embed(PARAMETERS) {
   }
 
   float sum = 0;
-#pragma unroll 4
-  for (u32 i = 2 * threadIdx.x; i < HIDDEN_PITCH; i += 2 * THREADS) {
-    const Weight::Stored* from = embedding + (u64)request.token * HIDDEN_PITCH + i;
-    Pair x = live ? Pair{Weight::widen(from[0]), Weight::widen(from[1])} : Pair{};
+  auto store = [&](u32 i, Pair x) {
     *(Pair*)(residual + index * HIDDEN_PITCH + i) = x;
     if (PARTS) Input::store(input + index * HIDDEN_PITCH + i, {x.a * gain[i] / HEADROOM, x.b * gain[i + 1] / HEADROOM});
     sum += x.a * x.a + x.b * x.b;
+  };
+#ifdef LAYOUTS
+  // A thread takes one group of an item.
+  for (u32 i = 8 * threadIdx.x; i < HIDDEN_PITCH; i += 8 * THREADS) {
+    Chunk x = {};
+    if (live) {
+      ItemReader reader;
+      reader.fetch(embedding, HIDDEN_PITCH / SPAN, i / SPAN, request.token, i / 8 % 4);
+      UNROLL for (int group = 0; group < 4; group++) {
+        if (group == i / 32 % 4) x = reader.unpack(request.token, group);
+      }
+    }
+    UNROLL for (int k = 0; k < 8; k += 2) store(i + k, {Weight::at(&x, k), Weight::at(&x, k + 1)});
   }
+#else
+#pragma unroll 4
+  for (u32 i = 2 * threadIdx.x; i < HIDDEN_PITCH; i += 2 * THREADS) {
+    const Weight::Stored* from = embedding + (u64)request.token * HIDDEN_PITCH + i;
+    store(i, live ? Pair{Weight::widen(from[0]), Weight::widen(from[1])} : Pair{});
+  }
+#endif
   for (u32 i = threadIdx.x; i < HEAD_SIZE / 2; i += THREADS) {
     float angle = request.position * frequencies[i];
     turns[index * (HEAD_SIZE / 2) + i] = {cosf(angle), sinf(angle)};

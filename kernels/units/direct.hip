@@ -1,8 +1,10 @@
-// The matrix units as gemm.hip uses them, on operands straight from global memory: a wave
+// The matrix units as the fused products use them, on operands straight from global memory: a wave
 // multiplies 16 weight rows by UNIT_ROWS rows of the step, over 32 columns, which are four chunks.
 //
 // A dot product does not care about the order of its columns. So a lane loads whole chunks from
 // row-major memory, and any assignment will do in which weights and inputs agree.
+
+constexpr int SUM_LANES = 1;  // that share a sum
 
 // Each unit gives: the chunks that a lane holds of weights and of inputs; where they come from;
 // and, for each sum that a lane holds, its weight row and its step row.

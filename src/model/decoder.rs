@@ -9,6 +9,7 @@ mod blas;
 mod forward;
 mod generation;
 mod load;
+mod matrices;
 mod options;
 mod pages;
 mod plan;
@@ -25,14 +26,14 @@ use std::fmt;
 pub use self::batcher::Usage;
 pub use self::generation::Generation;
 use self::load::Loader;
+use self::matrices::Matrices;
 pub use self::options::DecoderOptions;
 use self::options::Limits;
 use self::plan::{DECODE_LADDER, Planner};
 pub use self::request::{Finish, Request, Token};
 use self::runner::Runner;
 pub use self::scheduler::{Scheduler, Update};
-pub use self::source::Source;
-use self::weights::Weights;
+pub use self::source::{Quantization, Source};
 use self::workspace::Workspace;
 use super::kernels::{Catalog, PAGE_TOKENS, Sizes, Spec, Target};
 use super::{Config, Error, Progress, Result};
@@ -71,6 +72,8 @@ pub enum Mode {
 pub struct Decoder {
     config: Config,
     sizes: Sizes,
+    /// Of the matrices that a step reads in full.
+    weight_bytes: usize,
     options: DecoderOptions,
     limits: Limits,
     runner: Runner,
@@ -94,11 +97,12 @@ impl Decoder {
         progress: impl Fn(Progress),
     ) -> Result<Self> {
         let source = source.into();
-        let (config, sizes) = (source.config(), source.sizes()?);
+        let matrices = &Matrices::of(source)?;
+        let (config, sizes) = (source.config(), matrices.sizes);
         let page_bytes = PAGE_TOKENS * Self::cache_bytes(config, sizes);
         let limits = Limits::new(options, config, page_bytes, device.info().backend)?;
 
-        let weight_bytes = Weights::bytes(config, sizes);
+        let weight_bytes = matrices.bytes();
         let cache_bytes = page_bytes.saturating_mul(limits.pages);
         let memory = device.memory()?;
         let free_bytes = memory.free_bytes + memory.idle_bytes;
@@ -117,7 +121,7 @@ impl Decoder {
         let loader = Loader {
             device,
             source,
-            sizes,
+            matrices,
             options,
             limits,
             progress: &progress,
@@ -126,6 +130,7 @@ impl Decoder {
         Ok(Self {
             config: config.clone(),
             sizes,
+            weight_bytes: matrices.step_bytes(),
             options: options.clone(),
             limits,
             runner,
@@ -143,11 +148,11 @@ impl Decoder {
         compiler: &Compiler,
     ) -> Result<Vec<Program>> {
         let source = source.into();
-        let (config, sizes) = (source.config(), source.sizes()?);
-        let mut catalog = Catalog::new(sizes);
+        let (config, matrices) = (source.config(), &Matrices::of(source)?);
+        let mut catalog = Catalog::new(matrices.sizes);
         let planner = Planner {
             config,
-            sizes,
+            matrices,
             target: Target::new(compiler.arch(), compiler.wave_size(), 1),
             limits: Limits::widest(config),
             catalog: &mut catalog,
@@ -209,7 +214,7 @@ impl Decoder {
     /// `context_tokens` tokens between them.
     pub fn step_bytes(&self, context_tokens: usize) -> usize {
         let cache = Self::cache_bytes(&self.config, self.sizes).saturating_mul(context_tokens);
-        Weights::step_bytes(&self.config, self.sizes).saturating_add(cache)
+        self.weight_bytes.saturating_add(cache)
     }
 
     /// What one token takes in the caches of all layers.

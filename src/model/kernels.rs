@@ -13,7 +13,9 @@ pub(super) mod gate;
 pub(super) mod gather;
 mod layout;
 pub(super) mod matmul;
+mod matrix;
 mod number;
+mod packing;
 pub(super) mod product;
 pub(super) mod random;
 pub(super) mod rotate;
@@ -24,10 +26,12 @@ mod tuning;
 pub(super) use self::arguments::Arguments;
 pub(super) use self::attention::Attention;
 pub(super) use self::catalog::{Catalog, Kernels, Planned};
+pub(super) use self::embed::Embed;
 pub(super) use self::epilogue::Epilogue;
 pub(super) use self::layout::{Choice, NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes, Tile};
 pub(super) use self::matmul::Matmul;
 pub(super) use self::number::{narrowed, widened};
+pub(super) use self::packing::{Layout, Packing, STRIP, pack_row};
 pub(super) use self::product::Product;
 use self::source::KernelSource;
 pub(super) use self::tuning::Target;
@@ -47,7 +51,7 @@ enum Unit {
 /// is that of the products' inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Spec {
-    Embed { input: DType, parts: usize },
+    Embed(Embed),
     Product(Product),
     Matmul(Matmul),
     Rotate,
@@ -63,7 +67,7 @@ pub(super) enum Spec {
 impl Spec {
     fn source(self, sizes: Sizes) -> KernelSource {
         match self {
-            Self::Embed { input, parts } => embed::source(sizes, input, parts),
+            Self::Embed(embed) => embed.source(sizes),
             Self::Product(product) => product.source(sizes),
             Self::Matmul(matmul) => matmul.source(sizes),
             Self::Rotate => rotate::source(sizes),

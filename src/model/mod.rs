@@ -18,7 +18,7 @@ pub use chat::Message;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use decoder::{
-    Decoder, DecoderOptions, Finish, Generation, Mode, Request, Scheduler, Source, Token, Update,
+    Decoder, DecoderOptions, Finish, Generation, Mode, Quantization, Request, Scheduler, Source, Token, Update,
     Usage,
 };
 pub use error::{Error, Result};

@@ -46,6 +46,7 @@ pub(crate) struct Group {
 }
 
 impl BlockType {
+    #[inline(always)]
     pub(crate) fn bits(self) -> usize {
         match self {
             Self::Q4_0 | Self::Q4_1 | Self::Q4_K => 4,
@@ -55,6 +56,7 @@ impl BlockType {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn scaling(self) -> Scaling {
         match self {
             Self::Q4_0 | Self::Q5_0 | Self::Q8_0 => Scaling::Scale,
@@ -65,6 +67,7 @@ impl BlockType {
     }
 
     /// The weights in a block.
+    #[inline(always)]
     pub(crate) fn block_len(self) -> usize {
         match self.scaling() {
             Scaling::Scale | Scaling::ScaleAndOffset => GROUP,
@@ -72,6 +75,7 @@ impl BlockType {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn block_bytes(self) -> usize {
         let scales = match self.scaling() {
             Scaling::Scale => 2,
@@ -83,11 +87,38 @@ impl BlockType {
     }
 
     /// The code that stands for zero in a type without offsets, and otherwise 0.
+    #[inline(always)]
     pub(crate) fn zero(self) -> u8 {
         match self.scaling() {
             Scaling::Scale | Scaling::NestedHalves => 1 << (self.bits() - 1),
             Scaling::ScaleAndOffset | Scaling::Nested => 0,
         }
+    }
+
+    pub(crate) fn groups_in(self, bytes: &[u8]) -> usize {
+        bytes.len() / self.block_bytes() * self.block_len() / GROUP
+    }
+
+    /// Up to 32 weights as a group of Q8_0 or Q4_0, rounded as llama.cpp rounds them.
+    pub(crate) fn quantize(self, values: &[f32]) -> Group {
+        debug_assert!(matches!(self, Self::Q8_0 | Self::Q4_0));
+        // A NaN wins, so that it reaches the logits.
+        let size = |value: f32| value.abs().to_bits();
+        let larger = |a: f32, b: f32| if size(b) > size(a) { b } else { a };
+        let extreme = values.iter().copied().fold(0.0, larger);
+        let scale = match self {
+            Self::Q8_0 => extreme.abs() / 127.0,
+            _ => extreme / -8.0,
+        };
+        let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
+        let mut codes = [self.zero(); GROUP];
+        for (code, value) in codes.iter_mut().zip(values) {
+            *code = match self {
+                Self::Q8_0 => (value * inverse).round() as i8 as u8 ^ 0x80,
+                _ => ((value * inverse + 8.5) as u8).min(15),
+            };
+        }
+        Group { codes, steps: [f16::from_f32(scale), f16::ZERO], multiples: [0; 2] }
     }
 
     /// Group number `index` of the blocks in `bytes`.

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::blocks::{BlockType, GROUP};
+use super::blocks::BlockType;
 
 /// The number types that weights may be stored in, numbered as in `kernels/prelude.hip`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,9 +69,8 @@ impl Tensor<'_> {
             Format::Plain(DType::F16) => self.convert(|bytes| f16::from_le_bytes(bytes).to_f32()),
             Format::Plain(DType::F32) => self.convert(f32::from_le_bytes),
             Format::Blocks(kind) => {
-                let groups = self.bytes.len() / kind.block_bytes() * kind.block_len() / GROUP;
                 let values = |index| kind.values(&kind.group(self.bytes, index));
-                (0..groups).flat_map(values).collect()
+                (0..kind.groups_in(self.bytes)).flat_map(values).collect()
             }
         }
     }

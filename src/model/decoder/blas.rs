@@ -110,7 +110,7 @@ impl Blas {
         };
 
         let ours = stream.zeros(rows * outputs)?;
-        let kernel = target.matmul(sizes, rows, outputs, false);
+        let kernel = target.matmul(sizes, rows, None, outputs, false);
         let grid = kernel.grid(rows, outputs, 1);
         let (kernels, planned) =
             Kernels::single(stream.device(), sizes, Spec::Matmul(kernel), grid)?;

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::mpsc;
 
 use super::blas::{self, Blas};
+use super::matrices::Matrices;
 use super::options::Limits;
 use super::plan::{DecodePlan, PREFILL_LADDER, Planner, SHORTEST_CONTEXT};
 use super::runner::Runner;
@@ -11,14 +12,14 @@ use super::state::State;
 use super::weights::Weights;
 use super::workspace::Workspace;
 use super::{DecoderOptions, Mode, Source};
-use crate::model::kernels::{Catalog, Kernels, Sizes, Target};
+use crate::model::kernels::{Catalog, Kernels, Target};
 use crate::model::{Progress, Result};
 use crate::{Backend, Device, Engine, EngineOptions, Stream};
 
 pub(super) struct Loader<'a> {
     pub device: &'a Device,
     pub source: Source<'a>,
-    pub sizes: Sizes,
+    pub matrices: &'a Matrices,
     pub options: &'a DecoderOptions,
     pub limits: Limits,
     pub progress: &'a dyn Fn(Progress),
@@ -31,7 +32,7 @@ impl Loader<'_> {
         reason = "the decoder uses the engine as another crate must"
     )]
     pub fn load(&self) -> Result<(Runner, Option<String>)> {
-        let Self { sizes, limits, .. } = *self;
+        let (matrices, sizes, limits) = (self.matrices, self.matrices.sizes, self.limits);
         let (config, info) = (self.source.config(), self.device.info());
         // A twin spreads over the CPU's threads by itself, and gains nothing from splits.
         let is_gpu = info.backend != Backend::Cpu;
@@ -40,7 +41,7 @@ impl Loader<'_> {
         let mut catalog = Catalog::new(sizes);
         let planner = Planner {
             config,
-            sizes,
+            matrices,
             target,
             limits,
             catalog: &mut catalog,
@@ -60,6 +61,7 @@ impl Loader<'_> {
         let passes = Vec::from_iter(plans.prefill.iter().map(|plan| &plan.pass));
         let wants_blas = self.options.blas
             && is_gpu
+            && !sizes.is_packed
             && input == sizes.weight_type
             && passes.iter().any(|pass| pass.rows >= blas::FEWEST_ROWS);
         let mut runner = Runner {
@@ -106,7 +108,7 @@ impl Loader<'_> {
         let (device, (sender, compiled)) = (self.device, mpsc::channel());
         std::thread::scope(|scope| {
             let compiling = scope.spawn(|| catalog.load(device, sender));
-            let weights = Weights::load(stream, self.source, self.sizes, &|bytes| {
+            let weights = Weights::load(stream, self.source, self.matrices, &|bytes| {
                 let before = so_far.get();
                 report(Progress {
                     done_kernels: before.done_kernels + compiled.try_iter().count(),

@@ -1,10 +1,11 @@
 //! Which kernels make up each step that a decoder can take. It needs no device.
 
+use super::matrices::{LayerPlan, Matrices, MatrixPlan};
 use super::options::Limits;
 use crate::Ladder;
 use crate::model::Config;
 use crate::model::kernels::{
-    Catalog, Epilogue, Planned, Product, Sizes, Spec, Target, gate, rotate, sample,
+    Catalog, Embed, Epilogue, Planned, Spec, Target, gate, rotate, sample,
 };
 
 /// A matrix unit takes eight rows at the price of two, so there is nothing between 1 and 8.
@@ -26,14 +27,14 @@ pub(super) enum Products {
     Unfused(Unfused),
 }
 
+/// A layer's products. Layers of a quantised model may differ in their types, and so in these.
+pub(super) struct LayerProducts<T> { pub qkv: T, pub out: T, pub gate_up: T, pub down: T }
+
 /// For few rows: each product does the work around it in its epilogue.
 pub(super) struct Fused {
-    pub qkv: Planned,
+    pub layers: Vec<LayerProducts<Planned>>,
     /// Only for models that normalise each head, which no epilogue sees whole.
     pub rotate: Option<Planned>,
-    pub out: Planned,
-    pub gate_up: Planned,
-    pub down: Planned,
     pub head: Planned,
     /// The sums of squares that `out` and `down` leave for each row.
     pub parts: usize,
@@ -41,14 +42,11 @@ pub(super) struct Fused {
 
 /// For many rows: plain products, which BLAS can take, with small kernels between them.
 pub(super) struct Unfused {
-    pub qkv: Linear,
+    pub layers: Vec<LayerProducts<Linear>>,
     pub rotate: Planned,
-    pub out: Linear,
     pub add_norm: Planned,
-    pub gate_up: Linear,
     /// Follows BLAS. Our own product gates by itself.
     pub gate: Planned,
-    pub down: Linear,
     pub head: Linear,
 }
 
@@ -88,7 +86,7 @@ pub(super) struct Plans {
 
 pub(super) struct Planner<'a> {
     pub config: &'a Config,
-    pub sizes: Sizes,
+    pub matrices: &'a Matrices,
     pub target: Target,
     pub limits: Limits,
     pub catalog: &'a mut Catalog,
@@ -101,7 +99,7 @@ fn rungs_up_to(ladder: &[usize], size: usize) -> Vec<usize> {
 
 impl Planner<'_> {
     pub fn plan(mut self, shortest_context: u32) -> Plans {
-        let (sizes, target, limits) = (self.sizes, self.target, self.limits);
+        let (sizes, target, limits) = (self.matrices.sizes, self.target, self.limits);
         let contexts = Ladder::powers_of_two(shortest_context, limits.context as u32);
         let mut decode_ladder = DECODE_LADDER.to_vec();
         decode_ladder.retain(|rows| target.fuses(sizes, *rows) || *rows >= PREFILL_LADDER[0]);
@@ -128,7 +126,7 @@ impl Planner<'_> {
     }
 
     fn decode(&mut self, rows: usize, contexts: &Ladder) -> DecodePlan {
-        let (sizes, target) = (self.sizes, self.target);
+        let (sizes, target) = (self.matrices.sizes, self.target);
         let pass = match target.fuses(sizes, rows) {
             true => self.fused(rows),
             false => self.unfused(rows),
@@ -156,101 +154,74 @@ impl Planner<'_> {
     }
 
     fn fused(&mut self, rows: usize) -> Pass {
-        let (config, sizes, target) = (self.config, self.sizes, self.target);
-        let hidden = sizes.hidden_pitch;
-        let product = |epilogue, shape, bias, parts| {
-            let mut product = target.product(sizes, rows, epilogue, shape);
-            (product.bias, product.parts) = (bias, parts);
+        let (matrices, sizes, target) = (self.matrices, self.matrices.sizes, self.target);
+        let product = |epilogue, matrix: &MatrixPlan, parts| {
+            let mut product = target.product(sizes, rows, epilogue, matrix.packing, matrix.shape);
+            (product.bias, product.parts) = (matrix.has_bias, parts);
             product
         };
-        let out = product(
-            Epilogue::Residual,
-            [hidden, sizes.attended_pitch],
-            config.out_bias,
-            0,
-        );
-        let down = product(Epilogue::Residual, [hidden, sizes.mlp_pitch], false, 0);
-        let after_qkv = match config.qk_norm {
+        // These are the same in every layer, whatever its types.
+        let [out_parts, down_parts] = [&matrices.layers[0].out, &matrices.layers[0].down]
+            .map(|matrix| product(Epilogue::Residual, matrix, 0).blocks());
+        let after_qkv = match self.config.qk_norm {
             true => Epilogue::Plain,
             false => Epilogue::Rotate,
         };
-        let qkv = product(
-            after_qkv,
-            [sizes.joined_pitch, hidden],
-            config.qkv_bias,
-            down.blocks(),
-        );
-        let gate_up = product(
-            Epilogue::Gate,
-            [2 * sizes.mlp_pitch, hidden],
-            false,
-            out.blocks(),
-        );
-        let head = product(
-            Epilogue::Plain,
-            [sizes.vocab_pitch, hidden],
-            false,
-            down.blocks(),
-        );
-
-        let mut plan = |it: Product| self.catalog.plan(Spec::Product(it), [it.blocks(), 1, 1]);
-        let fused = Fused {
-            qkv: plan(qkv),
-            out: plan(out),
-            gate_up: plan(gate_up),
-            down: plan(down),
-            head: plan(head),
-            rotate: config.qk_norm.then(|| self.rotate(rows)),
-            parts: out.blocks().max(down.blocks()),
+        let mut plan = |epilogue, matrix: &MatrixPlan, parts| {
+            let product = product(epilogue, matrix, parts);
+            (self.catalog).plan(Spec::Product(product), [product.blocks(), 1, 1])
         };
-        Pass {
-            rows,
-            embed: self.embed(rows, down.blocks()),
-            products: Products::Fused(fused),
-        }
+        let layer = |layer: &LayerPlan| LayerProducts {
+            qkv: plan(after_qkv, &layer.qkv, down_parts),
+            out: plan(Epilogue::Residual, &layer.out, 0),
+            gate_up: plan(Epilogue::Gate, &layer.gate_up, out_parts),
+            down: plan(Epilogue::Residual, &layer.down, 0),
+        };
+        let fused = Fused {
+            layers: matrices.layers.iter().map(layer).collect(),
+            head: plan(Epilogue::Plain, matrices.head(), down_parts),
+            rotate: self.config.qk_norm.then(|| self.rotate(rows)),
+            parts: out_parts.max(down_parts),
+        };
+        Pass { rows, embed: self.embed(rows, down_parts), products: Products::Fused(fused) }
     }
 
     fn unfused(&mut self, rows: usize) -> Pass {
-        let (sizes, target) = (self.sizes, self.target);
-        let (hidden, input) = (sizes.hidden_pitch, target.input(sizes, rows));
-        let mut linear = |epilogue, shape @ [outputs, columns]: [usize; 2]| {
-            let matmul = target.matmul(sizes, rows, outputs, epilogue == Epilogue::Gate);
+        let (matrices, sizes, target) = (self.matrices, self.matrices.sizes, self.target);
+        let input = target.input(sizes, rows);
+        let mut linear = |epilogue, matrix: &MatrixPlan| {
+            let (shape @ [outputs, columns], gated) = (matrix.shape, epilogue == Epilogue::Gate);
+            let matmul = target.matmul(sizes, rows, matrix.packing, outputs, gated);
             let splits = match epilogue {
                 // The kernels that follow these add the splits up.
                 Epilogue::Rotate | Epilogue::Residual => target.column_splits(&matmul, rows, shape),
                 Epilogue::Gate | Epilogue::Plain => 1,
             };
             let grid = matmul.grid(rows, outputs, splits);
-            Linear {
-                kernel: self.catalog.plan(Spec::Matmul(matmul), grid),
-                outputs,
-                columns,
-                splits,
-            }
+            Linear { kernel: self.catalog.plan(Spec::Matmul(matmul), grid), outputs, columns, splits }
+        };
+        let layer = |layer: &LayerPlan| LayerProducts {
+            qkv: linear(Epilogue::Rotate, &layer.qkv),
+            out: linear(Epilogue::Residual, &layer.out),
+            gate_up: linear(Epilogue::Gate, &layer.gate_up),
+            down: linear(Epilogue::Residual, &layer.down),
         };
         let unfused = Unfused {
-            qkv: linear(Epilogue::Rotate, [sizes.joined_pitch, hidden]),
-            out: linear(Epilogue::Residual, [hidden, sizes.attended_pitch]),
-            gate_up: linear(Epilogue::Gate, [2 * sizes.mlp_pitch, hidden]),
-            down: linear(Epilogue::Residual, [hidden, sizes.mlp_pitch]),
-            head: linear(Epilogue::Plain, [sizes.vocab_pitch, hidden]),
+            layers: matrices.layers.iter().map(layer).collect(),
+            head: linear(Epilogue::Plain, matrices.head()),
             rotate: self.rotate(rows),
             add_norm: self.catalog.plan(Spec::AddNorm(input), [rows, 1, 1]),
             gate: (self.catalog).plan(Spec::Gate(input), gate::grid(sizes, rows)),
         };
-        Pass {
-            rows,
-            embed: self.embed(rows, 0),
-            products: Products::Unfused(unfused),
-        }
+        Pass { rows, embed: self.embed(rows, 0), products: Products::Unfused(unfused) }
     }
 
     fn embed(&mut self, rows: usize, parts: usize) -> Planned {
-        let input = self.target.input(self.sizes, rows);
-        (self.catalog).plan(Spec::Embed { input, parts }, [rows, 1, 1])
+        let embed = Embed { input: self.target.input(self.matrices.sizes, rows), parts, packing: self.matrices.embedding.packing };
+        self.catalog.plan(Spec::Embed(embed), [rows, 1, 1])
     }
 
     fn rotate(&mut self, rows: usize) -> Planned {
-        (self.catalog).plan(Spec::Rotate, rotate::grid(self.sizes, rows))
+        (self.catalog).plan(Spec::Rotate, rotate::grid(self.matrices.sizes, rows))
     }
 }

@@ -1,18 +1,49 @@
 //! Where a decoder's weights come from.
 
-use crate::model::checkpoint::DType;
-use crate::model::kernels::Sizes;
-use crate::model::{Checkpoint, Config, Result};
+use crate::model::checkpoint::blocks::BlockType;
+use crate::model::kernels::Layout;
+use crate::model::{Checkpoint, Config};
 
 /// The weights of a [`Decoder`](super::Decoder). A `&Checkpoint` converts into one.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Source<'a> {
-    /// A model's own. They keep the type that they are stored in; a mix of types becomes f32.
+    /// A model's own. They keep the type that they are stored in. A mix of unquantised types
+    /// becomes f32 in safetensors, and f16 in GGUF.
     Checkpoint(&'a Checkpoint),
-    /// Random bf16 weights of a model's shape, made on the device, for timing. They are the same
-    /// every time.
+    /// Random bf16 weights of a model's shape, for timing. They are the same every time.
     Random(&'a Config),
+    /// Those of an unquantised source, quantised as they load. The head is always Q8_0.
+    ///
+    /// ```
+    /// use hipgraph::Device;
+    /// use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Quantization, Source};
+    ///
+    /// let checkpoint = Checkpoint::open("tests/fixtures/llama")?;
+    /// let source = Source::Quantized(&Source::Checkpoint(&checkpoint), Quantization::Q8_0);
+    /// let decoder = Decoder::new(&Device::best()?, source, &DecoderOptions::default(), |_| ())?;
+    /// # Ok::<(), hipgraph::model::Error>(())
+    /// ```
+    Quantized(&'a Source<'a>, Quantization),
+}
+
+/// A type that weights can be quantised to as they load. Each is GGUF's type of that name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// 8.5 bits a weight.
+    Q8_0,
+    /// 4.5 bits a weight.
+    Q4_0,
+}
+
+impl Quantization {
+    pub(super) fn layout(self) -> Layout {
+        Layout::Blocks(match self {
+            Self::Q8_0 => BlockType::Q8_0,
+            Self::Q4_0 => BlockType::Q4_0,
+        })
+    }
 }
 
 impl<'a> From<&'a Checkpoint> for Source<'a> {
@@ -27,15 +58,23 @@ impl<'a> Source<'a> {
         match self {
             Self::Checkpoint(checkpoint) => checkpoint.config(),
             Self::Random(config) => config,
+            Self::Quantized(source, _) => source.config(),
         }
     }
 
-    pub(super) fn sizes(self) -> Result<Sizes> {
-        self.config().validate()?;
-        let weight_type = match self {
-            Self::Checkpoint(checkpoint) => checkpoint.matrix_type().unwrap_or(DType::F32),
-            Self::Random(_) => DType::Bf16,
-        };
-        Ok(Sizes::new(self.config(), weight_type))
+    /// `None` if the weights are random.
+    pub(super) fn checkpoint(self) -> Option<&'a Checkpoint> {
+        match self {
+            Self::Checkpoint(checkpoint) => Some(checkpoint),
+            Self::Random(_) => None,
+            Self::Quantized(source, _) => source.checkpoint(),
+        }
+    }
+
+    pub(super) fn quantization(self) -> Option<Quantization> {
+        match self {
+            Self::Quantized(_, quantization) => Some(quantization),
+            _ => None,
+        }
     }
 }

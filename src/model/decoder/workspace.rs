@@ -50,11 +50,12 @@ impl Workspace {
                 Products::Unfused(it) => {
                     let split = |linear: &Linear| linear.splits * linear.outputs;
                     // BLAS leaves gate and up here, in the input's type.
-                    let pairs = it.gate_up.outputs * input.bytes() / size_of::<f32>();
-                    [&it.qkv, &it.out, &it.down]
-                        .map(split)
-                        .into_iter()
-                        .fold(pairs, usize::max)
+                    let pairs = match sizes.is_packed {
+                        true => 0,
+                        false => 2 * sizes.mlp_pitch * input.bytes() / size_of::<f32>(),
+                    };
+                    let linears = it.layers.iter().flat_map(|it| [&it.qkv, &it.out, &it.down]);
+                    linears.map(split).fold(pairs, usize::max)
                 }
             };
             (rows, sums) = (rows.max(pass.rows), sums.max(pass.rows * widest));

@@ -77,7 +77,7 @@ impl Attention {
         recipe.files.push(hip!("flash"));
         recipe.defines.push(("TOKENS", self.tokens));
         let lines = 2 * sizes.head_pitch.div_ceil(64) * self.keys;
-        let mut source = pipeline.build(recipe, DType::F16, lines, sizes, twin);
+        let mut source = pipeline.build(recipe, DType::F16, pipeline.stages * lines, sizes, twin);
         if pipeline.wgmma {
             // Each thread keeps eight elements of every 16 of a query.
             source.shared_bytes += self.threads * sizes.head_pitch.next_multiple_of(16);

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::number::{Number, dot};
 
 /// A thread takes at least this many multiplications at a time.
-const WORK_PER_TASK: usize = 1 << 16;
+pub(super) const WORK_PER_TASK: usize = 1 << 16;
 /// A block's sums fill 12 of AVX2's 16 registers, and its operands the rest.
 const BLOCK_OUTPUTS: usize = 4;
 const BLOCK_ROWS: usize = 3;
@@ -29,48 +29,49 @@ pub(super) fn multiply<'a, W: Number, I: Number>(
         .with_min_len(WORK_PER_TASK.div_ceil(PANEL_OUTPUTS * rows * columns.max(1)))
         .for_each_init(Vec::new, |widened, (sums, weights)| match &input[..] {
             [row] => (sums.iter_mut().zip(weights)).for_each(|(sum, it)| *sum = dot(it, row)),
-            _ => panel(weights, &input, widened, sums),
+            _ => {
+ widen_panel(weights, widened);
+ multiply_panel(widened, &input, sums);
+}
         });
     sums
 }
 
-fn panel<W: Number>(
-    weights: &[&[W]],
-    input: &[Vec<f32>],
-    widened: &mut Vec<f32>,
-    sums: &mut [f32],
-) {
+fn widen_panel<W: Number>(weights: &[&[W]], widened: &mut Vec<f32>) {
+    widened.clear();
+    for row in weights {
+        widened.extend(row.iter().map(|x| x.widen()));
+    }
+}
+
+/// As [`multiply`], for 16 rows of weights that lie end to end.
+pub(super) fn multiply_panel(widened: &[f32], input: &[Vec<f32>], sums: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
         #[target_feature(enable = "avx2,fma")]
-        fn wide<W: Number>(w: &[&[W]], x: &[Vec<f32>], widened: &mut Vec<f32>, sums: &mut [f32]) {
-            panel_in_blocks::<W, true>(w, x, widened, sums);
+        fn wide(widened: &[f32], input: &[Vec<f32>], sums: &mut [f32]) {
+            panel_in_blocks::<true>(widened, input, sums);
         }
         // SAFETY: the processor has AVX2 and FMA.
-        return unsafe { wide(weights, input, widened, sums) };
+        return unsafe { wide(widened, input, sums) };
     }
-    panel_in_blocks::<W, false>(weights, input, widened, sums);
+    panel_in_blocks::<false>(widened, input, sums);
+}
+
+/// Without `FMA`, a fused product would be a slow library call.
+#[inline(always)]
+pub(super) fn mul_add<const FMA: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FMA { a.mul_add(b, c) } else { a * b + c }
 }
 
 #[inline(always)]
-fn panel_in_blocks<W: Number, const FMA: bool>(
-    weights: &[&[W]],
-    input: &[Vec<f32>],
-    widened: &mut Vec<f32>,
-    sums: &mut [f32],
-) {
+fn panel_in_blocks<const FMA: bool>(widened: &[f32], input: &[Vec<f32>], sums: &mut [f32]) {
     let (rows, columns) = (input.len(), input[0].len());
-    widened.resize(weights.len() * columns, 0.0);
-    for (n, stored) in weights.iter().enumerate() {
-        for (to, x) in widened[n * columns..].iter_mut().zip(*stored) {
-            *to = x.widen();
-        }
-    }
     for top in (0..rows).step_by(BLOCK_ROWS) {
         // A last block that is short repeats the last row.
         let row = |r: usize| (top + r).min(rows - 1);
         let x = std::array::from_fn(|r| input[row(r)].as_chunks().0);
-        for first in (0..weights.len()).step_by(BLOCK_OUTPUTS) {
+        for first in (0..PANEL_OUTPUTS).step_by(BLOCK_OUTPUTS) {
             let w = std::array::from_fn(|n| widened[(first + n) * columns..].as_chunks().0);
             for (n, lanes) in block::<FMA>(w, x).iter().enumerate() {
                 for (r, lanes) in lanes.iter().enumerate() {
@@ -94,10 +95,7 @@ fn block<const FMA: bool>(
             for (sums, x) in sums.iter_mut().zip(x) {
                 let (a, b) = (w[k], x[k]);
                 for lane in 0..LANES {
-                    sums[lane] = match FMA {
-                        true => a[lane].mul_add(b[lane], sums[lane]),
-                        false => a[lane] * b[lane] + sums[lane],
-                    };
+                    sums[lane] = mul_add::<FMA>(a[lane], b[lane], sums[lane]);
                 }
             }
         }

@@ -3,9 +3,10 @@
 use bytemuck::Zeroable;
 
 use super::arguments::arguments;
+use super::matrix::Matrix;
 use super::number::{Number, with_number};
 use super::source::{KernelSource, Recipe, hip};
-use super::{NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes};
+use super::{NONE, PAGE_TOKENS, Packing, Row, RowRequest, Sequence, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -25,19 +26,29 @@ arguments! {
     squares: "float*",
 }
 
-/// `parts` is how many sums of squares the first product adds up, or 0 if it is not fused.
-pub(super) fn source(sizes: Sizes, input: DType, parts: usize) -> KernelSource {
-    let recipe = Recipe {
-        name: format!("embed-{parts}"),
-        input,
-        defines: vec![("PARTS", parts)],
-        // The others read this kernel's rows before they wait, so it must have ended by then.
-        overlap: false,
-        ..Recipe::new("embed", hip!("embed"), PARAMETERS)
-    };
-    recipe.build(sizes, move |call| {
-        with_number!(sizes.weight_type, W => with_number!(input, I => twin::<W, I>(sizes, parts, call)))
-    })
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::model) struct Embed {
+    pub input: DType,
+    /// How many sums of squares the first product adds up, or 0 if it is not fused.
+    pub parts: usize,
+    pub packing: Option<Packing>,
+}
+
+impl Embed {
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        let mut recipe = Recipe {
+            name: format!("embed-{}", self.parts),
+            input: self.input,
+            defines: vec![("PARTS", self.parts)],
+            // The others read this kernel's rows before they wait, so it must have ended by then.
+            overlap: false,
+            ..Recipe::new("embed", hip!("embed"), PARAMETERS)
+        };
+        if let Some(packing) = self.packing {
+            packing.apply(&mut recipe);
+        }
+        recipe.build(sizes, move |call| with_number!(self.input, I => twin::<I>(self, sizes, call)))
+    }
 }
 
 /// Describes a live row and enters its page. Returns the row and its token.
@@ -68,14 +79,14 @@ fn resolve(call: &Call, mut request: RowRequest) -> (Row, usize) {
     (row, request.token as usize)
 }
 
-fn twin<W: Number, I: Number>(sizes: Sizes, parts: usize, call: &Call) {
-    let count = call.grid().x as usize;
+fn twin<I: Number>(embed: Embed, sizes: Sizes, call: &Call) {
+    let (count, parts) = (call.grid().x as usize, embed.parts);
     let (pitch, pairs) = (sizes.hidden_pitch, sizes.head_size / 2);
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
     let (requests, embedding, gain, frequencies, rows, turns, residual, input, squares) = unsafe {
         (
             call.slice::<RowRequest>(AT.requests, count),
-            call.slice::<W>(AT.embedding, sizes.vocab * pitch),
+            Matrix::of(call, AT.embedding, sizes, embed.packing, [sizes.vocab_pitch, pitch]),
             call.slice::<f32>(AT.gain, pitch),
             call.slice::<f32>(AT.frequencies, pairs),
             call.slice_mut::<Row>(AT.rows, count),
@@ -93,9 +104,7 @@ fn twin<W: Number, I: Number>(sizes: Sizes, parts: usize, call: &Call) {
         } else {
             let token;
             (rows[index], token) = resolve(call, request);
-            for (x, stored) in residual.iter_mut().zip(&embedding[token * pitch..]) {
-                *x = stored.widen();
-            }
+            residual.copy_from_slice(&embedding.row(token));
         }
         let position = rows[index].length.saturating_sub(1);
         for (turn, frequency) in turns[index * pairs..].iter_mut().zip(frequencies) {

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::packing::{Packing, SPAN};
 use crate::Program;
 use crate::model::Config;
 use crate::model::checkpoint::DType;
@@ -16,7 +17,10 @@ pub(in crate::model) const NONE: u32 = u32::MAX;
 /// A model's sizes. A *pitch* is a size with its padding.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::model) struct Sizes {
+    /// In a quantised model, what the weights are unpacked to.
     pub weight_type: DType,
+    /// Whether the model is quantised, so that each matrix has a [`Packing`].
+    pub is_packed: bool,
     pub hidden: usize,
     pub hidden_pitch: usize,
     pub heads: usize,
@@ -35,9 +39,19 @@ pub(in crate::model) struct Sizes {
 
 impl Sizes {
     pub fn new(config: &Config, weight_type: DType) -> Self {
-        let pitch = |size: usize| size.next_multiple_of(MATRIX_MULTIPLE);
+        Self::padded(config, weight_type, MATRIX_MULTIPLE)
+    }
+
+    /// Those of a quantised model, whose matrices are padded to whole spans.
+    pub fn packed(config: &Config) -> Self {
+        Self { is_packed: true, ..Self::padded(config, DType::F16, SPAN) }
+    }
+
+    fn padded(config: &Config, weight_type: DType, multiple: usize) -> Self {
+        let pitch = |size: usize| size.next_multiple_of(multiple);
         Self {
             weight_type,
+            is_packed: false,
             hidden: config.hidden_size,
             hidden_pitch: pitch(config.hidden_size),
             heads: config.heads,
@@ -51,6 +65,11 @@ impl Sizes {
             vocab_pitch: pitch(config.vocab_size),
             epsilon: config.norm_epsilon,
         }
+    }
+
+    pub fn matrix_bytes(&self, packing: Option<Packing>, shape: [usize; 2]) -> usize {
+        let plain = shape[0] * shape[1] * self.weight_type.bytes();
+        packing.map_or(plain, |packing| packing.bytes(shape))
     }
 
     /// The query, key and value heads together.

@@ -1,10 +1,11 @@
 //! `kernels/matmul.hip`.
 
 use super::arguments::arguments;
-use super::blocked::multiply;
+use super::matrix::Matrix;
+use super::packing::SPAN;
 use super::number::{Number, swiglu, with_number};
 use super::source::{KernelSource, Pipeline, Recipe, hip};
-use super::{Row, Sizes};
+use super::{Packing, Row, Sizes};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -23,6 +24,7 @@ arguments! {
 /// A weight matrix of any shape times many rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::model) struct Matmul {
+    pub packing: Option<Packing>,
     pub input: DType,
     /// Whether its outputs are pairs of gate and up, to be combined.
     pub gated: bool,
@@ -42,9 +44,14 @@ impl Matmul {
         [rows / self.tile_rows * across, 1, splits]
     }
 
+    /// Splits begin at multiples of this many columns.
+    fn grain(&self) -> usize {
+        self.packing.map_or(STEP_COLUMNS, |_| SPAN)
+    }
+
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
         let epilogue = if self.gated { "gate" } else { "plain" };
-        let recipe = Recipe {
+        let mut recipe = Recipe {
             name: format!("matmul-{epilogue}-{}x{}", self.tile_rows, self.tile_outputs),
             threads: self.threads,
             resident: self.resident,
@@ -53,20 +60,26 @@ impl Matmul {
                 ("GATED", self.gated.into()),
                 ("TILE_ROWS", self.tile_rows),
                 ("TILE_OUTPUTS", self.tile_outputs),
+                ("GRAIN", self.grain()),
                 ("WAVES_DOWN", self.waves_down),
             ],
             ..Recipe::new("matmul", hip!("matmul"), PARAMETERS)
         };
-        let twin = move |call: &Call| with_number!(sizes.weight_type, W => with_number!(self.input, I => self.twin::<W, I>(call)));
-        let lines = self.tile_rows + self.tile_outputs;
-        match self.pipeline {
-            Some(pipeline) => pipeline.build(recipe, self.input, lines, sizes, twin),
-            None => recipe.build(sizes, twin),
+        if let Some(packing) = self.packing {
+            packing.apply(&mut recipe);
         }
+        let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
+        let Some(pipeline) = self.pipeline else {
+            return recipe.build(sizes, twin);
+        };
+        // Unpacked weights have two sets of lines, however many stages the inputs have.
+        let weight_stages = self.packing.map_or(pipeline.stages, |_| 2);
+        let lines = pipeline.stages * self.tile_rows + weight_stages * self.tile_outputs;
+        pipeline.build(recipe, self.input, lines, sizes, twin)
     }
 
     /// It leaves pad rows alone, where the kernel may fill them with anything.
-    fn twin<W: Number, I: Number>(self, call: &Call) {
+    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
         let [outputs, columns] = [AT.outputs, AT.columns].map(|at| call.value::<u32>(at) as usize);
         let (tiles, splits) = (call.grid().x as usize, call.grid().z as usize);
         let count = tiles / outputs.div_ceil(self.tile_outputs) * self.tile_rows;
@@ -75,16 +88,15 @@ impl Matmul {
         let (live, weights, input) = unsafe {
             (
                 Row::live(call.slice(AT.rows, count)).len(),
-                call.slice::<W>(AT.weights, outputs * columns),
+                Matrix::of(call, AT.weights, sizes, self.packing, [outputs, columns]),
                 call.slice::<I>(AT.input, count * columns),
             )
         };
-        let edge = |split: usize| columns / STEP_COLUMNS * split / splits * STEP_COLUMNS;
+        let edge = |split: usize| columns / self.grain() * split / splits * self.grain();
         for split in (0..splits).filter(|_| live > 0) {
             let (start, end) = (edge(split), edge(split + 1));
-            let weights = Vec::from_iter(weights.chunks(columns).map(|it| &it[start..end]));
             let input = input.chunks(columns).take(live).map(|it| &it[start..end]);
-            let sums = multiply(&weights, input);
+            let sums = weights.multiply(start..end, input);
             let sum = |index: usize, n: usize| sums[n * live + index];
             if self.gated {
                 // SAFETY: the output has an element for each pair of each row.

@@ -1,10 +1,10 @@
-//! `kernels/gemv.hip` and `kernels/gemm.hip`, which compute the same thing and share a twin.
+//! `kernels/gemv.hip`, `gemm.hip` and `packed_product.hip`, which compute the same and share a twin.
 
 use super::arguments::arguments;
-use super::blocked::multiply;
+use super::matrix::Matrix;
 use super::number::{Number, with_number};
 use super::source::{KernelSource, Recipe, hip};
-use super::{Epilogue, Row, Sizes, Unit, epilogue};
+use super::{Epilogue, Packing, Row, STRIP, Sizes, Unit, epilogue};
 use crate::cpu::Call;
 use crate::model::checkpoint::DType;
 
@@ -33,6 +33,8 @@ pub(super) struct Tiling {
 pub(super) enum Method {
     Gemv { lanes: usize, loads: usize },
     Gemm { unit: Unit, pass_rows: usize },
+    /// Without a unit, it takes dot instructions.
+    Packed { unit: Option<Unit>, teams: usize, prefetch: usize },
 }
 
 /// A weight matrix times the rows of a step.
@@ -42,6 +44,7 @@ pub(in crate::model) struct Product {
     pub rows: usize,
     pub outputs: usize,
     pub columns: usize,
+    pub packing: Option<Packing>,
     pub input: DType,
     pub bias: bool,
     /// How many sums of squares make up the norm's; 0 for no norm.
@@ -55,27 +58,28 @@ impl Product {
     }
 
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
-        let (kind, files, mut defines) = match self.tiling.method {
-            Method::Gemv { lanes, loads } => (
-                "gemv",
-                vec![hip!("epilogue"), hip!("gemv")],
-                vec![("LANES", lanes), ("LOADS", loads)],
-            ),
-            Method::Gemm { unit, pass_rows } => (
-                "gemm",
-                vec![
-                    hip!("epilogue"),
-                    hip!("units/instructions"),
-                    hip!("units/direct"),
-                    hip!("gemm"),
-                ],
-                vec![
-                    ("UNIT", unit as usize),
-                    ("UNIT_TYPE", self.input as usize),
-                    ("PASS_ROWS", pass_rows),
-                ],
-            ),
+        let on_unit = |unit: Unit| {
+            let files = vec![hip!("units/instructions"), hip!("units/direct")];
+            (files, vec![("UNIT", unit as usize), ("UNIT_TYPE", self.input as usize)])
         };
+        let (kind, file, mut files, mut defines) = match self.tiling.method {
+            Method::Gemv { lanes, loads } => {
+                let defines = vec![("LANES", lanes), ("LOADS", loads)];
+                ("gemv", hip!("gemv"), Vec::new(), defines)
+            }
+            Method::Gemm { unit, pass_rows } => {
+                let (files, mut defines) = on_unit(unit);
+                defines.push(("PASS_ROWS", pass_rows));
+                ("gemm", hip!("gemm"), files, defines)
+            }
+            Method::Packed { unit, teams, prefetch } => {
+                let (files, mut defines) = unit.map_or((vec![hip!("units/dot")], vec![]), on_unit);
+                let strips = self.tiling.tile / teams / STRIP;
+                defines.extend([("TEAMS", teams), ("STRIPS", strips), ("PREFETCH", prefetch)]);
+                ("packed", hip!("packed_product"), files, defines)
+            }
+        };
+        files.extend([hip!("epilogue"), file]);
         defines.extend([
             ("EPILOGUE", self.epilogue as usize),
             ("ROWS", self.rows),
@@ -88,7 +92,7 @@ impl Product {
         ]);
         let (epilogue, targets) = (self.epilogue, self.epilogue.parameters());
         let shape = format!("{}x{}x{}", self.rows, self.outputs, self.columns);
-        let recipe = Recipe {
+        let mut recipe = Recipe {
             entry: "product",
             name: format!("{kind}-{epilogue:?}-{shape}").to_lowercase(),
             files,
@@ -103,18 +107,19 @@ impl Product {
             defines,
             overlap: true,
         };
-        recipe.build(sizes, move |call| {
-            with_number!(sizes.weight_type, W => with_number!(self.input, I => self.twin::<W, I>(sizes, call)))
-        })
+        if let Some(packing) = self.packing {
+            packing.apply(&mut recipe);
+        }
+        recipe.build(sizes, move |call| with_number!(self.input, I => self.twin::<I>(sizes, call)))
     }
 
-    fn twin<W: Number, I: Number>(self, sizes: Sizes, call: &Call) {
+    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
         let (outputs, columns, parts) = (self.outputs, self.columns, self.parts);
         // SAFETY: the launch passes buffers of the shapes that the kernel states, and the epilogue
         // writes none of these.
         let (weights, bias, rows, input, squares) = unsafe {
             (
-                call.slice::<W>(AT.weights, outputs * columns),
+                Matrix::of(call, AT.weights, sizes, self.packing, [outputs, columns]),
                 super::optional(call, AT.bias, outputs),
                 Row::live(call.slice(AT.rows, self.rows)),
                 call.slice::<I>(AT.input, self.rows * columns),
@@ -125,8 +130,7 @@ impl Product {
         if live == 0 {
             return;
         }
-        let weights = Vec::from_iter(weights.chunks(columns));
-        let sums = multiply(&weights, input.chunks(columns).take(live));
+        let sums = weights.multiply(0..columns, input.chunks(columns).take(live));
         for (index, &row) in rows.iter().enumerate() {
             let scale = squares.map_or(1.0, |squares| {
                 sizes.norm_scale(squares[index * parts..][..parts].iter().sum()) * I::HEADROOM

@@ -21,6 +21,12 @@ pub(super) fn random_bits(seed: u64, counter: u64) -> u32 {
     (scramble(scramble(seed).wrapping_add(step)) >> 32) as u32
 }
 
+/// A row of the matrix that the kernel makes, before it is rounded.
+pub(in crate::model) fn row(seed: u64, bound: f32, row: usize, columns: usize) -> impl Iterator<Item = f32> {
+    (row * columns..(row + 1) * columns)
+        .map(move |at| random_bits(seed, at as u64) as i32 as f32 / (1u32 << 31) as f32 * bound)
+}
+
 arguments! {
     weights: "Weight::Stored*",
     rows: "u64",
@@ -50,10 +56,9 @@ fn twin<W: Number>(call: &Call) {
     weights
         .par_chunks_mut(pitch)
         .enumerate()
-        .for_each(|(row, weights)| {
-            for (column, weight) in weights[..columns].iter_mut().enumerate() {
-                let draw = random_bits(seed, (row * columns + column) as u64) as i32;
-                *weight = W::narrow(draw as f32 / (1u32 << 31) as f32 * bound);
+        .for_each(|(index, weights)| {
+            for (weight, value) in weights.iter_mut().zip(row(seed, bound, index, columns)) {
+                *weight = W::narrow(value);
             }
         });
 }

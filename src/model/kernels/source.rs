@@ -103,7 +103,7 @@ pub(super) struct Pipeline {
 impl Pipeline {
     const LINE_BYTES: usize = 128;
 
-    /// Builds a kernel whose stages have `lines` lines of `operands`.
+    /// Builds a kernel that keeps `lines` lines of `operands` in shared memory.
     pub fn build(
         self,
         mut recipe: Recipe,
@@ -125,7 +125,7 @@ impl Pipeline {
             ("STAGES", self.stages),
         ]);
         let mut source = recipe.build(sizes, twin);
-        source.shared_bytes = self.stages * lines * Self::LINE_BYTES;
+        source.shared_bytes = lines * Self::LINE_BYTES;
         if self.wgmma {
             source.program = source.program.option("--gpu-architecture=sm_90a");
         }

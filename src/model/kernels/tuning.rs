@@ -4,6 +4,7 @@
 //! wave size, registers and shared memory; they have not been timed.
 
 mod attention;
+mod packed;
 mod products;
 
 use super::{Sizes, Unit};
@@ -50,7 +51,9 @@ impl Target {
 
     /// The type in which products read the rows of a step.
     pub fn input(&self, sizes: Sizes, rows: usize) -> DType {
-        self.unit_for(sizes, rows)
-            .map_or(DType::F32, |_| sizes.weight_type)
+        match sizes.is_packed || self.unit_for(sizes, rows).is_some() {
+            true => sizes.weight_type,
+            false => DType::F32,
+        }
     }
 }

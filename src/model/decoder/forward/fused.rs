@@ -18,12 +18,12 @@ impl Fused {
         layer: &Layer,
         cache: &Buffer<u16>,
     ) -> Result<()> {
-        let work = on.work;
+        let (work, qkv) = (on.work, self.layers[layer.index].qkv);
         let normed = (&work.normed, Some(&work.layer_squares));
         if let Some(rotate) = self.rotate {
             multiply(
                 on,
-                self.qkv,
+                qkv,
                 &layer.qkv,
                 normed,
                 plain::Args { output: &work.sums },
@@ -35,11 +35,11 @@ impl Fused {
             queries: &work.queries,
             cache,
         };
-        multiply(on, self.qkv, &layer.qkv, normed, targets)
+        multiply(on, qkv, &layer.qkv, normed, targets)
     }
 
     pub(super) fn finish_layer<'a>(&self, on: &Forward<'a>, layer: &'a Layer) -> Result<()> {
-        let work = on.work;
+        let (work, kernels) = (on.work, &self.layers[layer.index]);
         let add_norm = |gain: &'a Buffer<f32>, next_squares: &'a Buffer<f32>| residual::Args {
             gain,
             residual: &work.residual,
@@ -52,9 +52,9 @@ impl Fused {
         let to_gated = gating::Args {
             output: &work.gated,
         };
-        multiply(on, self.out, &layer.out, (&work.attended, None), to_mlp)?;
-        multiply(on, self.gate_up, &layer.gate_up, normed, to_gated)?;
-        multiply(on, self.down, &layer.down, (&work.gated, None), to_next)
+        multiply(on, kernels.out, &layer.out, (&work.attended, None), to_mlp)?;
+        multiply(on, kernels.gate_up, &layer.gate_up, normed, to_gated)?;
+        multiply(on, kernels.down, &layer.down, (&work.gated, None), to_next)
     }
 
     pub(super) fn logits(&self, on: &Forward<'_>) -> Result<()> {

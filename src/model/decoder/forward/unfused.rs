@@ -16,20 +16,20 @@ impl Unfused {
         layer: &Layer,
         cache: &Buffer<u16>,
     ) -> Result<()> {
-        let splits = self
+        let splits = self.layers[layer.index]
             .qkv
             .multiply(on, &layer.qkv, &on.work.normed, &on.work.sums)?;
         on.rotate(self.rotate, splits, layer.qkv.bias.as_ref(), layer, cache)
     }
 
     pub(super) fn finish_layer(&self, on: &Forward<'_>, layer: &Layer) -> Result<()> {
-        let work = on.work;
-        let splits = self
+        let (work, linears) = (on.work, &self.layers[layer.index]);
+        let splits = linears
             .out
             .multiply(on, &layer.out, &work.attended, &work.sums)?;
         self.add_norm(on, splits, layer.out.bias.as_ref(), &layer.mlp_gain)?;
-        self.gate(on, &layer.gate_up)?;
-        let splits = self
+        self.gate(on, &linears.gate_up, &layer.gate_up)?;
+        let splits = linears
             .down
             .multiply(on, &layer.down, &work.gated, &work.sums)?;
         self.add_norm(on, splits, None, &layer.next_gain)
@@ -62,12 +62,12 @@ impl Unfused {
         on.launch(self.add_norm, args)
     }
 
-    fn gate(&self, on: &Forward<'_>, matrix: &Matrix) -> Result<()> {
+    fn gate(&self, on: &Forward<'_>, linear: &Linear, matrix: &Matrix) -> Result<()> {
         let work = on.work;
         let Some(blas) = on.blas else {
-            return self.gate_up.launch(on, matrix, &work.normed, &work.gated);
+            return linear.launch(on, matrix, &work.normed, &work.gated);
         };
-        let gemm = self.gate_up.gemm(on, blas.input_type());
+        let gemm = linear.gemm(on, blas.input_type());
         blas.multiply(on.stream, gemm, &matrix.values, &work.normed, &work.sums)?;
         let args = gate::Args {
             rows: &work.rows,

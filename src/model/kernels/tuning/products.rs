@@ -5,10 +5,10 @@ use crate::model::checkpoint::DType;
 use crate::model::kernels::matmul::STEP_COLUMNS;
 use crate::model::kernels::product::{Method, Tiling};
 use crate::model::kernels::source::Pipeline;
-use crate::model::kernels::{Epilogue, Matmul, Product, Sizes, Unit};
+use crate::model::kernels::{Epilogue, Matmul, Packing, Product, Sizes, Unit};
 
 /// Under the 48 KiB that a kernel can declare on every GPU.
-const SHARED_BYTES: usize = 44 << 10;
+pub(super) const SHARED_BYTES: usize = 44 << 10;
 const MAX_COLUMN_SPLITS: usize = 8;
 /// A split of a product's columns takes at least this many steps, to pay for adding it up.
 const LEAST_SPLIT_STEPS: usize = 4;
@@ -23,6 +23,9 @@ impl Target {
     /// Whether a decode step of `rows` rows takes the products with fused epilogues. They make five
     /// nodes a layer and not eight, which counts for more on AMD, where launches do not overlap.
     pub fn fuses(&self, sizes: Sizes, rows: usize) -> bool {
+        if sizes.is_packed {
+            return rows <= self.packed_unit(rows).map_or(16, |_| 32);
+        }
         match self.unit_for(sizes, rows) {
             // Their inputs are not yet normalised, and may be tiny.
             Some(_) if self.flushes_f16 && sizes.weight_type == DType::F16 => false,
@@ -39,17 +42,20 @@ impl Target {
         sizes: Sizes,
         rows: usize,
         epilogue: Epilogue,
-        [outputs, columns]: [usize; 2],
+        packing: Option<Packing>,
+        shape @ [outputs, columns]: [usize; 2],
     ) -> Product {
-        let tiling = match self.unit_for(sizes, rows) {
-            Some(unit) => self.gemm(unit, rows, outputs, columns),
-            None => self.gemv(sizes, columns),
+        let tiling = match (packing, self.unit_for(sizes, rows)) {
+            (Some(packing), _) => self.packed(packing, rows, shape),
+            (None, Some(unit)) => self.gemm(unit, rows, outputs, columns),
+            (None, None) => self.gemv(sizes, columns),
         };
         Product {
             epilogue,
             rows,
             outputs,
             columns,
+            packing,
             input: self.input(sizes, rows),
             bias: false,
             parts: 0,
@@ -113,8 +119,9 @@ impl Target {
     }
 
     /// A product of `rows` rows, a multiple of 64 and past that of 128, with `outputs` weight rows.
-    pub fn matmul(&self, sizes: Sizes, rows: usize, outputs: usize, gated: bool) -> Matmul {
+    pub fn matmul(&self, sizes: Sizes, rows: usize, packing: Option<Packing>, outputs: usize, gated: bool) -> Matmul {
         let plain = Matmul {
+            packing,
             input: self.input(sizes, rows),
             gated,
             tile_rows: 64,
@@ -148,6 +155,7 @@ impl Target {
                 _ if cost(192) < cost(256) => (192, 5),
                 _ => (256, 4),
             };
+            let (width, stages) = match std::env::var("KM") { Ok(text) => { let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect(); (v[0], v[1]) } _ => (width, stages) }; // KNOBS
             (width, tile_rows / 16, tile_rows / 16, stages)
         } else if unit == Unit::Mma {
             (128, tile_rows / 32, tile_rows / 16, 3)

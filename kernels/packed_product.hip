@@ -1,0 +1,124 @@
+// A product of 1 to 32 rows of f16 with a quantised matrix. Grid: OUTPUTS / TILE. Reads each weight once.
+//
+// A block has TEAMS teams of waves, and a team has STRIPS strips of one layout. Its waves split the
+// columns, each taking DEPTH spans at a turn. Their sums meet in shared memory.
+
+#define WAVES (THREADS / WAVE)
+#define TEAM_WAVES (WAVES / TEAMS)
+#define TEAM_OUTPUTS (16 * STRIPS)
+#define SPANS (COLUMNS / SPAN)
+#define TURNS CEIL_DIV(SPANS, TEAM_WAVES * DEPTH)
+#define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
+#define PAIRS (ROWS * TILE / 2)
+// The waves that add up one row's squares.
+#define ROW_WAVES CEIL_DIV(WAVES, ROWS)
+static_assert(TILE == TEAMS * TEAM_OUTPUTS && TILE / 2 <= WAVE && (TEAMS == 2 || !APART), "a wave finishes a row's tile");
+
+// On NVIDIA, the next turn's weights are in flight, and the first are loaded before the wait. AMD's
+// loads end in order, so there each input would wait for them; other waves fill the time instead.
+#ifdef __HIP_DEVICE_COMPILE__
+#define FETCHES_AHEAD false
+#else
+#define FETCHES_AHEAD true
+#endif
+
+KERNEL product(PARAMETERS, TARGETS) {
+  // The padding spreads a wave's stores over the banks.
+  __shared__ float shared[TEAM_WAVES][ROWS][TILE + 4], row_squares[ROWS][ROW_WAVES];
+  hipgraph_release();
+  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, team = TEAMS > 1 ? wave / TEAM_WAVES : 0;
+  u32 member = wave % TEAM_WAVES;
+  // The tile's output for a row of the team's strips.
+  auto output_of = [&](u32 row) { return APART ? 2 * row + team : team * TEAM_OUTPUTS + row; };
+
+  Epilogue epilogue;
+  auto prepare = [&](u32 item) {
+    epilogue.prepare(item % PAIRS / (TILE / 2), blockIdx.x * TILE + item % (TILE / 2) * 2, bias, rows, TARGET_NAMES);
+  };
+  float square[CEIL_DIV(ROWS, WAVES)] = {};
+  auto load_squares = [&] {
+#if PARTS
+    UNROLL for (u32 first = 0; first < ROWS; first += WAVES)
+    UNROLL for (u32 i = 0; i < PARTS; i += ROW_WAVES * WAVE) {
+      const float* parts = squares + (first + wave / ROW_WAVES) % ROWS * PARTS;
+      square[first / WAVES] += element_or_zero(parts, i + threadIdx.x % (ROW_WAVES * WAVE), PARTS);
+    }
+#endif
+  };
+
+  Sums sums[INPUT_TILES][STRIPS] = {};
+  with_strip(weights, stored_row(blockIdx.x * TILE + output_of(0)) / 16, SPANS, [&](auto layout, const char* strips) {
+    Item held[DEPTH][STRIPS][WEIGHT_CHUNKS];
+    auto span_of = [&](int turn, int d) { return (turn * DEPTH + d) * TEAM_WAVES + member; };
+    auto exists = [&](u32 span) { return SPANS % (TEAM_WAVES * DEPTH) == 0 || span < SPANS; };
+    auto fetch = [&](int turn, int d) {
+      u32 span = span_of(turn, d);
+      if (FETCHES_AHEAD && !exists(span)) return;
+      UNROLL for (int s = 0; s < STRIPS; s++)
+      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
+        layout.template fetch<true>(held[d][s][c], strips + s * layout.strip_bytes(SPANS), SPANS,
+                                    FETCHES_AHEAD || exists(span) ? span : 0, weight_row(lane, c), chunk_of(lane, c));
+      }
+    };
+    auto consume = [&](u32 span, int d) {
+      UNROLL for (int group = 0; group < 4; group++) {
+        Chunk w[STRIPS][WEIGHT_CHUNKS];
+        UNROLL for (int s = 0; s < STRIPS; s++)
+        UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = layout.unpack(held[d][s][c], group);
+        UNROLL for (int t = 0; t < INPUT_TILES; t++) {
+          const Chunk* from = (const Chunk*)(input + (t * UNIT_ROWS + input_row(lane)) % ROWS * COLUMNS + span * SPAN);
+          Chunk x[INPUT_CHUNKS];
+          UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[4 * group + chunk_of(lane, c)];
+          UNROLL for (int s = 0; s < STRIPS; s++) multiply(sums[t][s], w[s], x);
+        }
+      }
+    };
+
+    UNROLL for (int d = 0; FETCHES_AHEAD && d < DEPTH; d++) fetch(0, d);
+#if PREFETCH
+    if (TURNS > 1 && member == 0 && lane < STRIPS) {
+      u32 skip = TEAM_WAVES * DEPTH * layout.RECORD_BYTES, len = min(layout.strip_bytes(SPANS) - skip, PREFETCH * 1024);
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(strips + lane * layout.strip_bytes(SPANS) + skip), "r"(len));
+    }
+#endif
+    // One row has registers to spare for what the end needs.
+    if (ROWS == 1 && wave == 0) prepare(lane);
+    hipgraph_wait();
+    if (ROWS == 1 && wave == 0) epilogue.load(TARGET_NAMES);
+    if (ROWS == 1) load_squares();
+#pragma unroll 1
+    for (int turn = 0; turn < TURNS; turn++) {
+      UNROLL for (int d = 0; !FETCHES_AHEAD && d < DEPTH; d++) fetch(turn, d);
+      UNROLL for (int d = 0; d < DEPTH; d++) {
+        if (exists(span_of(turn, d))) consume(span_of(turn, d), d);
+        if (FETCHES_AHEAD && turn + 1 < TURNS) fetch(turn + 1, d);
+      }
+    }
+  });
+
+  if (ROWS > 1) load_squares();
+  UNROLL for (int t = 0; t < INPUT_TILES; t++)
+  UNROLL for (int s = 0; s < STRIPS; s++)
+  UNROLL for (int i = 0; i < SUMS; i++) {
+    u32 row = t * UNIT_ROWS + sum_input_row(lane, i);
+    float sum = lanes_sum<1, SUM_LANES>(sums[t][s][i]);
+    if (row < ROWS && lane % SUM_LANES == 0) shared[member][row][output_of(16 * s + sum_weight_row(lane, i))] = sum;
+  }
+  UNROLL for (u32 first = 0; PARTS && first < ROWS; first += WAVES) {
+    float sum = lanes_sum(square[first / WAVES]);
+    if (lane == 0 && first + wave / ROW_WAVES < ROWS) row_squares[first + wave / ROW_WAVES][wave % ROW_WAVES] = sum;
+  }
+  __syncthreads();
+
+  for (u32 item = threadIdx.x; item < CEIL_DIV(PAIRS, WAVE) * WAVE; item += THREADS) {
+    if (ROWS > 1) prepare(item), epilogue.load(TARGET_NAMES);
+    u32 row = epilogue.index, pair = item % (TILE / 2) * 2;
+    Pair total = {};
+    UNROLL for (int from = 0; from < TEAM_WAVES; from++) {
+      total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};
+    }
+    float sum_of_squares = 0;
+    UNROLL for (int from = 0; PARTS && from < ROW_WAVES; from++) sum_of_squares += row_squares[row][from];
+    epilogue.store(total, PARTS ? norm_scale(sum_of_squares) : 1, item < PAIRS, TARGET_NAMES);
+  }
+}
