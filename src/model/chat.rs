@@ -96,6 +96,15 @@ impl ChatTemplate {
         }))
     }
 
+    /// Takes the default template in a GGUF file's `settings`.
+    pub(super) fn of_gguf(settings: &Settings) -> Result<Option<Self>> {
+        let source = settings.parse_key("tokenizer.chat_template")?;
+        Ok(source.map(|source| Self {
+            path: settings.path().into(),
+            source,
+        }))
+    }
+
     pub(super) fn render(
         &self,
         messages: &[Message],

@@ -3,6 +3,7 @@
 //! Opening checks every tensor against the configuration, so loading cannot fail halfway.
 
 pub(super) mod blocks;
+mod gguf;
 mod layout;
 pub(super) mod shards;
 mod tensor;
@@ -19,9 +20,10 @@ use self::weights_file::{Entry, WeightsFile};
 use super::config::Config;
 use super::error::{Error, Result};
 use super::files;
+use super::gguf::{Metadata, is_gguf, names};
 use super::tokenizer::Tokenizer;
 
-/// A model's folder in the Hugging Face format, checked and ready to load.
+/// A model in the Hugging Face format or in GGUF, checked and ready to load.
 ///
 /// The weights are mapped and not read, so their files must not change while this value lives.
 ///
@@ -37,26 +39,45 @@ use super::tokenizer::Tokenizer;
 /// # Ok::<(), hipgraph::model::Error>(())
 /// ```
 pub struct Checkpoint {
-    dir: PathBuf,
+    /// The folder, or the GGUF file.
+    path: PathBuf,
     config: Config,
+    /// Only a GGUF file has any.
+    gguf: Option<Metadata>,
+    pairs_are_adjacent: bool,
     files: Vec<WeightsFile>,
     /// By full name, each with its place in `files`.
     tensors: BTreeMap<String, (usize, Entry)>,
 }
 
 impl Checkpoint {
-    /// Opens the model in `dir`, which holds `config.json` and safetensors weights.
+    /// Opens the model at `path`, which is one of these:
+    ///
+    /// - a folder with `config.json` and safetensors weights;
+    /// - a GGUF file, or any part of a split one;
+    /// - a folder that has one GGUF model and no safetensors weights.
     ///
     /// # Errors
     ///
-    /// If a file is missing or damaged, if the weights disagree with the configuration, or if the
-    /// model needs something that is not implemented ([`Error::Unsupported`]).
-    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
-        files::check_folder(dir)?;
+    /// If a file is missing or damaged, if the weights disagree with the configuration, if a folder
+    /// has several GGUF models ([`Error::ChooseFile`]), or if the model needs something that is not
+    /// implemented ([`Error::Unsupported`]).
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        if is_gguf(path) {
+            return gguf::open(path);
+        }
+        files::check_folder(path)?;
+        if !shards::has_weights(path)
+            && let Some(file) = names::in_folder(path)?
+        {
+            return gguf::open(&file);
+        }
         let mut checkpoint = Self {
-            dir: dir.into(),
-            config: Config::read(dir)?,
+            path: path.into(),
+            config: Config::read(path)?,
+            gguf: None,
+            pairs_are_adjacent: false,
             files: Vec::new(),
             tensors: BTreeMap::new(),
         };
@@ -71,37 +92,40 @@ impl Checkpoint {
         &self.config
     }
 
-    /// Loads the tokenizer and the chat template. Each call reads their files anew.
+    /// Loads the tokenizer and the chat template. Each call builds them anew.
     ///
     /// # Errors
     ///
-    /// If `tokenizer.json` is missing, or if it or a file of its settings is damaged.
+    /// If `tokenizer.json` is missing, or if it or a file of its settings is damaged. For a GGUF
+    /// file, if its vocabulary is absent ([`Error::NoVocabulary`]), damaged or not implemented.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::read(&self.dir, self.config.vocab_size)
+        match &self.gguf {
+            Some(metadata) => Tokenizer::of_gguf(metadata, self.config.vocab_size),
+            None => Tokenizer::read(&self.path, self.config.vocab_size),
+        }
     }
 
     /// A tensor by its Hugging Face name. With a tied head, `lm_head.weight` is the embedding.
     pub(crate) fn tensor(&self, name: &str) -> Result<Tensor<'_>> {
         let (file, entry) = self.find(name)?;
-        let dtype = DType::of(entry.dtype).ok_or_else(|| Error::Unsupported {
-            path: file.path().into(),
-            feature: format!("`{name}` stored as {}", entry.dtype),
-            cure: "use the model's unquantised bf16, f16 or f32 weights",
-        })?;
-        Ok(Tensor {
-            format: Format::Plain(dtype),
-            bytes: file.bytes(entry),
-        })
+        file.tensor(name, entry)
     }
 
-    /// The type of the matrices, if they all have the same.
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
+    /// The type of the matrices, if they all have the same and it is not quantised.
     pub(crate) fn matrix_type(&self) -> Option<DType> {
         let entries = self
             .tensors
             .iter()
             .filter(|(name, _)| !layout::is_harmless(name));
         let matrices = entries.filter(|(_, (_, entry))| entry.shape.len() == 2);
-        let mut types = matrices.map(|(_, (_, entry))| DType::of(entry.dtype));
+        let mut types = matrices.map(|(_, (_, entry))| match entry.format {
+            Ok(Format::Plain(dtype)) => Some(dtype),
+            _ => None,
+        });
         let first = types.next()?;
         first.filter(|_| types.all(|other| other == first))
     }
@@ -109,7 +133,7 @@ impl Checkpoint {
     /// Whether the two rows of each rotary pair lie side by side in the query and key matrices and
     /// their biases. If not, row `i` of a head pairs with row `i + head_size / 2`.
     pub(crate) fn pairs_are_adjacent(&self) -> bool {
-        false
+        self.pairs_are_adjacent
     }
 
     /// Lets the system drop a tensor's pages. The tensor stays valid: a later read faults them in.
@@ -128,20 +152,20 @@ impl Checkpoint {
         match self.tensors.get(stored) {
             Some((file, entry)) => Ok((&self.files[*file], entry)),
             None => Err(Error::MissingTensor {
-                dir: self.dir.clone(),
+                dir: self.path.clone(),
                 name: name.into(),
             }),
         }
     }
 
     fn map_weights(&mut self) -> Result<()> {
-        if let Some(file) = WeightsFile::open(&self.dir.join(files::WEIGHTS))? {
+        if let Some(file) = WeightsFile::open(&self.path.join(files::WEIGHTS))? {
             return self.add(file, |_| true);
         }
         let index =
-            ShardIndex::read(&self.dir)?.ok_or_else(|| shards::explain_absence(&self.dir))?;
+            ShardIndex::read(&self.path)?.ok_or_else(|| shards::explain_absence(&self.path))?;
         for shard in index.shards() {
-            let path = self.dir.join(shard);
+            let path = self.path.join(shard);
             let file = WeightsFile::open(&path)?.ok_or(Error::MissingFile {
                 path,
                 cure: "model.safetensors.index.json lists this shard, so download it too",
@@ -154,11 +178,11 @@ impl Checkpoint {
     }
 
     fn add(&mut self, file: WeightsFile, belongs: impl Fn(&str) -> bool) -> Result<()> {
-        for (name, entry) in file.entries().filter(|(name, _)| belongs(name)) {
-            let place = (self.files.len(), entry);
+        for (name, entry) in file.entries().iter().filter(|(name, _)| belongs(name)) {
+            let place = (self.files.len(), entry.clone());
             if self
                 .tensors
-                .insert(layout::full_name(&name), place)
+                .insert(layout::full_name(name), place)
                 .is_some()
             {
                 return Err(files::damaged(
@@ -221,7 +245,7 @@ impl Checkpoint {
 impl fmt::Debug for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Checkpoint")
-            .field("dir", &self.dir)
+            .field("path", &self.path)
             .field("config", &self.config)
             .finish_non_exhaustive()
     }

@@ -1,13 +1,15 @@
 //! The sizes and settings of a model, and the limits they must keep.
 //!
 //! Every supported family reduces to one [`Config`]. Reading it from `config.json` is the job of
-//! [`parse`].
+//! [`parse`], and from a GGUF file that of [`gguf`].
 
 mod end_tokens;
 mod family;
+mod gguf;
 mod parse;
 mod rope;
 
+pub(super) use self::gguf::{Architecture, TensorFacts};
 use self::rope::{Rope, Scaling};
 use super::error::{Error, Result};
 
@@ -64,14 +66,14 @@ impl Config {
     ///
     /// [`Error::UnknownShape`] if `name` is not in [`Config::SHAPES`].
     pub fn shape(name: &str) -> Result<Config> {
-        let llama3_rope = |factor| Rope {
-            theta: 500_000.0,
-            scaling: Scaling::Llama3 {
+        let llama3_rope = |factor| {
+            let scaling = Scaling::Llama3 {
                 factor,
                 low_frequency_factor: 1.0,
                 high_frequency_factor: 4.0,
                 original_context_tokens: 8192.0,
-            },
+            };
+            Rope::new(500_000.0, scaling)
         };
         let llama_1b = Config {
             vocab_size: 128_256,
@@ -100,10 +102,7 @@ impl Config {
                 heads: 9,
                 kv_heads: 3,
                 max_context_tokens: 8192,
-                rope: Rope {
-                    theta: 100_000.0,
-                    scaling: Scaling::None,
-                },
+                rope: Rope::new(100_000.0, Scaling::None),
                 ..llama_1b
             }),
             "llama-3.2-1b" => Ok(llama_1b),
@@ -126,6 +125,11 @@ impl Config {
     /// The angle, in radians per position, by which each of a head's `head_size / 2` pairs turns.
     pub(crate) fn rope_frequencies(&self) -> Vec<f32> {
         self.rope.frequencies(self.head_size)
+    }
+
+    /// Divides each of [`Config::rope_frequencies`] by its own number.
+    pub(super) fn divide_rope_frequencies(&mut self, divisors: Vec<f32>) {
+        self.rope.divisors = divisors;
     }
 
     /// The setting that limits the context, and that limit.

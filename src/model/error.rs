@@ -50,9 +50,10 @@ pub enum Error {
     )]
     NotFinite,
 
-    /// The path given for a checkpoint is not a folder.
+    /// The path given for a checkpoint is neither a folder nor a GGUF file.
     #[error(
-        "{path} {problem}; pass the folder that holds config.json, or a hub id such as owner/name"
+        "{path} {problem}; pass the folder that holds config.json, a GGUF file, or a hub id such \
+         as owner/name"
     )]
     #[non_exhaustive]
     NotAFolder {
@@ -221,12 +222,13 @@ pub enum Error {
 
     /// A chat was given to a checkpoint with no chat template.
     #[error(
-        "{dir} has no default chat template in chat_template.jinja or tokenizer_config.json, as \
-         is usual for a base model; give it a raw prompt, or use an instruction-tuned model"
+        "{dir} has no default chat template in chat_template.jinja, tokenizer_config.json or GGUF \
+         metadata, as is usual for a base model; give it a raw prompt, or use an \
+         instruction-tuned model"
     )]
     #[non_exhaustive]
     NoChatTemplate {
-        /// The checkpoint's folder.
+        /// The checkpoint's folder or GGUF file.
         dir: PathBuf,
     },
 
@@ -303,5 +305,25 @@ pub enum Error {
         bytes: usize,
         /// The most that is allowed.
         limit_bytes: usize,
+    },
+
+    /// A folder or a hub model has GGUF files, and what was given does not single one out.
+    #[error("{model} {problem}:\n  {}", .choices.join("\n  "))]
+    #[non_exhaustive]
+    ChooseFile {
+        /// The folder or the hub id.
+        model: String,
+        /// Why none was chosen, and how to choose.
+        problem: String,
+        /// The models, each by the name of its first file.
+        choices: Vec<String>,
+    },
+
+    /// A tokenizer was asked of a GGUF file that holds none.
+    #[error("{path} has no vocabulary; give token ids in place of text, or use another file")]
+    #[non_exhaustive]
+    NoVocabulary {
+        /// The file.
+        path: PathBuf,
     },
 }

@@ -16,8 +16,8 @@ use self::snapshot::Snapshot;
 use super::checkpoint::shards::ShardIndex;
 use super::config::Config;
 use super::error::{Error, Result};
-use super::files;
 use super::progress::Progress;
+use super::{files, gguf};
 
 /// Gives the folder of a model, for [`Checkpoint::open`](super::Checkpoint::open).
 ///
@@ -37,7 +37,9 @@ use super::progress::Progress;
 pub fn locate(id_or_dir: &str, progress: impl Fn(Progress)) -> Result<PathBuf> {
     let path = Path::new(id_or_dir);
     if path.exists() || !is_hub_id(id_or_dir) {
-        files::check_folder(path)?;
+        if !gguf::is_gguf(path) {
+            files::check_folder(path)?;
+        }
         return Ok(path.into());
     }
     let id = id_or_dir;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::{self, DeserializeOwned, Unexpected};
 use serde::{Deserialize, Deserializer};
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
 
 use super::error::{Error, Result};
@@ -17,16 +17,20 @@ pub(super) struct Settings {
 }
 
 impl Settings {
+    pub(super) fn new(path: &Path, values: Map<String, Value>) -> Self {
+        Self {
+            path: path.into(),
+            root: Value::Object(values),
+        }
+    }
+
     /// Gives `None` if nothing is at `path`.
     pub(super) fn read(path: &Path) -> Result<Option<Self>> {
         let Some(text) = files::read_text(path, files::MAX_SETTINGS_BYTES)? else {
             return Ok(None);
         };
         match serde_json::from_str(&text) {
-            Ok(root @ Value::Object(_)) => Ok(Some(Self {
-                path: path.into(),
-                root,
-            })),
+            Ok(Value::Object(values)) => Ok(Some(Self::new(path, values))),
             Ok(_) => Err(files::damaged(path, "is not a JSON object")),
             Err(cause) => Err(files::damaged(path, format!("is not valid JSON: {cause}"))),
         }
@@ -34,10 +38,7 @@ impl Settings {
 
     /// Reads a file that a checkpoint may do without.
     pub(super) fn read_or_empty(path: &Path) -> Result<Self> {
-        Ok(Self::read(path)?.unwrap_or_else(|| Self {
-            path: path.into(),
-            root: json!({}),
-        }))
+        Ok(Self::read(path)?.unwrap_or_else(|| Self::new(path, Map::new())))
     }
 
     pub(super) fn path(&self) -> &Path {

@@ -6,6 +6,7 @@ mod config;
 mod decoder;
 mod error;
 mod files;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod json;

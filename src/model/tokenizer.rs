@@ -1,7 +1,8 @@
-//! Text to tokens and back, as the checkpoint's `tokenizer.json` defines it.
+//! Text to tokens and back, as the checkpoint's `tokenizer.json` or GGUF file defines it.
 //!
 //! No token past the model's vocabulary gets in or out.
 
+mod gguf;
 mod named_tokens;
 
 use std::collections::BTreeMap;
@@ -20,7 +21,10 @@ const MAX_PROMPT_BYTES: usize = 4 << 20;
 /// A model's tokenizer and chat template, from
 /// [`Checkpoint::tokenizer`](super::Checkpoint::tokenizer).
 pub struct Tokenizer {
-    dir: PathBuf,
+    /// The checkpoint's folder or GGUF file.
+    origin: PathBuf,
+    /// The file that holds the vocabulary.
+    file: PathBuf,
     inner: tokenizers::Tokenizer,
     template: Option<ChatTemplate>,
     named_tokens: BTreeMap<&'static str, String>,
@@ -50,7 +54,8 @@ impl Tokenizer {
         let unlisted = named_tokens::unlisted(&inner, &settings, &named_tokens)?;
         inner.add_tokens(unlisted).map_err(malformed)?;
         Ok(Self {
-            dir: dir.into(),
+            origin: dir.into(),
+            file: path,
             inner,
             template: ChatTemplate::read(dir, &settings)?,
             named_tokens,
@@ -80,7 +85,7 @@ impl Tokenizer {
             .template
             .as_ref()
             .ok_or_else(|| Error::NoChatTemplate {
-                dir: self.dir.clone(),
+                dir: self.origin.clone(),
             })?;
         check_length(messages.iter().map(Message::bytes).sum())?;
         let text = template.render(messages, &self.named_tokens)?;
@@ -133,7 +138,7 @@ impl Tokenizer {
 
     pub(super) fn failed(&self, cause: tokenizers::Error) -> Error {
         Error::Tokenize {
-            path: self.dir.join(files::TOKENIZER),
+            path: self.file.clone(),
             cause: cause.to_string(),
         }
     }
@@ -142,7 +147,7 @@ impl Tokenizer {
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer")
-            .field("dir", &self.dir)
+            .field("origin", &self.origin)
             .finish_non_exhaustive()
     }
 }

@@ -4,6 +4,7 @@
 mod harness;
 
 mod batching;
+mod gguf;
 mod overflow;
 mod references;
 mod requests;
@@ -18,6 +19,7 @@ use crate::harness::Outcome;
 fn main() -> std::process::ExitCode {
     harness::run(&[
         references::CASES,
+        gguf::CASES,
         batching::CASES,
         scheduling::CASES,
         overflow::CASES,

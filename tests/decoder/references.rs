@@ -121,7 +121,7 @@ fn answers_in_both_modes(decoder: &mut Decoder, requests: &[Request]) -> Outcome
     Ok(graph)
 }
 
-fn matches(device: &Device, checkpoint: &Checkpoint, references: &str) -> Outcome {
+pub fn matches(device: &Device, checkpoint: &Checkpoint, references: &str) -> Outcome {
     let (tokenizer, mut decoder) = (checkpoint.tokenizer()?, load(device, checkpoint, |_| ())?);
     assert_eq!(decoder.blas_fault(), None);
     println!("with BLAS {:?}", decoder.blas());

@@ -60,6 +60,13 @@ fn stays_inside(name: &str) -> bool {
     !name.is_empty() && !name.contains('\\') && Path::new(name).components().all(is_inside)
 }
 
+/// Whether `dir` has `model.safetensors` or an index.
+pub(super) fn has_weights(dir: &Path) -> bool {
+    [files::WEIGHTS, files::SHARD_INDEX]
+        .iter()
+        .any(|name| dir.join(name).symlink_metadata().is_ok())
+}
+
 /// The error for a folder that has neither `model.safetensors` nor an index.
 pub(super) fn explain_absence(dir: &Path) -> Error {
     let names: BTreeSet<String> = fs::read_dir(dir)
@@ -77,11 +84,8 @@ pub(super) fn explain_absence(dir: &Path) -> Error {
             cure,
         };
     }
-    let is_foreign = |name: &&String| {
-        name.ends_with(".gguf")
-            || name.ends_with(".pth")
-            || name.contains("model") && name.ends_with(".bin")
-    };
+    let is_foreign =
+        |name: &&String| name.ends_with(".pth") || name.contains("model") && name.ends_with(".bin");
     match names.iter().find(is_foreign) {
         Some(name) => Error::Unsupported {
             path: dir.into(),

@@ -7,6 +7,7 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
 use super::{Checkpoint, DType, EMBEDDING, Format, HEAD, Tensor};
+use crate::model::gguf::open_part;
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -61,13 +62,15 @@ fn every_shard_gives_the_bytes_that_safetensors_reads() {
 
 #[test]
 fn a_released_tensor_still_reads_the_same() {
-    let checkpoint = Checkpoint::open(fixture("llama3")).unwrap();
-    let tensor = checkpoint.tensor(HEAD).unwrap();
-    let before = tensor.to_f32();
+    for name in ["llama3", "gguf/llama3"] {
+        let checkpoint = Checkpoint::open(fixture(name)).unwrap();
+        let tensor = checkpoint.tensor(HEAD).unwrap();
+        let before = tensor.to_f32();
 
-    checkpoint.release(&tensor);
+        checkpoint.release(&tensor);
 
-    assert_eq!(tensor.to_f32(), before);
+        assert_eq!(tensor.to_f32(), before);
+    }
 }
 
 #[test]
@@ -88,4 +91,22 @@ fn a_stored_head_that_differs_is_used() {
     assert!(!checkpoint.config.tied_head);
     let [head, embedding] = [HEAD, EMBEDDING].map(|name| checkpoint.tensor(name).unwrap().bytes);
     assert_ne!(head, embedding);
+}
+
+#[test]
+fn each_gguf_type_unpacks_to_the_values_that_the_gguf_package_gives() {
+    let (file, _) = open_part(&fixture("gguf/blocks.gguf")).unwrap().unwrap();
+    let tensor = |name: &str| {
+        let (_, entry) = file.entries().iter().find(|(it, _)| it == name).unwrap();
+        file.tensor(name, entry).unwrap()
+    };
+    for name in [
+        "F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K",
+    ] {
+        let unpacked = tensor(&format!("{name}.unpacked")).bytes;
+        let expected: Vec<f32> = bytemuck::pod_collect_to_vec(unpacked);
+        assert_eq!(expected.len(), 1024);
+        assert_eq!(tensor(name).to_f32(), expected, "{name}");
+        assert_eq!(tensor(name).row(1, 512).to_f32(), expected[512..], "{name}");
+    }
 }

@@ -1,6 +1,6 @@
-//! One safetensors file, mapped into memory.
+//! One file of weights, mapped into memory.
 //!
-//! A file opens only if its length is what its header says, so every entry lies inside the map.
+//! A file opens only if it is as long as its header says, so every entry lies inside the map.
 
 #![allow(unsafe_code)]
 
@@ -8,32 +8,48 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
-use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use crate::model::error::Result;
+use super::tensor::{DType, Format, Tensor};
+use crate::model::error::{Error, Result};
 use crate::model::files;
 
-/// The format's own limit.
+/// The safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(in crate::model) struct WeightsFile {
     path: PathBuf,
     map: Mmap,
-    header: Metadata,
-    data_start: usize,
+    entries: Entries,
 }
 
+/// A file's tensors, by the names that it gives them.
+pub(in crate::model) type Entries = Vec<(String, Entry)>;
+
 /// What the header says of one tensor.
-pub(super) struct Entry {
-    pub(super) dtype: Dtype,
-    pub(super) shape: Vec<usize>,
-    range: Range<usize>,
+#[derive(Clone)]
+pub(in crate::model) struct Entry {
+    /// The tensor's type, or the name of one that is not implemented.
+    pub(in crate::model) format: Result<Format, String>,
+    pub(in crate::model) shape: Vec<usize>,
+    pub(in crate::model) range: Range<usize>,
 }
 
 impl WeightsFile {
-    /// Gives `None` if nothing is at `path`.
+    /// Opens a safetensors file. Gives `None` if nothing is at `path`.
     pub(in crate::model) fn open(path: &Path) -> Result<Option<Self>> {
+        let opened = Self::open_with(path, |bytes| match read_header(bytes) {
+            Ok(entries) => Ok((entries, ())),
+            Err(problem) => Err(files::damaged(path, problem)),
+        })?;
+        Ok(opened.map(|(file, ())| file))
+    }
+
+    /// Opens a file whose tensors `read` finds, along with whatever else its header holds.
+    pub(in crate::model) fn open_with<T>(
+        path: &Path,
+        read: impl FnOnce(&[u8]) -> Result<(Entries, T)>,
+    ) -> Result<Option<(Self, T)>> {
         let Some(file) = files::open(path)? else {
             return Ok(None);
         };
@@ -41,36 +57,30 @@ impl WeightsFile {
         // That no other process does is the documented condition of holding a `Checkpoint`.
         let map = unsafe { Mmap::map(&file) }.map_err(|cause| files::unreadable(path, cause))?;
         files::refuse_lfs_pointer(path, &map)?;
-        let (header, data_start) =
-            read_header(&map).map_err(|problem| files::damaged(path, problem))?;
-        Ok(Some(Self {
-            path: path.into(),
-            map,
-            header,
-            data_start,
-        }))
+        let (entries, rest) = read(&map)?;
+        let path = path.into();
+        Ok(Some((Self { path, map, entries }, rest)))
     }
 
-    pub(super) fn path(&self) -> &Path {
+    pub(in crate::model) fn path(&self) -> &Path {
         &self.path
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = (String, Entry)> {
-        self.header.tensors().into_iter().map(|(name, info)| {
-            let (start, end) = info.data_offsets;
-            let range = self.data_start + start..self.data_start + end;
-            (
-                name,
-                Entry {
-                    dtype: info.dtype,
-                    shape: info.shape.clone(),
-                    range,
-                },
-            )
-        })
+    pub(super) fn entries(&self) -> &Entries {
+        &self.entries
     }
 
-    pub(super) fn bytes(&self, entry: &Entry) -> &[u8] {
+    pub(super) fn tensor(&self, name: &str, entry: &Entry) -> Result<Tensor<'_>> {
+        let format = entry.format.clone().map_err(|stored| Error::Unsupported {
+            path: self.path.clone(),
+            feature: format!("`{name}` stored as {stored}"),
+            cure: "use the model's unquantised bf16, f16 or f32 weights",
+        })?;
+        let bytes = self.bytes(entry);
+        Ok(Tensor { format, bytes })
+    }
+
+    fn bytes(&self, entry: &Entry) -> &[u8] {
         &self.map[entry.range.clone()]
     }
 
@@ -79,7 +89,7 @@ impl WeightsFile {
         const PIECE_BYTES: usize = 16 << 20;
         let ours = self.bytes(entry).chunks(PIECE_BYTES);
         let theirs = other_file.bytes(other).chunks(PIECE_BYTES);
-        (entry.dtype, &entry.shape) == (other.dtype, &other.shape)
+        (&entry.format, &entry.shape) == (&other.format, &other.shape)
             && ours.zip(theirs).all(|(ours, theirs)| {
                 let same = ours == theirs;
                 self.release(ours);
@@ -110,8 +120,8 @@ impl WeightsFile {
     pub(super) fn release(&self, _bytes: &[u8]) {}
 }
 
-/// The header and the offset of the data, or what is wrong with the file.
-fn read_header(file: &[u8]) -> Result<(Metadata, usize), String> {
+/// The tensors of a safetensors file, or what is wrong with it.
+fn read_header(file: &[u8]) -> Result<Entries, String> {
     let cut_off = || format!("is cut off after {} bytes, inside its header", file.len());
     let (length, rest) = file.split_first_chunk().ok_or_else(cut_off)?;
     let length = u64::from_le_bytes(*length);
@@ -135,5 +145,15 @@ fn read_header(file: &[u8]) -> Result<(Metadata, usize), String> {
             file.len()
         ));
     }
-    Ok((header, data_start))
+    let entries = header.tensors().into_iter().map(|(name, info)| {
+        let (start, end) = info.data_offsets;
+        let dtype = DType::of(info.dtype).ok_or_else(|| info.dtype.to_string());
+        let entry = Entry {
+            format: dtype.map(Format::Plain),
+            shape: info.shape.clone(),
+            range: data_start + start..data_start + end,
+        };
+        (name, entry)
+    });
+    Ok(entries.collect())
 }

@@ -15,8 +15,8 @@ use crate::model::files;
 use crate::model::json::{Positive, Settings, Size};
 
 const UNQUANTISED: &str = "use the model's unquantised bf16, f16 or f32 weights";
-const DENSE: &str = "use a dense model, without experts";
-const PLAIN: &str = "use a model without it";
+pub(super) const DENSE: &str = "use a dense model, without experts";
+pub(super) const PLAIN: &str = "use a model without it";
 
 /// Keys that turn on something unimplemented when they are true, non-zero or non-empty.
 const REFUSED: [(&str, &str); 13] = [
@@ -54,7 +54,8 @@ impl Config {
         let path = dir.join(files::CONFIG);
         let json = Settings::read(&path)?.ok_or(Error::MissingFile {
             path,
-            cure: "pass the folder of a model in the Hugging Face format, with safetensors weights",
+            cure: "pass the folder of a model in the Hugging Face format, with safetensors weights, \
+                   or a GGUF file",
         })?;
         let family = Family::of(&json)?;
         refuse_unimplemented(&json)?;
@@ -77,13 +78,16 @@ impl Config {
     }
 }
 
-fn refuse_unimplemented(json: &Settings) -> Result<()> {
-    let is_on = |value: &Value| match value {
+pub(super) fn is_on(value: &Value) -> bool {
+    match value {
         Value::Bool(on) => *on,
         Value::Number(number) => number.as_f64() != Some(0.0),
         Value::Object(entries) => !entries.is_empty(),
         _ => true,
-    };
+    }
+}
+
+fn refuse_unimplemented(json: &Settings) -> Result<()> {
     if let Some((key, cure)) = REFUSED
         .iter()
         .find(|(key, _)| json.get(key).is_some_and(is_on))

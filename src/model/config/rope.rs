@@ -12,10 +12,14 @@ use serde::de::IgnoredAny;
 use crate::model::error::Result;
 use crate::model::json::{Positive, Settings};
 
-#[derive(Clone, Copy, Debug)]
+pub(super) const KNOWN: &str = "use a model whose rope is default, linear or llama3";
+
+#[derive(Clone, Debug)]
 pub(super) struct Rope {
-    pub(super) theta: f64,
-    pub(super) scaling: Scaling,
+    theta: f64,
+    scaling: Scaling,
+    /// What each frequency is divided by after scaling. Only a GGUF file has any.
+    pub(super) divisors: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +57,14 @@ struct RopeSettings {
 const PARTIAL: &str = "partial_rotary_factor";
 
 impl Rope {
+    pub(super) fn new(theta: f64, scaling: Scaling) -> Self {
+        Self {
+            theta,
+            scaling,
+            divisors: Vec::new(),
+        }
+    }
+
     pub(super) fn parse(json: &Settings, max_context_tokens: usize) -> Result<Self> {
         refuse_partial_rotation(json, &[PARTIAL], json.parse_key(PARTIAL)?)?;
         let Positive(theta) = json.parse_key("rope_theta")?.unwrap_or(Positive(10_000.0));
@@ -62,10 +74,7 @@ impl Rope {
             _ => "rope_parameters",
         };
         let Some(rope) = json.parse_key::<RopeSettings>(parent)? else {
-            return Ok(Self {
-                theta,
-                scaling: Scaling::None,
-            });
+            return Ok(Self::new(theta, Scaling::None));
         };
         refuse_partial_rotation(json, &[parent, PARTIAL], rope.partial_rotary_factor)?;
         if let Some(key) = rope.others.keys().find(|key| key.ends_with("_attention")) {
@@ -103,15 +112,9 @@ impl Rope {
                     original_context_tokens: original.map_or(max_context_tokens as f64, |it| it.0),
                 }
             }
-            Some(_) => {
-                let cure = "use a model whose rope is default, linear or llama3";
-                return Err(json.unsupported(&[parent, type_key], cure));
-            }
+            Some(_) => return Err(json.unsupported(&[parent, type_key], KNOWN)),
         };
-        Ok(Self {
-            theta: rope.rope_theta.map_or(theta, |it| it.0),
-            scaling,
-        })
+        Ok(Self::new(rope.rope_theta.map_or(theta, |it| it.0), scaling))
     }
 
     pub(super) fn frequencies(&self, head_size: usize) -> Vec<f32> {
@@ -120,7 +123,7 @@ impl Rope {
                 let exponent = (2 * pair) as f32 / head_size as f32;
                 // Rounded from f64, so that the result does not depend on the platform's `powf`.
                 let period = self.theta.powf(exponent.into()) as f32;
-                self.scaling.apply(period.recip())
+                self.scaling.apply(period.recip()) / self.divisors.get(pair).unwrap_or(&1.0)
             })
             .collect()
     }

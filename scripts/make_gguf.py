@@ -1,0 +1,188 @@
+"""Writes tests/fixtures/gguf: files made by llama.cpp's own tools, and their references.
+
+    pip install torch "transformers>=5.27" gguf sentencepiece protobuf
+    python scripts/make_gguf.py --source LLAMA_CPP [llama3 blocks ...]
+
+LLAMA_CPP is a copy of llama.cpp's source, for its converter. llama-quantize and
+llama-gguf-split must be on the PATH. With no names it writes everything.
+
+A reference is transformers' float32 arithmetic on the values that the `gguf` package
+unpacks from the file, with the configuration and tokenizer of the original model.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf_models import GGUF_MODELS, TEXTS, TinyGguf, write_original
+from make_references import (
+    CONVERSATION,
+    FIXTURES,
+    STORY,
+    Case,
+    cases_for,
+    chat_tokens,
+    run_case,
+    write_json,
+)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+FOLDER = FIXTURES / "gguf"
+BATCH_ROWS, BATCH_TOKENS = 64, 3
+BLOCK_TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K".split()
+# The converter knows a way to split text by the ids that a published vocabulary gives,
+# so it has to be told which one a tiny vocabulary has.
+CONVERT = """
+import runpy, sys
+source, splitting = sys.argv.pop(1), sys.argv.pop(1)
+sys.path[:0] = [source, source + "/gguf-py"]
+from conversion.base import TextModel
+if splitting:
+    TextModel.get_vocab_base_pre = lambda self, tokenizer: splitting
+runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+def run(*command: str | Path, cwd: Path | None = None) -> None:
+    done = subprocess.run(command, cwd=cwd, capture_output=True, check=False)
+    if done.returncode != 0:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr.decode(errors='replace')}")
+
+
+def convert(source: Path, original: Path, splitting: str, kind: str, to: Path) -> None:
+    flags = ["--outtype", kind, "--outfile", str(to)]
+    run(sys.executable, "-c", CONVERT, source, splitting, original, *flags)
+
+
+def unpacked_model(original: Path, file: Path) -> Any:
+    """The model in `original`, in float32, with the weights that `file` holds."""
+    model: Any = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    reader, config = gguf.GGUFReader(file), model.config
+    stored = {tensor.name: tensor for tensor in reader.tensors}
+    is_llama = config.model_type in ("llama", "mistral")
+    architecture = gguf.MODEL_ARCH["LLAMA" if is_llama else config.model_type.upper()]
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        tensor = stored.pop(names.get_name(name, try_suffixes=(".weight", ".bias")))
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if is_llama and (".q_proj." in name or ".k_proj." in name):
+            # The converter has put the two rows of each rotary pair side by side.
+            values = values.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
+        weight.data.copy_(values.reshape(weight.shape))
+    if left := set(stored) - {"rope_freqs.weight"}:
+        raise SystemExit(f"the model has no place for {left}")
+    return model
+
+
+def batch_of(model: Any, tokenizer: Any) -> list[dict[str, Any]]:
+    """Distinct prompts of a few tokens, none of which meets an end token."""
+    batch: dict[tuple[int, ...], dict[str, Any]] = {}
+    words = STORY.split()
+    for index, word in enumerate(words):
+        case = Case(f"batch {index}", "raw", word[: 2 + index % 3], BATCH_TOKENS)
+        result = run_case(model, tokenizer, case)
+        if not set(result["tokens"]) & set(model.generation_config.eos_token_id):
+            batch[tuple(result["prompt_tokens"])] = result
+        if len(batch) == BATCH_ROWS:
+            return list(batch.values())
+    raise SystemExit("STORY has too few words for a batch")
+
+
+def write_references(original: Path, file: Path, folder: Path) -> None:
+    tokenizer: Any = AutoTokenizer.from_pretrained(original)
+    model = unpacked_model(original, file)
+    texts = [(text, tokenizer(text).input_ids) for text in TEXTS]
+    reference = {
+        "rope_frequencies": model.model.rotary_emb.inv_freq.tolist(),
+        "end_tokens": model.generation_config.eos_token_id,
+        "conversation": CONVERSATION,
+        "conversation_tokens": chat_tokens(tokenizer, CONVERSATION),
+        "texts": [
+            {
+                "text": text,
+                "tokens": tokens,
+                "decoded": tokenizer.decode(tokens, skip_special_tokens=True),
+            }
+            for text, tokens in texts
+        ],
+        "cases": [run_case(model, tokenizer, case) for case in cases_for(tokenizer)],
+    }
+    write_json(reference, folder / "reference.json")
+    write_json({"cases": batch_of(model, tokenizer)}, folder / "batch.json")
+
+
+def write_model(spec: TinyGguf, source: Path, scratch: Path) -> None:
+    original, folder = scratch / spec.tiny.name, FOLDER / spec.tiny.name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    write_original(spec, original)
+    file = scratch / f"{spec.tiny.name}-{spec.mix}.gguf"
+    if spec.mix == "F16":
+        convert(source, original, spec.splitting, "f16", file)
+    else:
+        convert(source, original, spec.splitting, "f32", scratch / "f32.gguf")
+        flags = [word for rule in spec.types for word in ("--tensor-type", rule)]
+        run("llama-quantize", *flags, *spec.flags, scratch / "f32.gguf", file, spec.mix)
+    if spec.tensors_in_a_part:
+        count = str(spec.tensors_in_a_part)
+        run("llama-gguf-split", "--split-max-tensors", count, file, folder / file.stem)
+    else:
+        shutil.copy(file, folder)
+    write_references(original, file, folder)
+    tensors = gguf.GGUFReader(file).tensors
+    print(*(f"{it.name}={it.tensor_type.name}" for it in tensors if len(it.shape) == 2))
+
+
+def write_blocks() -> None:
+    """Random bytes as each type, and beside them the values that they unpack to."""
+    random = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(FOLDER / "blocks.gguf", "none")
+    for name in BLOCK_TYPES:
+        kind = gguf.GGMLQuantizationType[name]
+        length, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks: list[Any] = []
+        while len(blocks) * length < 1024:
+            block = random.integers(0, 256, size, dtype=np.uint8)
+            with np.errstate(invalid="ignore"):
+                if np.isfinite(gguf.dequantize(block, kind)).all():
+                    blocks.append(block)
+        rows = np.concatenate(blocks).reshape(2, -1)
+        writer.add_tensor(name, rows, raw_dtype=kind)
+        writer.add_tensor(f"{name}.unpacked", gguf.dequantize(rows, kind))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> None:
+    models = {spec.tiny.name: spec for spec in GGUF_MODELS}
+    known = [*models, "blocks"]
+    parser = argparse.ArgumentParser(description="Writes tests/fixtures/gguf.")
+    parser.add_argument("--source", type=Path, required=True, help="llama.cpp's source")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"unknown names: {', '.join(sorted(unknown))}")
+
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    FOLDER.mkdir(exist_ok=True)
+    for name in arguments.names or known:
+        if name == "blocks":
+            write_blocks()
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                write_model(models[name], arguments.source.resolve(), Path(scratch))
+        print(f"wrote {name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
