@@ -218,10 +218,12 @@ def train_sentencepiece(size: int, corpus: str, folder: Path) -> None:
     )
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(model.getvalue())
+    add_settings(folder, tokenizer_class="LlamaTokenizer", add_bos_token=True)
+
+
+def add_settings(folder: Path, **settings: object) -> None:
     path = folder / "tokenizer_config.json"
-    config = json.loads(path.read_text(encoding="utf-8"))
-    config |= {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
-    write_json(path, config)
+    write_json(path, json.loads(path.read_text(encoding="utf-8")) | settings)
 
 
 def write_original(spec: TinyGguf, folder: Path) -> None:
@@ -233,4 +235,7 @@ def write_original(spec: TinyGguf, folder: Path) -> None:
         split_as(spec.splitting, corpus, folder)
     elif spec.has_scores:
         train_sentencepiece(spec.tiny.config["vocab_size"], corpus, folder)
+    else:
+        # Here the converter takes a token for special only if the settings name it.
+        add_settings(folder, unk_token=SPECIAL_TOKENS[0])
     write_model(spec.tiny, random_model(spec.tiny, seed=0), folder)

@@ -50,8 +50,8 @@ runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
 
-def run(*command: str | Path, cwd: Path | None = None) -> None:
-    done = subprocess.run(command, cwd=cwd, capture_output=True, check=False)
+def run(*command: str | Path) -> None:
+    done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode != 0:
         raise SystemExit(f"{command[0]} failed:\n{done.stderr.decode(errors='replace')}")
 

@@ -247,8 +247,8 @@ pub enum Error {
 
     /// The hub shows no model of this id.
     #[error(
-        "`{id}` is neither a folder nor a hub model with a config.json; check the spelling, \
-         and set HF_TOKEN if the model is private"
+        "`{id}` is not a folder, a file, or a hub model with a config.json or GGUF files; check \
+         the spelling, and set HF_TOKEN if the model is private"
     )]
     #[non_exhaustive]
     UnknownModel {

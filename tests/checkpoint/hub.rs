@@ -2,6 +2,7 @@
 //!
 //! It reads the environment, which threads share, so each call runs in a process of its own.
 
+mod gguf;
 mod xet;
 
 use std::cell::RefCell;

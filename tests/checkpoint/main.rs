@@ -2,6 +2,7 @@
 
 mod config;
 mod fixture;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "hub")]

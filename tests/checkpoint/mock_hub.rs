@@ -4,9 +4,12 @@ mod xet;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fs, io, thread};
+
+use serde_json::json;
+use walkdir::WalkDir;
 
 pub use self::xet::XetService;
 use crate::fixture;
@@ -74,7 +77,7 @@ impl MockHub {
     }
 
     /// The requests since the last call, each as a method and a file's name. The method of a
-    /// transfer from the Xet service is `XET`.
+    /// transfer from the Xet service is `XET`, and that of a request for all names is `LIST`.
     pub fn take_requests(&self) -> Vec<String> {
         std::mem::take(&mut self.shared.lock().unwrap().requests)
     }
@@ -86,29 +89,28 @@ fn serve(mut stream: &TcpStream, shared: &Mutex<Shared>) -> io::Result<()> {
         .map_while(Result::ok)
         .take_while(|line| !line.is_empty())
         .collect();
-    let parts: Vec<&str> = head
-        .iter()
-        .take(1)
-        .flat_map(|line| line.split([' ', '/']))
-        .collect();
-    let [
-        method,
-        "",
-        _owner,
-        name,
-        route @ ("resolve" | "cdn"),
-        _,
-        file,
-        ..,
-    ] = parts[..]
-    else {
-        return xet::serve(stream, &parts, &head, shared);
+    let request = head
+        .first()
+        .map_or("", |line| line.trim_end_matches(" HTTP/1.1"));
+    let parts: Vec<&str> = request.split([' ', '/', '?']).collect();
+    let (method, name, route, file) = match parts[..] {
+        [
+            method,
+            "",
+            _,
+            name,
+            route @ ("resolve" | "cdn"),
+            _,
+            ref file @ ..,
+        ] => (method, name, route, &*file.join("/")),
+        [_, "", "api", "models", _, name, "expand=siblings"] => ("LIST", name, "list", ""),
+        _ => return xet::serve(stream, &parts, &head, shared),
     };
     let (fault, in_xet) = {
         let mut shared = shared.lock().unwrap();
         let in_xet = shared.xet.is_some() && file.ends_with(".safetensors");
         // A download from the CDN starts with a redirect, and counts once.
-        if route == "resolve" {
+        if route != "cdn" {
             shared.requests.push(format!("{method} {file}"));
         }
         (shared.fault.clone(), in_xet)
@@ -129,6 +131,9 @@ fn serve(mut stream: &TcpStream, shared: &Mutex<Shared>) -> io::Result<()> {
     if !dir.is_dir() {
         return refuse(stream, 401, "RepoNotFound");
     }
+    if route == "list" {
+        return list(stream, name, &dir);
+    }
     let Ok(body) = fs::read(dir.join(file)) else {
         return refuse(stream, 404, "EntryNotFound");
     };
@@ -148,12 +153,24 @@ fn serve(mut stream: &TcpStream, shared: &Mutex<Shared>) -> io::Result<()> {
         _ => (&*length, &body[..]),
     };
     write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n{length}")?;
+    let file = file.replace('/', "-");
     write!(
         stream,
         "ETag: \"{name}-{file}\"\r\nX-Repo-Commit: {COMMIT}\r\n\r\n"
     )?;
     stream.write_all(body)?;
     if stalls { fall_silent(stream) } else { Ok(()) }
+}
+
+/// Answers with the names of all files under `dir`.
+fn list(mut stream: &TcpStream, name: &str, dir: &Path) -> io::Result<()> {
+    let entries = WalkDir::new(dir).into_iter().flatten();
+    let files = entries.filter(|it| it.path().is_file()).map(|entry| {
+        let file = entry.path().strip_prefix(dir).unwrap().to_str().unwrap();
+        json!({"rfilename": file.replace('\\', "/")})
+    });
+    let info = json!({"id": format!("tiny/{name}"), "siblings": Vec::from_iter(files)});
+    write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{info}")
 }
 
 /// Keeps the connection open until the client closes it.

@@ -10,15 +10,15 @@ use crate::fixture::{self, Scratch, assert_refused, read_json, rendered};
 
 const SETTINGS: &str = "tokenizer_config.json";
 
-fn tokenizer(dir: &Path) -> Tokenizer {
+pub fn tokenizer(dir: &Path) -> Tokenizer {
     Checkpoint::open(dir).unwrap().tokenizer().unwrap()
 }
 
-fn ids(json: &Value) -> Vec<u32> {
+pub fn ids(json: &Value) -> Vec<u32> {
     serde_json::from_value(json.clone()).unwrap()
 }
 
-fn streamed(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
+pub fn streamed(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
     let mut stream = tokenizer.stream();
     let mut pieces: Vec<_> = tokens
         .iter()
@@ -28,7 +28,7 @@ fn streamed(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
     pieces
 }
 
-fn assert_matches_reference(tokenizer: &Tokenizer, path: &Path) {
+pub fn assert_matches_reference(tokenizer: &Tokenizer, path: &Path) {
     let reference = read_json(path);
     for case in reference["cases"].as_array().unwrap() {
         let prompt = case["prompt"].as_str().unwrap();

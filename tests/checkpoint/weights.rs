@@ -34,7 +34,7 @@ fn missing_weights_are_named() {
 
 #[test]
 fn weights_in_another_format_are_named_with_the_way_out() {
-    for file in ["pytorch_model.bin", "tiny-q4.gguf"] {
+    for file in ["pytorch_model.bin", "consolidated.00.pth"] {
         let scratch = Scratch::of("llama").remove(WEIGHTS).write(file, "weights");
         assert_refused(scratch.open(), &[file, "safetensors"]);
     }

@@ -1,6 +1,7 @@
 //! The `hipgraph` command, run as a user would, on the CPU and the tiny checkpoints.
 
 mod generate;
+mod gguf;
 mod prompts;
 mod refusals;
 mod reports;

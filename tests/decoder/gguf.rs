@@ -2,14 +2,19 @@
 //! `scripts/make_gguf.py` writes the files and the references.
 
 use hipgraph::Device;
+use hipgraph::model::{Checkpoint, Decoder, Request};
+use serde::Deserialize;
 
 use crate::harness::{Case, Outcome, cases, scaled};
-use crate::references::{Reference, check, matches};
+use crate::references::{Reference, answers_in_both_modes, cases_in, check, encode, matches};
 use crate::{load, tiny};
 
 macro_rules! files {
     ($($alone:ident, $in_batches:ident: $name:literal;)*) => {
-        pub const CASES: &[Case] = cases![Everywhere: $($alone, $in_batches),*];
+        pub const CASES: &[Case] = cases![
+            Everywhere: $($alone, $in_batches),*;
+            OnRequest: gguf_smollm2_in_q4_k_m_has_a_mean_error_within_a_twentieth;
+        ];
         $(
             fn $alone(device: &Device) -> Outcome {
                 alone(device, concat!("gguf/", $name))
@@ -48,5 +53,57 @@ fn in_batches(device: &Device, folder: &str) -> Outcome {
         let worst = check(&mut decoder, &wanted)?;
         println!("{rows} rows: log-probabilities are within {worst:.4}");
     }
+    Ok(())
+}
+
+/// A greedy answer of the real model.
+#[derive(Deserialize)]
+struct Answer {
+    kind: String,
+    prompt: String,
+    prompt_tokens: Vec<u32>,
+    tokens: Vec<u32>,
+    /// At each position, the likeliest tokens with their log-probabilities.
+    likeliest: Vec<Vec<(u32, f32)>>,
+}
+
+impl Answer {
+    /// The error in the log-probability of the token that is chosen at each position. After a token
+    /// that is not the reference's, decoding starts again from the reference's own.
+    fn errors(&self, decoder: &mut Decoder) -> Outcome<Vec<f32>> {
+        let mut errors = Vec::new();
+        while errors.len() < self.tokens.len() {
+            let (done, left) = self.tokens.split_at(errors.len());
+            let request = Request::new([&self.prompt_tokens, done].concat(), left.len());
+            let tokens = answers_in_both_modes(decoder, &[request])?.remove(0);
+            for (token, expected) in tokens.iter().zip(left) {
+                let likeliest = &self.likeliest[errors.len()];
+                let (_, logprob) = (likeliest.iter().find(|(id, _)| *id == token.id))
+                    .ok_or_else(|| format!("{token:?} is not one of {likeliest:?}"))?;
+                errors.push((token.logprob - logprob).abs());
+                if token.id != *expected {
+                    break;
+                }
+            }
+        }
+        Ok(errors)
+    }
+}
+
+/// `scripts/smollm2_gguf.py` writes the file and the reference.
+fn gguf_smollm2_in_q4_k_m_has_a_mean_error_within_a_twentieth(device: &Device) -> Outcome {
+    let file = std::env::var("HIPGRAPH_TEST_GGUF").map_err(|_| "set HIPGRAPH_TEST_GGUF")?;
+    let checkpoint = Checkpoint::open(file)?;
+    let (tokenizer, mut decoder) = (checkpoint.tokenizer()?, load(device, &checkpoint, |_| ())?);
+    let mut errors = Vec::new();
+    for answer in cases_in::<Answer>("gguf/smollm2-135m-instruct.json")? {
+        let prompt = encode(&tokenizer, &answer.kind, &answer.prompt)?;
+        assert_eq!(prompt, answer.prompt_tokens);
+        errors.extend(answer.errors(&mut decoder)?);
+    }
+    let (count, worst) = (errors.len(), errors.iter().copied().fold(0.0, f32::max));
+    let mean = errors.iter().sum::<f32>() / count as f32;
+    println!("{count} positions: the mean error is {mean:.4}, and the largest {worst:.4}");
+    assert!(mean <= 0.05);
     Ok(())
 }

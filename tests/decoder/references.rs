@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use hipgraph::Device;
-use hipgraph::model::{Checkpoint, Decoder, Message, Mode, Request, Token, locate};
+use hipgraph::model::{Checkpoint, Decoder, Message, Mode, Request, Token, Tokenizer, locate};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::harness::{Case, Outcome, cases, scaled};
 use crate::{answers, load, tiny};
@@ -41,15 +42,27 @@ pub struct Reference {
     rivals: Vec<Vec<(u32, f32)>>,
 }
 
+/// The cases in a file of references. `path` is absolute, or within the fixtures.
+pub fn cases_in<T: DeserializeOwned>(path: &str) -> Outcome<Vec<T>> {
+    #[derive(Deserialize)]
+    struct File<T> {
+        cases: Vec<T>,
+    }
+    let text = std::fs::read_to_string(Path::new("tests/fixtures").join(path))?;
+    Ok(serde_json::from_str::<File<T>>(&text)?.cases)
+}
+
+/// The tokens of a case's prompt, whose `kind` is `chat` or `raw`.
+pub fn encode(tokenizer: &Tokenizer, kind: &str, prompt: &str) -> Outcome<Vec<u32>> {
+    Ok(match kind {
+        "chat" => tokenizer.encode_chat(&[Message::user(prompt)])?,
+        _ => tokenizer.encode(prompt)?,
+    })
+}
+
 impl Reference {
-    /// `path` is absolute, or within the fixtures.
     pub fn all(path: &str) -> Outcome<Vec<Self>> {
-        #[derive(Deserialize)]
-        struct File {
-            cases: Vec<Reference>,
-        }
-        let text = std::fs::read_to_string(Path::new("tests/fixtures").join(path))?;
-        Ok(serde_json::from_str::<File>(&text)?.cases)
+        cases_in(path)
     }
 
     /// Asks for the tokens at `positions`, after the reference's own.
@@ -105,7 +118,10 @@ pub fn check(decoder: &mut Decoder, wanted: &[(&Reference, usize)]) -> Outcome<f
     Ok(worst)
 }
 
-fn answers_in_both_modes(decoder: &mut Decoder, requests: &[Request]) -> Outcome<Vec<Vec<Token>>> {
+pub fn answers_in_both_modes(
+    decoder: &mut Decoder,
+    requests: &[Request],
+) -> Outcome<Vec<Vec<Token>>> {
     let before = decoder.stats()?.counters;
     decoder.set_mode(Mode::Eager);
     let eager = answers(decoder, requests)?;
@@ -130,10 +146,7 @@ pub fn matches(device: &Device, checkpoint: &Checkpoint, references: &str) -> Ou
     references.sort_by_key(|reference| reference.prompt_tokens.len());
     references.truncate(scaled(references.len() as u32) as usize);
     for reference in references {
-        let prompt = match reference.kind.as_str() {
-            "chat" => tokenizer.encode_chat(&[Message::user(&reference.prompt)])?,
-            _ => tokenizer.encode(&reference.prompt)?,
-        };
+        let prompt = encode(&tokenizer, &reference.kind, &reference.prompt)?;
         assert_eq!(prompt, reference.prompt_tokens);
         let (name, count) = (&reference.name, reference.tokens.len());
         let worst = check(&mut decoder, &[(&reference, count)])?;

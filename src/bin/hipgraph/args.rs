@@ -43,6 +43,7 @@ pub enum Command {
 Examples:
   hipgraph generate \"Why is the sky blue?\"
   hipgraph generate --model ./my-model --raw \"Once upon a time\" --temperature 0.8 --top-p 0.9
+  hipgraph generate --model ./my-model-Q4_K_M.gguf \"Why is the sky blue?\"
   cat report.txt | hipgraph generate -
   hipgraph generate --prompts questions.txt --json")]
 pub struct Generate {
@@ -55,8 +56,8 @@ pub struct Generate {
     /// A file with one prompt a line, or - for standard input; empty lines are skipped
     #[arg(long, group = "input", value_name = "FILE")]
     pub prompts: Option<PathBuf>,
-    /// A Hugging Face id or a folder
-    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
+    /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
+    #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
     pub model: String,
     /// Skip the chat template
     #[arg(long)]
@@ -160,8 +161,8 @@ pub struct Compile {
 
 #[derive(clap::Args)]
 pub struct ModelChoice {
-    /// A Hugging Face id or a folder
-    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
+    /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
+    #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
     pub model: String,
     /// Random weights of this shape, in place of a model
     #[arg(long, conflicts_with = "model", value_parser = PossibleValuesParser::new(Config::SHAPES))]

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
-use hipgraph::model::{self, Checkpoint, DecoderOptions, Finish, Message, Request, Tokenizer};
+use hipgraph::model::{Checkpoint, DecoderOptions, Error, Finish, Message, Request, Tokenizer};
 
 use crate::args::Generate;
 use crate::console::{self, notice};
@@ -21,8 +21,14 @@ pub fn run(args: &Generate) -> Result {
     let device = open::device(&args.device)?;
     let driver_up = Instant::now();
     let checkpoint = open::checkpoint(&args.model)?;
+    let has_ids = args.prompt_tokens.is_some();
     let tokenizer = match checkpoint.tokenizer() {
-        Err(model::Error::MissingFile { .. }) if args.prompt_tokens.is_some() => None,
+        Err(Error::MissingFile { .. } | Error::NoVocabulary { .. }) if has_ids => None,
+        // A GGUF file's vocabulary cannot be taken out or replaced, as `tokenizer.json` can.
+        Err(cause @ Error::Unsupported { .. }) if has_ids => {
+            notice!("Showing token ids, since {cause}.");
+            None
+        }
         outcome => Some(outcome?),
     };
     let requests = requests(args, &checkpoint, tokenizer.as_ref(), prompts)?;
@@ -115,7 +121,7 @@ fn requests(
             false => tokenizer.encode_chat(&[Message::user(text)]),
         };
         tokens.and_then(request).map_err(|error| match error {
-            model::Error::NoChatTemplate { .. } => format!("{error} (--raw)").into(),
+            Error::NoChatTemplate { .. } => format!("{error} (--raw)").into(),
             _ => prompts.blame(line, error).into(),
         })
     };

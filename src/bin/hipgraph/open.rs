@@ -36,13 +36,13 @@ pub fn device(choice: &DeviceChoice) -> hipgraph::Result<Device> {
 
 pub fn checkpoint(id_or_dir: &str) -> Result<Checkpoint> {
     let (bar, announced) = (progress_bar("Downloading"), Cell::new(false));
-    let folder = locate(id_or_dir, move |progress| {
+    let path = locate(id_or_dir, move |progress| {
         if !announced.replace(true) {
             notice!("Downloading {id_or_dir} into the Hugging Face cache.");
         }
         bar(progress);
     })?;
-    Ok(Checkpoint::open(folder)?)
+    Ok(Checkpoint::open(path)?)
 }
 
 pub fn decoder(device: &Device, source: Source<'_>, options: &DecoderOptions) -> Result<Decoder> {

@@ -55,7 +55,7 @@ impl ShardIndex {
     }
 }
 
-fn stays_inside(name: &str) -> bool {
+pub(in crate::model) fn stays_inside(name: &str) -> bool {
     let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     !name.is_empty() && !name.contains('\\') && Path::new(name).components().all(is_inside)
 }

@@ -40,28 +40,18 @@ pub(in crate::model) fn parts(name: &str) -> Vec<String> {
 
 /// The models among some files, each by the name of its first part.
 pub(in crate::model) fn models(names: impl IntoIterator<Item = String>) -> Vec<String> {
-    let is_gguf = |name: &String| stem(name).is_some() && !file_name(name).starts_with('.');
-    let firsts = names.into_iter().filter(is_gguf).map(|name| part(&name, 1));
-    let mut models = Vec::from_iter(BTreeSet::from_iter(firsts));
-    // Vision projectors and importance matrices lie beside a model in the same format. A model's
-    // own name may have these words too.
-    for word in ["mmproj", "imatrix"] {
-        prefer(&mut models, |name| {
-            !file_name(name).to_ascii_lowercase().contains(word)
-        });
-    }
-    models
-}
-
-fn file_name(name: &str) -> &str {
-    name.rsplit('/').next().unwrap_or(name)
-}
-
-/// Keeps only the preferred names, if there are any.
-fn prefer(names: &mut Vec<String>, is_preferred: impl Fn(&String) -> bool) {
-    if names.iter().any(&is_preferred) {
-        names.retain(is_preferred);
-    }
+    let file_name = |name: &str| name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
+    // Vision projectors and importance matrices lie beside a model in the same format.
+    let is_model = |name: &String| {
+        let name = file_name(name);
+        stem(&name).is_some() && !name.starts_with('.') && !name.contains("mmproj")
+    };
+    let firsts = names.into_iter().filter(is_model).map(|it| part(&it, 1));
+    let (matrices, models): (Vec<_>, _) = BTreeSet::from_iter(firsts)
+        .into_iter()
+        .partition(|name| file_name(name).contains("imatrix"));
+    // Some models have that word in their own name.
+    if models.is_empty() { matrices } else { models }
 }
 
 /// The one model that `dir` holds, or `None` if it has no GGUF file.

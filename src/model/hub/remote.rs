@@ -26,6 +26,7 @@ pub(super) struct Remote {
     /// Present once Xet is out of use.
     http: Option<HttpClient>,
     watchdog: Watchdog,
+    has_failed: bool,
 }
 
 impl Remote {
@@ -46,7 +47,28 @@ impl Remote {
             hub: HFClient::builder().retry_max_attempts(3).build()?,
             http: http.transpose()?,
             watchdog: Watchdog::new(environment::timeouts())?,
+            has_failed: false,
         })
+    }
+
+    pub(super) fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Whether a file could not be had, for another reason than that the model has none.
+    pub(super) fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    /// The names of all files on the main branch.
+    pub(super) fn list(&self) -> Result<Vec<String>> {
+        let (owner, name) = hf_hub::split_id(&self.id);
+        let model = self.hub.model(owner, name);
+        let request = |_| async move { model.info().expand(vec!["siblings".into()]).send().await };
+        let info = (self.watchdog.run(request, &|_| ()))
+            .map_err(|cause| self.explain("the list of files", &cause))?;
+        let files = info.siblings.into_iter().flatten();
+        Ok(files.map(|file| file.rfilename).collect())
     }
 
     /// The file's path in the cache, or `None` if the hub has no such file.
@@ -59,8 +81,16 @@ impl Remote {
         match self.transfer(revision, name, progress) {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(cause) => Err(self.explain(name, &cause)),
+            Err(cause) => {
+                self.has_failed = true;
+                Err(self.explain(name, &cause))
+            }
         }
+    }
+
+    /// The error for a file that is needed and that the hub does not have.
+    pub(super) fn lacking(&self, file: &str, cure: &'static str) -> Error {
+        self.failed(file, "the model has no such file".into(), cure)
     }
 
     fn transfer(

@@ -4,13 +4,15 @@
 //! `snapshots/<commit>` links to the files, and `.no_exist/<commit>` marks those the hub lacks.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::{MAIN_SEPARATOR, Path, PathBuf};
+
+use walkdir::WalkDir;
 
 use crate::model::checkpoint::shards::ShardIndex;
 use crate::model::checkpoint::weights_file::WeightsFile;
-use crate::model::error::Error;
-use crate::model::files;
+use crate::model::error::{Error, Result};
 use crate::model::json::Settings;
+use crate::model::{files, gguf};
 
 pub(super) struct Snapshot {
     dir: PathBuf,
@@ -27,9 +29,9 @@ impl Snapshot {
         Some(Self::new(&model, commit.trim()))
     }
 
-    /// The snapshot that has `file` at its top.
-    pub(super) fn holding(file: &Path) -> Option<Self> {
-        let dir = file.parent()?;
+    /// The snapshot in which the file `name` is at `path`.
+    pub(super) fn holding(path: &Path, name: &str) -> Option<Self> {
+        let dir = path.ancestors().nth(name.split('/').count())?;
         Some(Self::new(
             dir.parent()?.parent()?,
             dir.file_name()?.to_str()?,
@@ -58,7 +60,7 @@ impl Snapshot {
 
     /// Whether the files that every model needs are here, with the weights at their full length.
     pub(super) fn is_usable(&self) -> bool {
-        let is_whole = |file: &str| matches!(WeightsFile::open(&self.dir.join(file)), Ok(Some(_)));
+        let is_whole = |file: &str| self.is_whole(file);
         let has_shards = || {
             let index = ShardIndex::read(&self.dir).ok().flatten();
             index.is_some_and(|index| index.shards().into_iter().all(is_whole))
@@ -70,7 +72,7 @@ impl Snapshot {
 
     /// Whether each optional file that matters is here or known not to exist.
     pub(super) fn is_complete(&self) -> bool {
-        let is_settled = |file| self.has(file) || self.absent_dir.join(file).exists();
+        let is_settled = |file| self.has(file) || self.is_known_absent(file);
         let has_inline_template = || {
             Settings::read_or_empty(&self.dir.join(files::TOKENIZER_CONFIG))
                 .is_ok_and(|settings| settings.get("chat_template").is_some())
@@ -78,6 +80,10 @@ impl Snapshot {
         is_settled(files::GENERATION_CONFIG)
             && is_settled(files::TOKENIZER_CONFIG)
             && (is_settled(files::CHAT_TEMPLATE) || has_inline_template())
+    }
+
+    pub(super) fn is_known_absent(&self, file: &str) -> bool {
+        self.absent_dir.join(file).exists()
     }
 
     /// Saves asking for `file` again. A failure only costs that request.
@@ -91,10 +97,32 @@ impl Snapshot {
 
     /// Makes way for a new download of weights that are cut off.
     pub(super) fn discard_if_damaged(&self, weights: &str) {
-        let path = self.dir.join(weights);
-        if let Err(Error::DamagedFile { .. }) = WeightsFile::open(&path) {
-            discard(&path);
+        if let Err(Error::DamagedFile { .. }) = self.open(weights) {
+            discard(&self.dir.join(weights));
         }
+    }
+
+    /// Whether a file of weights is here at its full length.
+    pub(super) fn is_whole(&self, weights: &str) -> bool {
+        matches!(self.open(weights), Ok(Some(_)))
+    }
+
+    fn open(&self, weights: &str) -> Result<Option<WeightsFile>> {
+        let path = self.dir.join(weights);
+        match gguf::names::stem(weights) {
+            Some(_) => Ok(gguf::open_part(&path)?.map(|(file, _)| file)),
+            None => WeightsFile::open(&path),
+        }
+    }
+
+    /// The names of the files that are here, with a `/` after each folder as on the hub.
+    pub(super) fn files(&self) -> Vec<String> {
+        let entries = WalkDir::new(&self.dir).into_iter().flatten();
+        let names = entries.filter_map(|entry| {
+            let name = entry.path().strip_prefix(&self.dir).ok()?.to_str()?;
+            Some(name.replace(MAIN_SEPARATOR, "/")).filter(|name| self.has(name))
+        });
+        names.collect()
     }
 
     pub(super) fn has(&self, file: &str) -> bool {

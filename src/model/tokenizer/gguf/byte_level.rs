@@ -84,8 +84,8 @@ impl Splitting {
 pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
     let (settings, key) = (&metadata.settings, "tokenizer.ggml.pre");
     let name: String = settings.parse_key(key)?.ok_or_else(|| {
-        let expected = "the model's way to split text, by converting it with a newer llama.cpp";
-        settings.invalid(&[key], expected)
+        let cure = "convert the model again with a newer llama.cpp, or give token ids";
+        settings.unsupported(&[key], cure)
     })?;
     let splitting = Splitting::named(&name).ok_or_else(|| {
         let cure = "use a model that splits text as llama-bpe, tekken, qwen2, smollm or gpt-2 do, \
