@@ -55,9 +55,16 @@ impl ShardIndex {
     }
 }
 
-fn stays_inside(name: &str) -> bool {
+pub(in crate::model) fn stays_inside(name: &str) -> bool {
     let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     !name.is_empty() && !name.contains('\\') && Path::new(name).components().all(is_inside)
+}
+
+/// Whether `dir` has `model.safetensors` or an index.
+pub(super) fn has_weights(dir: &Path) -> bool {
+    [files::WEIGHTS, files::SHARD_INDEX]
+        .iter()
+        .any(|name| dir.join(name).symlink_metadata().is_ok())
 }
 
 /// The error for a folder that has neither `model.safetensors` nor an index.
@@ -77,11 +84,8 @@ pub(super) fn explain_absence(dir: &Path) -> Error {
             cure,
         };
     }
-    let is_foreign = |name: &&String| {
-        name.ends_with(".gguf")
-            || name.ends_with(".pth")
-            || name.contains("model") && name.ends_with(".bin")
-    };
+    let is_foreign =
+        |name: &&String| name.ends_with(".pth") || name.contains("model") && name.ends_with(".bin");
     match names.iter().find(is_foreign) {
         Some(name) => Error::Unsupported {
             path: dir.into(),
