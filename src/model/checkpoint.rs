@@ -130,6 +130,11 @@ impl Checkpoint {
         first.filter(|_| types.all(|other| other == first))
     }
 
+    pub(crate) fn is_quantized(&self) -> bool {
+        let mut entries = self.tensors.values().map(|(_, entry)| entry);
+        entries.any(|entry| matches!(entry.format, Ok(Format::Blocks(_))))
+    }
+
     /// Whether the two rows of each rotary pair lie side by side in the query and key matrices and
     /// their biases. If not, row `i` of a head pairs with row `i + head_size / 2`.
     pub(crate) fn pairs_are_adjacent(&self) -> bool {

@@ -19,8 +19,8 @@ pub use chat::Message;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use decoder::{
-    Decoder, DecoderOptions, Finish, Generation, Mode, Quantization, Request, Scheduler, Source, Token, Update,
-    Usage,
+    Decoder, DecoderOptions, Finish, Generation, Mode, Quantization, Request, Scheduler, Source,
+    Token, Update, Usage,
 };
 pub use error::{Error, Result};
 #[cfg(feature = "hub")]

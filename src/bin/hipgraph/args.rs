@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use hipgraph::model::{Config, Decoder};
+use serde::Serialize;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// The longest context that any model may declare.
@@ -59,6 +60,9 @@ pub struct Generate {
     /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
     #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
     pub model: String,
+    /// Quantise the weights as they load
+    #[arg(long, value_enum, value_name = "TYPE")]
+    pub quantize: Option<Quantize>,
     /// Skip the chat template
     #[arg(long)]
     pub raw: bool,
@@ -104,6 +108,7 @@ pub struct Generate {
 Examples:
   hipgraph bench
   hipgraph bench --shape llama-3.2-1b --batch 1,8,32
+  hipgraph bench --shape llama-3.1-8b --quantize q4_0
   hipgraph bench --shape llama-3.2-1b --context 4096 --json")]
 pub struct Bench {
     #[command(flatten)]
@@ -167,6 +172,9 @@ pub struct ModelChoice {
     /// Random weights of this shape, in place of a model
     #[arg(long, conflicts_with = "model", value_parser = PossibleValuesParser::new(Config::SHAPES))]
     pub shape: Option<String>,
+    /// Quantise the weights as they load
+    #[arg(long, value_enum, value_name = "TYPE")]
+    pub quantize: Option<Quantize>,
 }
 
 #[derive(clap::Args)]
@@ -185,6 +193,15 @@ pub enum BackendChoice {
     Hip,
     Cuda,
     Cpu,
+}
+
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantize {
+    #[value(name = "q8_0", alias = "Q8_0")]
+    Q8_0,
+    #[value(name = "q4_0", alias = "Q4_0")]
+    Q4_0,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

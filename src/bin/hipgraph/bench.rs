@@ -9,7 +9,7 @@ use hipgraph::model::{Decoder, DecoderOptions, Request, Token};
 use hipgraph::{Backend, Error, StepError};
 use serde::Serialize;
 
-use crate::args::{Bench, Mode};
+use crate::args::{Bench, Mode, Quantize};
 use crate::open::{self, Model};
 use crate::{Result, bandwidth};
 
@@ -28,6 +28,8 @@ struct Run {
 #[derive(Serialize)]
 struct Line<'a> {
     model: &'a str,
+    /// Null without `--quantize`.
+    quantize: Option<Quantize>,
     device: &'a str,
     backend: String,
     /// Null if hipgraph's own kernel makes the large products.
@@ -70,7 +72,8 @@ pub fn run(args: &Bench) -> Result {
     (options.max_step_tokens, options.blas) = (Some(step_tokens), !args.no_blas);
 
     let read_bytes_per_second = bandwidth::measure(&device)?;
-    let mut decoder = open::decoder(&device, model.source(), &options)?;
+    let (source, quantize) = (model.source(), args.model.quantize);
+    let mut decoder = open::decoder(&device, open::quantized(&source, quantize), &options)?;
     let name = args.model.shape.as_ref().unwrap_or(&args.model.model);
     let mut out = std::io::stdout();
     if !args.json {
@@ -113,6 +116,7 @@ pub fn run(args: &Bench) -> Result {
             let steps_per_second = rates.median() / batch as f64;
             Line {
                 model: name,
+                quantize,
                 device: &info.name,
                 backend: info.backend.to_string(),
                 blas: decoder.blas(),

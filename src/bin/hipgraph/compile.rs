@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::Result;
 use crate::args::Compile;
 use crate::console::notice;
-use crate::open::Model;
+use crate::open::{self, Model};
 
 pub fn run(args: &Compile) -> Result {
     let compiler =
@@ -27,6 +27,8 @@ pub fn run(args: &Compile) -> Result {
         .map_err(|cause| format!("cannot write to {}: {cause}; {cure}", cache.display()))?;
 
     let model = Model::open(&args.model)?;
+    let source = model.source();
+    let source = open::quantized(&source, args.model.quantize);
     for compiler in &compilers {
         let report = |kernel: &str, code: CodeObject| {
             let (arch, bytes, spills) = (
@@ -44,7 +46,7 @@ pub fn run(args: &Compile) -> Result {
             writeln!(std::io::stdout(), "{line}")
         };
         report("transfer", compiler.compile_builtins()?)?;
-        for program in Decoder::programs(model.source(), compiler)? {
+        for program in Decoder::programs(source, compiler)? {
             report(program.name(), compiler.compile(&program)?)?;
         }
     }

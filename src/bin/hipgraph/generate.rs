@@ -43,7 +43,8 @@ pub fn run(args: &Generate) -> Result {
     if prompt_tokens <= SHORT_PROMPTS_TOKENS {
         options.max_step_tokens = Some(SMALL_STEP_TOKENS);
     }
-    let mut decoder = open::decoder(&device, (&checkpoint).into(), &options)?;
+    let source = (&checkpoint).into();
+    let mut decoder = open::decoder(&device, open::quantized(&source, args.quantize), &options)?;
     decoder.set_mode(args.mode.into());
 
     let info = device.info();

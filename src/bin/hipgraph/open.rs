@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 
-use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Source, locate};
+use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Quantization, Source, locate};
 use hipgraph::{Backend, Device};
 
 use crate::Result;
-use crate::args::{BackendChoice, DeviceChoice, ModelChoice};
+use crate::args::{BackendChoice, DeviceChoice, ModelChoice, Quantize};
 use crate::console::{notice, progress_bar};
 
 /// The device that `--device` names, or else the strongest.
@@ -43,6 +43,15 @@ pub fn checkpoint(id_or_dir: &str) -> Result<Checkpoint> {
         bar(progress);
     })?;
     Ok(Checkpoint::open(path)?)
+}
+
+/// `source`, or what `--quantize` makes of it.
+pub fn quantized<'a>(source: &'a Source<'a>, choice: Option<Quantize>) -> Source<'a> {
+    match choice {
+        None => *source,
+        Some(Quantize::Q8_0) => Source::Quantized(source, Quantization::Q8_0),
+        Some(Quantize::Q4_0) => Source::Quantized(source, Quantization::Q4_0),
+    }
 }
 
 pub fn decoder(device: &Device, source: Source<'_>, options: &DecoderOptions) -> Result<Decoder> {

@@ -118,7 +118,11 @@ impl BlockType {
                 _ => ((value * inverse + 8.5) as u8).min(15),
             };
         }
-        Group { codes, steps: [f16::from_f32(scale), f16::ZERO], multiples: [0; 2] }
+        Group {
+            codes,
+            steps: [f16::from_f32(scale), f16::ZERO],
+            multiples: [0; 2],
+        }
     }
 
     /// Group number `index` of the blocks in `bytes`.

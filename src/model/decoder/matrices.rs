@@ -149,7 +149,11 @@ fn sizes_of(source: Source<'_>) -> Result<Sizes> {
         (None, None) => DType::Bf16,
         (None, Some(checkpoint)) if !is_quantized => {
             // A GGUF file is chosen for its size, which f32 would double.
-            let of_a_mix = if checkpoint.is_gguf() { DType::F16 } else { DType::F32 };
+            let of_a_mix = if checkpoint.is_gguf() {
+                DType::F16
+            } else {
+                DType::F32
+            };
             checkpoint.matrix_type().unwrap_or(of_a_mix)
         }
         _ => return Ok(Sizes::packed(config)),
@@ -167,7 +171,12 @@ impl Describer<'_> {
     fn table(&self, name: &str, is_head: bool) -> Result<MatrixPlan> {
         let sizes = self.sizes;
         let joined = Joined::whole(name.into(), sizes.vocab);
-        let mut table = self.matrix(joined, sizes.hidden, [sizes.vocab_pitch, sizes.hidden_pitch], false)?;
+        let mut table = self.matrix(
+            joined,
+            sizes.hidden,
+            [sizes.vocab_pitch, sizes.hidden_pitch],
+            false,
+        )?;
         // Nothing averages out the head's errors.
         if is_head && self.source.quantization().is_some() {
             table.packing = Some(Packing::uniform(Quantization::Q8_0.layout()));
@@ -195,11 +204,26 @@ impl Describer<'_> {
         };
 
         let projections = ["q_proj", "k_proj", "v_proj"];
-        let qkv = join("self_attn", &projections, queries + 2 * keys, heads(queries, keys));
+        let qkv = join(
+            "self_attn",
+            &projections,
+            queries + 2 * keys,
+            heads(queries, keys),
+        );
         let norms = ["q_norm", "k_norm"];
-        let head_gains = join("self_attn", &norms, 2 * head_size, heads(head_size, head_size));
+        let head_gains = join(
+            "self_attn",
+            &norms,
+            2 * head_size,
+            heads(head_size, head_size),
+        );
         let out = join("self_attn", &["o_proj"], hidden, Order::Whole);
-        let gate_up = join("mlp", &["gate_proj", "up_proj"], 2 * mlp, Order::Alternating);
+        let gate_up = join(
+            "mlp",
+            &["gate_proj", "up_proj"],
+            2 * mlp,
+            Order::Alternating,
+        );
         let down = join("mlp", &["down_proj"], hidden, Order::Whole);
         Ok(LayerPlan {
             qkv: self.matrix(qkv, hidden, [sizes.joined_pitch, pitch], config.qkv_bias)?,
@@ -238,7 +262,10 @@ impl Describer<'_> {
     }
 
     fn layout(&self, tensor: &str) -> Result<Layout> {
-        let stored = self.source.checkpoint().map(|it| it.tensor(&format!("{tensor}.weight")));
+        let stored = self
+            .source
+            .checkpoint()
+            .map(|it| it.tensor(&format!("{tensor}.weight")));
         Ok(match stored.transpose()?.map(|it| it.format) {
             Some(Format::Blocks(kind)) => Layout::Blocks(kind),
             _ => (self.source.quantization()).map_or(Layout::F16, Quantization::layout),

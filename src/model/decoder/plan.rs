@@ -28,7 +28,12 @@ pub(super) enum Products {
 }
 
 /// A layer's products. Layers of a quantised model may differ in their types, and so in these.
-pub(super) struct LayerProducts<T> { pub qkv: T, pub out: T, pub gate_up: T, pub down: T }
+pub(super) struct LayerProducts<T> {
+    pub qkv: T,
+    pub out: T,
+    pub gate_up: T,
+    pub down: T,
+}
 
 /// For few rows: each product does the work around it in its epilogue.
 pub(super) struct Fused {
@@ -183,7 +188,11 @@ impl Planner<'_> {
             rotate: self.config.qk_norm.then(|| self.rotate(rows)),
             parts: out_parts.max(down_parts),
         };
-        Pass { rows, embed: self.embed(rows, down_parts), products: Products::Fused(fused) }
+        Pass {
+            rows,
+            embed: self.embed(rows, down_parts),
+            products: Products::Fused(fused),
+        }
     }
 
     fn unfused(&mut self, rows: usize) -> Pass {
@@ -198,7 +207,12 @@ impl Planner<'_> {
                 Epilogue::Gate | Epilogue::Plain => 1,
             };
             let grid = matmul.grid(rows, outputs, splits);
-            Linear { kernel: self.catalog.plan(Spec::Matmul(matmul), grid), outputs, columns, splits }
+            Linear {
+                kernel: self.catalog.plan(Spec::Matmul(matmul), grid),
+                outputs,
+                columns,
+                splits,
+            }
         };
         let layer = |layer: &LayerPlan| LayerProducts {
             qkv: linear(Epilogue::Rotate, &layer.qkv),
@@ -213,11 +227,19 @@ impl Planner<'_> {
             add_norm: self.catalog.plan(Spec::AddNorm(input), [rows, 1, 1]),
             gate: (self.catalog).plan(Spec::Gate(input), gate::grid(sizes, rows)),
         };
-        Pass { rows, embed: self.embed(rows, 0), products: Products::Unfused(unfused) }
+        Pass {
+            rows,
+            embed: self.embed(rows, 0),
+            products: Products::Unfused(unfused),
+        }
     }
 
     fn embed(&mut self, rows: usize, parts: usize) -> Planned {
-        let embed = Embed { input: self.target.input(self.matrices.sizes, rows), parts, packing: self.matrices.embedding.packing };
+        let embed = Embed {
+            input: self.target.input(self.matrices.sizes, rows),
+            parts,
+            packing: self.matrices.embedding.packing,
+        };
         self.catalog.plan(Spec::Embed(embed), [rows, 1, 1])
     }
 

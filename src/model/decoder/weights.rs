@@ -52,12 +52,21 @@ impl Weights {
         matrices: &Matrices,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
-        let randomise = || Kernels::single(stream.device(), matrices.sizes, Spec::Randomise, [4096, 1, 1]);
+        let randomise = || {
+            Kernels::single(
+                stream.device(),
+                matrices.sizes,
+                Spec::Randomise,
+                [4096, 1, 1],
+            )
+        };
         let loader = Loader {
             stream,
             matrices,
             checkpoint: source.checkpoint(),
-            randomise: matches!(source, Source::Random(_)).then(randomise).transpose()?,
+            randomise: matches!(source, Source::Random(_))
+                .then(randomise)
+                .transpose()?,
             storage: stream.zeros_unpooled(matrices.bytes())?.labelled("weights"),
             used_bytes: Cell::new(0),
             progress,
@@ -106,7 +115,10 @@ impl Supply<'_> {
             }
             Self::Random { seed, bound } => {
                 let values = random::row(seed as u64, bound, row, plan.columns);
-                (Format::Plain(DType::F32), narrowed(DType::F32, values).into())
+                (
+                    Format::Plain(DType::F32),
+                    narrowed(DType::F32, values).into(),
+                )
             }
         }
     }
@@ -137,7 +149,11 @@ impl Loader<'_> {
 
     fn gain(&self, name: String) -> Result<Buffer<f32>> {
         let sizes = self.matrices.sizes;
-        self.vector(&Joined::whole(name, sizes.hidden), "weight", sizes.hidden_pitch)
+        self.vector(
+            &Joined::whole(name, sizes.hidden),
+            "weight",
+            sizes.hidden_pitch,
+        )
     }
 
     fn tensors(&self, joined: &Joined, suffix: &str) -> Result<Option<Vec<Tensor<'_>>>> {
@@ -208,7 +224,10 @@ impl Loader<'_> {
                     batch.extend_from_slice(bytes);
                 } else {
                     let format = *format;
-                    batch.extend(narrowed(dtype, Tensor { format, bytes }.to_f32().into_iter()));
+                    batch.extend(narrowed(
+                        dtype,
+                        Tensor { format, bytes }.to_f32().into_iter(),
+                    ));
                 }
                 batch.resize(end, 0);
             }
@@ -229,9 +248,13 @@ impl Loader<'_> {
         for (layout, strips) in packing.runs(outputs) {
             let (strip_bytes, end) = (layout.strip_bytes(pitch), done_strips + strips);
             while done_strips < end {
-                let count = PACKED_UPLOAD_BYTES.div_ceil(strip_bytes).min(end - done_strips);
+                let count = PACKED_UPLOAD_BYTES
+                    .div_ceil(strip_bytes)
+                    .min(end - done_strips);
                 batch.resize(count * strip_bytes, 0);
-                let each = batch.par_chunks_mut(strip_bytes).zip(done_strips..done_strips + count);
+                let each = batch
+                    .par_chunks_mut(strip_bytes)
+                    .zip(done_strips..done_strips + count);
                 each.for_each(|(strip, index)| {
                     strip.fill(0);
                     for place in 0..STRIP {

@@ -30,9 +30,9 @@ pub(super) fn multiply<'a, W: Number, I: Number>(
         .for_each_init(Vec::new, |widened, (sums, weights)| match &input[..] {
             [row] => (sums.iter_mut().zip(weights)).for_each(|(sum, it)| *sum = dot(it, row)),
             _ => {
- widen_panel(weights, widened);
- multiply_panel(widened, &input, sums);
-}
+                widen_panel(weights, widened);
+                multiply_panel(widened, &input, sums);
+            }
         });
     sums
 }

@@ -47,7 +47,10 @@ impl Embed {
         if let Some(packing) = self.packing {
             packing.apply(&mut recipe);
         }
-        recipe.build(sizes, move |call| with_number!(self.input, I => twin::<I>(self, sizes, call)))
+        recipe.build(
+            sizes,
+            move |call| with_number!(self.input, I => twin::<I>(self, sizes, call)),
+        )
     }
 }
 
@@ -86,7 +89,13 @@ fn twin<I: Number>(embed: Embed, sizes: Sizes, call: &Call) {
     let (requests, embedding, gain, frequencies, rows, turns, residual, input, squares) = unsafe {
         (
             call.slice::<RowRequest>(AT.requests, count),
-            Matrix::of(call, AT.embedding, sizes, embed.packing, [sizes.vocab_pitch, pitch]),
+            Matrix::of(
+                call,
+                AT.embedding,
+                sizes,
+                embed.packing,
+                [sizes.vocab_pitch, pitch],
+            ),
             call.slice::<f32>(AT.gain, pitch),
             call.slice::<f32>(AT.frequencies, pairs),
             call.slice_mut::<Row>(AT.rows, count),

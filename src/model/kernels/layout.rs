@@ -44,7 +44,10 @@ impl Sizes {
 
     /// Those of a quantised model, whose matrices are padded to whole spans.
     pub fn packed(config: &Config) -> Self {
-        Self { is_packed: true, ..Self::padded(config, DType::F16, SPAN) }
+        Self {
+            is_packed: true,
+            ..Self::padded(config, DType::F16, SPAN)
+        }
     }
 
     fn padded(config: &Config, weight_type: DType, multiple: usize) -> Self {

@@ -2,8 +2,8 @@
 
 use super::arguments::arguments;
 use super::matrix::Matrix;
-use super::packing::SPAN;
 use super::number::{Number, swiglu, with_number};
+use super::packing::SPAN;
 use super::source::{KernelSource, Pipeline, Recipe, hip};
 use super::{Packing, Row, Sizes};
 use crate::cpu::Call;

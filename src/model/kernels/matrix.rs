@@ -52,7 +52,10 @@ impl<'a> Matrix<'a> {
                 dtype,
                 columns,
                 bytes,
-            } => super::widened(dtype, &bytes[index * columns * dtype.bytes()..][..columns * dtype.bytes()]),
+            } => super::widened(
+                dtype,
+                &bytes[index * columns * dtype.bytes()..][..columns * dtype.bytes()],
+            ),
         }
     }
 

@@ -179,7 +179,9 @@ impl Packing {
     /// Makes a kernel read its weights in this way.
     pub(super) fn apply(&self, recipe: &mut Recipe) {
         const UNSCALED: usize = 4;
-        recipe.files.splice(..0, [hip!("units/halves"), hip!("packed")]);
+        recipe
+            .files
+            .splice(..0, [hip!("units/halves"), hip!("packed")]);
         let names = ["FIRST_LAYOUT", "SECOND_LAYOUT", "THIRD_LAYOUT"];
         for (name, layout) in names.into_iter().zip(self.layouts()) {
             let (bits, scaling) = (layout.bits(), layout.scaling());

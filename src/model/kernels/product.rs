@@ -31,10 +31,20 @@ pub(super) struct Tiling {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Method {
-    Gemv { lanes: usize, loads: usize },
-    Gemm { unit: Unit, pass_rows: usize },
+    Gemv {
+        lanes: usize,
+        loads: usize,
+    },
+    Gemm {
+        unit: Unit,
+        pass_rows: usize,
+    },
     /// Without a unit, it takes dot instructions.
-    Packed { unit: Option<Unit>, teams: usize, prefetch: usize },
+    Packed {
+        unit: Option<Unit>,
+        teams: usize,
+        prefetch: usize,
+    },
 }
 
 /// A weight matrix times the rows of a step.
@@ -60,7 +70,10 @@ impl Product {
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
         let on_unit = |unit: Unit| {
             let files = vec![hip!("units/instructions"), hip!("units/direct")];
-            (files, vec![("UNIT", unit as usize), ("UNIT_TYPE", self.input as usize)])
+            (
+                files,
+                vec![("UNIT", unit as usize), ("UNIT_TYPE", self.input as usize)],
+            )
         };
         let (kind, file, mut files, mut defines) = match self.tiling.method {
             Method::Gemv { lanes, loads } => {
@@ -72,7 +85,11 @@ impl Product {
                 defines.push(("PASS_ROWS", pass_rows));
                 ("gemm", hip!("gemm"), files, defines)
             }
-            Method::Packed { unit, teams, prefetch } => {
+            Method::Packed {
+                unit,
+                teams,
+                prefetch,
+            } => {
                 let (files, mut defines) = unit.map_or((vec![hip!("units/dot")], vec![]), on_unit);
                 let strips = self.tiling.tile / teams / STRIP;
                 defines.extend([("TEAMS", teams), ("STRIPS", strips), ("PREFETCH", prefetch)]);
@@ -110,7 +127,10 @@ impl Product {
         if let Some(packing) = self.packing {
             packing.apply(&mut recipe);
         }
-        recipe.build(sizes, move |call| with_number!(self.input, I => self.twin::<I>(sizes, call)))
+        recipe.build(
+            sizes,
+            move |call| with_number!(self.input, I => self.twin::<I>(sizes, call)),
+        )
     }
 
     fn twin<I: Number>(self, sizes: Sizes, call: &Call) {

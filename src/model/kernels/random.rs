@@ -22,7 +22,12 @@ pub(super) fn random_bits(seed: u64, counter: u64) -> u32 {
 }
 
 /// A row of the matrix that the kernel makes, before it is rounded.
-pub(in crate::model) fn row(seed: u64, bound: f32, row: usize, columns: usize) -> impl Iterator<Item = f32> {
+pub(in crate::model) fn row(
+    seed: u64,
+    bound: f32,
+    row: usize,
+    columns: usize,
+) -> impl Iterator<Item = f32> {
     (row * columns..(row + 1) * columns)
         .map(move |at| random_bits(seed, at as u64) as i32 as f32 / (1u32 << 31) as f32 * bound)
 }

@@ -2,6 +2,7 @@
 //! `HIPGRAPH_TEST_BACKEND=hip cargo test --lib -- --ignored`.
 
 mod attending;
+mod packed;
 mod products;
 mod rig;
 mod rowwise;
@@ -14,6 +15,10 @@ use crate::model::Config;
 use crate::model::checkpoint::DType;
 
 fn sizes(weight_type: DType, head_size: usize) -> Sizes {
+    Sizes::new(&config(head_size), weight_type)
+}
+
+fn config(head_size: usize) -> Config {
     let mut config = Config::shape("smollm2-135m").unwrap();
     (
         config.hidden_size,
@@ -21,7 +26,7 @@ fn sizes(weight_type: DType, head_size: usize) -> Sizes {
         config.vocab_size,
     ) = (120, 2100, 2100);
     (config.heads, config.kv_heads, config.head_size) = (4, 1, head_size);
-    Sizes::new(&config, weight_type)
+    config
 }
 
 /// `live` rows of slot 1, whose places run backwards, and pad rows up to `count`.

@@ -16,9 +16,12 @@ impl Unfused {
         layer: &Layer,
         cache: &Buffer<u16>,
     ) -> Result<()> {
-        let splits = self.layers[layer.index]
-            .qkv
-            .multiply(on, &layer.qkv, &on.work.normed, &on.work.sums)?;
+        let splits = self.layers[layer.index].qkv.multiply(
+            on,
+            &layer.qkv,
+            &on.work.normed,
+            &on.work.sums,
+        )?;
         on.rotate(self.rotate, splits, layer.qkv.bias.as_ref(), layer, cache)
     }
 

@@ -10,8 +10,19 @@ const GROUPS: usize = SPAN / GROUP;
 
 /// Writes row number `row` of a strip that began as zeros. If `stored` is not yet in the layout's
 /// type, it is converted. What nothing writes stands for weights of zero.
-pub(in crate::model) fn pack_row(layout: Layout, columns: usize, row: usize, stored: Tensor<'_>, strip: &mut [u8]) {
-    let mut writer = RowWriter { layout, columns, row, strip };
+pub(in crate::model) fn pack_row(
+    layout: Layout,
+    columns: usize,
+    row: usize,
+    stored: Tensor<'_>,
+    strip: &mut [u8],
+) {
+    let mut writer = RowWriter {
+        layout,
+        columns,
+        row,
+        strip,
+    };
     match layout {
         Layout::F16 => writer.halves(&stored.to_f32()),
         Layout::Blocks(kind) if stored.format == Format::Blocks(kind) => {

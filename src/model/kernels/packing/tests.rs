@@ -27,7 +27,10 @@ fn random_blocks(kind: BlockType, columns: usize, seed: u64) -> Vec<u8> {
     let len = Format::Blocks(kind).bytes(columns) as u64;
     let mut bytes = Vec::from_iter((0..len).map(|at| random_bits(seed, at) as u8));
     for block in bytes.chunks_mut(kind.block_bytes()) {
-        let (draw, codes) = (block[0] ^ block[208 % block.len()], (1 << kind.bits()) as f32);
+        let (draw, codes) = (
+            block[0] ^ block[208 % block.len()],
+            (1 << kind.bits()) as f32,
+        );
         let unit = 0.25 / codes / f32::from(1u8 << (draw % 2));
         let (a, b) = (f32::from(draw / 2 % 8) - 3.0, f32::from(draw / 16));
         let (at, steps) = match kind.scaling() {
@@ -35,11 +38,17 @@ fn random_blocks(kind: BlockType, columns: usize, seed: u64) -> Vec<u8> {
             Scaling::ScaleAndOffset => (0, vec![a * unit / 4.0, -b * unit]),
             Scaling::Nested => (0, vec![unit / 64.0, unit / 64.0 * (1.0 + b % 4.0)]),
             Scaling::NestedHalves => {
-                block[192..208].iter_mut().for_each(|it| *it = (*it as i8 / 2) as u8);
+                block[192..208]
+                    .iter_mut()
+                    .for_each(|it| *it = (*it as i8 / 2) as u8);
                 (208, vec![unit / 32.0])
             }
         };
-        let steps = Vec::from_iter(steps.into_iter().flat_map(|it| f16::from_f32(it).to_le_bytes()));
+        let steps = Vec::from_iter(
+            steps
+                .into_iter()
+                .flat_map(|it| f16::from_f32(it).to_le_bytes()),
+        );
         block[at..at + steps.len()].copy_from_slice(&steps);
     }
     bytes
@@ -54,14 +63,23 @@ pub(in crate::model::kernels) fn random_matrix(
     for (layout, strips) in packing.runs(outputs) {
         for _ in 0..strips {
             let row = |seed: usize| match layout {
-                Layout::Blocks(kind) => (Format::Blocks(kind), random_blocks(kind, columns, seed as u64)),
+                Layout::Blocks(kind) => (
+                    Format::Blocks(kind),
+                    random_blocks(kind, columns, seed as u64),
+                ),
                 Layout::F16 => {
                     let draw = |at| random_bits(seed as u64, at as u64) as i32 as f32 / 2e10;
-                    (Format::Plain(DType::F16), narrowed(DType::F16, (0..columns).map(draw)))
+                    (
+                        Format::Plain(DType::F16),
+                        narrowed(DType::F16, (0..columns).map(draw)),
+                    )
                 }
             };
             let rows = Vec::from_iter((values.len()..values.len() + STRIP).map(row));
-            let rows = rows.iter().map(|(format, bytes)| Tensor { format: *format, bytes });
+            let rows = rows.iter().map(|(format, bytes)| Tensor {
+                format: *format,
+                bytes,
+            });
             values.extend(rows.clone().map(Tensor::to_f32));
             let mut strip = vec![0; layout.strip_bytes(columns)];
             (rows.enumerate()).for_each(|(at, row)| pack_row(layout, columns, at, row, &mut strip));
@@ -88,18 +106,32 @@ fn every_layout_gives_back_the_stored_values_and_their_products() {
         let (bytes, values) = random_matrix(packing, shape);
         assert_eq!(bytes.len(), packing.bytes(shape));
         let bytes = &bytes[..];
-        let matrix = Packed { packing, shape, bytes };
+        let matrix = Packed {
+            packing,
+            shape,
+            bytes,
+        };
         for stored in (0..outputs).step_by(5) {
             assert_eq!(matrix.row(stored), values[stored], "{packing:?}");
         }
         for (rows, range) in [(1, 0..columns), (2, 128..384)] {
-            let input = input.chunks(columns).take(rows).map(|it| &it[range.clone()]);
+            let input = input
+                .chunks(columns)
+                .take(rows)
+                .map(|it| &it[range.clone()]);
             let sums = matrix.multiply(range.clone(), input.clone());
             for (stored, weights) in values.iter().enumerate() {
                 for (index, x) in input.clone().enumerate() {
-                    let exact: f32 = weights[range.clone()].iter().zip(x).map(|(w, x)| w * x).sum();
+                    let exact: f32 = weights[range.clone()]
+                        .iter()
+                        .zip(x)
+                        .map(|(w, x)| w * x)
+                        .sum();
                     let sum = sums[packing.output_of(stored, outputs) * rows + index];
-                    assert!((sum - exact).abs() < 1e-4, "{packing:?}: {sum}, not {exact}");
+                    assert!(
+                        (sum - exact).abs() < 1e-4,
+                        "{packing:?}: {sum}, not {exact}"
+                    );
                 }
             }
         }

@@ -89,7 +89,10 @@ impl<'a> Packed<'a> {
         }
         let (even, odd) = sums.split_at(sums.len() / 2);
         let pairs = even.chunks(rows).zip(odd.chunks(rows));
-        pairs.flat_map(|(a, b)| a.iter().chain(b)).copied().collect()
+        pairs
+            .flat_map(|(a, b)| a.iter().chain(b))
+            .copied()
+            .collect()
     }
 }
 
@@ -197,7 +200,10 @@ impl Strip<'_> {
                 let code = match layout.bits() {
                     16 => words[lane] >> (k % 2 * 16),
                     8 => words[lane] >> (k % 4 * 8) & 255,
-                    _ => words[lane] >> nibble & 15 | (high[lane] >> nibble & ((1 << high_bits) - 1)) << 4,
+                    _ => {
+                        words[lane] >> nibble & 15
+                            | (high[lane] >> nibble & ((1 << high_bits) - 1)) << 4
+                    }
                 };
                 weights[lane] = match layout {
                     Layout::F16 => half(code),
@@ -219,7 +225,8 @@ impl Strip<'_> {
             let [word] = self.words(layout.steps_at(self.columns, span, row));
             [half(word), half(word >> 16)]
         };
-        let short = |i: usize| u32::from(u16::from_le_bytes(self.bytes[at..at + 8].as_chunks().0[i]));
+        let short =
+            |i: usize| u32::from(u16::from_le_bytes(self.bytes[at..at + 8].as_chunks().0[i]));
         let by_group = |values: [f32; 4]| -> Lanes { from_fn(|lane| values[lane % 4]) };
         let zero = -f32::from(kind.zero());
         match kind.scaling() {
@@ -229,7 +236,10 @@ impl Strip<'_> {
             }
             Scaling::ScaleAndOffset => {
                 let words: [u32; 4] = self.words(at);
-                (by_group(words.map(half)), by_group(words.map(|it| half(it >> 16))))
+                (
+                    by_group(words.map(half)),
+                    by_group(words.map(|it| half(it >> 16))),
+                )
             }
             Scaling::Nested => {
                 let (pairs, steps): ([u32; 4], _) = (from_fn(short), steps());

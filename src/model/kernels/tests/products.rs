@@ -2,11 +2,12 @@
 
 use super::rig::{Value, compare, gpu, input, noise, output, targets};
 use super::{cache, rows, sizes};
+use crate::Device;
 use crate::model::checkpoint::DType;
 use crate::model::kernels::epilogue::{gating, plain, residual, rotation};
-use crate::model::kernels::{Arguments, Epilogue, Spec, matmul, product};
+use crate::model::kernels::{Arguments, Epilogue, Matmul, Product, Sizes, Spec, matmul, product};
 
-const EPILOGUES: [Epilogue; 4] = [
+pub(super) const EPILOGUES: [Epilogue; 4] = [
     Epilogue::Plain,
     Epilogue::Rotate,
     Epilogue::Gate,
@@ -22,8 +23,15 @@ fn weights(dtype: DType, outputs: usize, columns: usize) -> Value {
 /// Checks a few outputs of a product, tiled as one with `shape` is.
 fn check_product(weight_type: DType, count: usize, epilogue: Epilogue, shape: [usize; 2]) {
     let ((device, target), sizes) = (gpu(), sizes(weight_type, 10));
+    let product = target.product(sizes, count, epilogue, None, shape);
+    let weights = weights(weight_type, sizes.joined_pitch, product.columns);
+    compare_product(&device, sizes, product, weights);
+}
+
+/// Runs `product` on `weights`, which have only as many outputs as the joined heads.
+pub(super) fn compare_product(device: &Device, sizes: Sizes, mut product: Product, weights: Value) {
+    let (count, columns, epilogue) = (product.rows, product.columns, product.epilogue);
     let (outputs, live) = (sizes.joined_pitch, count - count / 8);
-    let (mut product, [_, columns]) = (target.product(sizes, count, epilogue, shape), shape);
     let has_norm = epilogue != Epilogue::Residual;
     product.outputs = outputs;
     product.bias = epilogue != Epilogue::Gate;
@@ -36,7 +44,7 @@ fn check_product(weight_type: DType, count: usize, epilogue: Epilogue, shape: [u
     };
     let squares = Value::Buffer(noise(DType::F32, count * PARTS, (0.0, most)), None);
     let shared = product::Named {
-        weights: weights(weight_type, outputs, columns),
+        weights,
         bias: input(DType::F32, outputs).only_if(product.bias),
         rows: rows(count, live),
         input: input(product.input, count * columns),
@@ -68,7 +76,7 @@ fn check_product(weight_type: DType, count: usize, epilogue: Epilogue, shape: [u
         .into_list(),
     });
     let grid = [product.blocks(), 1, 1];
-    compare(&device, sizes, Spec::Product(product), grid, values);
+    compare(device, sizes, Spec::Product(product), grid, values);
 }
 
 #[test]
@@ -121,24 +129,45 @@ fn matmul_matches_its_twin() {
     for target in targets {
         for (dtype, [count, live], tiled_as, [outputs, columns], splits, gated) in cases {
             let sizes = sizes(dtype, 10);
-            let kernel = target.matmul(sizes, count, tiled_as, gated);
-            let args = matmul::Named {
-                rows: rows(count, live),
-                weights: weights(dtype, outputs, columns),
-                input: input(kernel.input, count * columns),
-                output: match gated {
-                    true => output(kernel.input, count * outputs / 2, live * outputs / 2),
-                    false => output(
-                        DType::F32,
-                        splits * count * outputs,
-                        splits * live * outputs,
-                    ),
-                },
-                outputs: Value::Scalar(outputs as u32),
-                columns: Value::Scalar(columns as u32),
-            };
-            let grid = kernel.grid(count, outputs, splits);
-            compare(&device, sizes, Spec::Matmul(kernel), grid, args.into_list());
+            let kernel = target.matmul(sizes, count, None, tiled_as, gated);
+            let weights = weights(dtype, outputs, columns);
+            compare_matmul(
+                &device,
+                sizes,
+                kernel,
+                weights,
+                [count, live],
+                [outputs, columns],
+                splits,
+            );
         }
     }
+}
+
+pub(super) fn compare_matmul(
+    device: &Device,
+    sizes: Sizes,
+    kernel: Matmul,
+    weights: Value,
+    [count, live]: [usize; 2],
+    [outputs, columns]: [usize; 2],
+    splits: usize,
+) {
+    let args = matmul::Named {
+        rows: rows(count, live),
+        weights,
+        input: input(kernel.input, count * columns),
+        output: match kernel.gated {
+            true => output(kernel.input, count * outputs / 2, live * outputs / 2),
+            false => output(
+                DType::F32,
+                splits * count * outputs,
+                splits * live * outputs,
+            ),
+        },
+        outputs: Value::Scalar(outputs as u32),
+        columns: Value::Scalar(columns as u32),
+    };
+    let grid = kernel.grid(count, outputs, splits);
+    compare(device, sizes, Spec::Matmul(kernel), grid, args.into_list());
 }

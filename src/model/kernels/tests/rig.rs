@@ -31,6 +31,13 @@ pub(super) fn targets() -> (Device, Vec<Target>) {
     (device, [own].into_iter().chain(others).collect())
 }
 
+/// As [`targets`], and also as a card without matrix units, whose kernels any card can run.
+pub(super) fn with_and_without_units() -> (Device, Vec<Target>) {
+    let (device, mut targets) = targets();
+    targets.push(Target::new("", device.info().wave_size, 1));
+    (device, targets)
+}
+
 /// An argument, and for an output the type and the number of the elements to compare.
 pub(super) enum Value {
     Scalar(u32),

@@ -135,38 +135,47 @@ fn sequences(temperature: f32, top_k: u32, top_p: f32) -> Vec<u8> {
 #[ignore = "needs a GPU"]
 fn embed_matches_its_twin() {
     for (weight_type, dtype, parts) in [(Bf16, Bf16, 0), (F16, F16, 300), (F16, F32, 3)] {
-        let sizes = Sizes {
-            vocab: 20,
-            ..sizes(weight_type, 10)
-        };
-        let pitch = sizes.hidden_pitch;
-        let prompt = RowRequest {
-            slot: 0,
-            position: 7,
-            token: 3,
-            page: 2,
-        };
-        let whole = |dtype: DType, len: usize| output(dtype, 3 * len, 3 * len);
-        let args = embed::Named {
-            requests: given(&[RowRequest::next_of(1, 5), prompt, RowRequest::PAD]),
-            sequences: given(&sequences(0.0, 0, 1.0)),
-            embedding: input(weight_type, sizes.vocab * pitch),
-            gain: input(F32, pitch),
-            frequencies: input(F32, 5),
-            tables: Value::Record(vec![0; 2 * 40 * size_of::<u32>()]),
-            table_pitch: Value::Scalar(40),
-            rows: record::<Row>(3),
-            turns: whole(F32, 10),
-            residual: whole(F32, pitch),
-            input: whole(dtype, pitch),
-            squares: whole(F32, 300),
-        };
-        let spec = Spec::Embed {
+        let sizes = sizes(weight_type, 10);
+        let table = input(weight_type, sizes.vocab_pitch * sizes.hidden_pitch);
+        let embed = Embed {
             input: dtype,
             parts,
+            packing: None,
         };
-        compare(&gpu().0, sizes, spec, [3, 1, 1], args.into_list());
+        compare_embed(sizes, embed, table);
     }
+}
+
+pub(super) fn compare_embed(sizes: Sizes, embed: Embed, embedding: Value) {
+    let pitch = sizes.hidden_pitch;
+    let prompt = RowRequest {
+        slot: 0,
+        position: 7,
+        token: 27,
+        page: 2,
+    };
+    let whole = |dtype: DType, len: usize| output(dtype, 3 * len, 3 * len);
+    let args = embed::Named {
+        requests: given(&[RowRequest::next_of(1, 5), prompt, RowRequest::PAD]),
+        sequences: given(&sequences(0.0, 0, 1.0)),
+        embedding,
+        gain: input(F32, pitch),
+        frequencies: input(F32, 5),
+        tables: Value::Record(vec![0; 2 * 40 * size_of::<u32>()]),
+        table_pitch: Value::Scalar(40),
+        rows: record::<Row>(3),
+        turns: whole(F32, 10),
+        residual: whole(F32, pitch),
+        input: whole(embed.input, pitch),
+        squares: whole(F32, 300),
+    };
+    compare(
+        &gpu().0,
+        sizes,
+        Spec::Embed(embed),
+        [3, 1, 1],
+        args.into_list(),
+    );
 }
 
 #[test]

@@ -119,7 +119,14 @@ impl Target {
     }
 
     /// A product of `rows` rows, a multiple of 64 and past that of 128, with `outputs` weight rows.
-    pub fn matmul(&self, sizes: Sizes, rows: usize, packing: Option<Packing>, outputs: usize, gated: bool) -> Matmul {
+    pub fn matmul(
+        &self,
+        sizes: Sizes,
+        rows: usize,
+        packing: Option<Packing>,
+        outputs: usize,
+        gated: bool,
+    ) -> Matmul {
         let plain = Matmul {
             packing,
             input: self.input(sizes, rows),
@@ -155,7 +162,13 @@ impl Target {
                 _ if cost(192) < cost(256) => (192, 5),
                 _ => (256, 4),
             };
-            let (width, stages) = match std::env::var("KM") { Ok(text) => { let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect(); (v[0], v[1]) } _ => (width, stages) }; // KNOBS
+            let (width, stages) = match std::env::var("KM") {
+                Ok(text) => {
+                    let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
+                    (v[0], v[1])
+                }
+                _ => (width, stages),
+            }; // KNOBS
             (width, tile_rows / 16, tile_rows / 16, stages)
         } else if unit == Unit::Mma {
             (128, tile_rows / 32, tile_rows / 16, 3)
