@@ -29,6 +29,9 @@ template <int COUNT, bool ONCE> INLINE void load_words(u32* to, const void* from
 // takes no register.
 struct Item { u32 codes[16], high[2], scales[4], steps; };
 
+// Where each of those is.
+struct Place { const char *codes, *high, *scales, *steps; };
+
 template <int BITS, int SCALING> struct Layout {
   static constexpr int PLANES = BITS / 4, HIGH_BITS = BITS % 4;
   static constexpr int SCALE_BYTES = SCALING == UNSCALED ? 0 : SCALING == SCALE_AND_OFFSET ? 16 : 8;
@@ -38,17 +41,25 @@ template <int BITS, int SCALING> struct Layout {
 
   static INLINE u32 strip_bytes(u32 spans) { return spans * (RECORD_BYTES + (HAS_STEPS ? 32 : 0)); }
 
-  // With ONCE, no other block reads this item.
-  template <bool ONCE>
-  static INLINE void fetch(Item& item, const char* strip, u32 spans, u32 span, u32 row, u32 quarter) {
-    const char* record = strip + span * RECORD_BYTES;
-    u32 at = 4 * row + quarter;
-    UNROLL for (int p = 0; p < PLANES; p++) load_words<4, ONCE>(item.codes + 4 * p, record + 1024 * p + 16 * at);
-    load_words<HIGH_BITS, ONCE>(item.high, record + 1024 + 4 * HIGH_BITS * at);
-    const char* scales = record + CODE_BYTES + SCALE_BYTES * row;
-    if (SCALING == NESTED_HALVES) load_words<1, ONCE>(item.scales, scales + quarter / 2 * 4);
-    else load_words<SCALE_BYTES / 4, ONCE>(item.scales, scales);
-    load_words<HAS_STEPS, ONCE>(&item.steps, strip + spans * RECORD_BYTES + span / 2 * 64 + 4 * row);
+  // Moves down, along and across. Two moves add up unless both have an odd `span`, or an odd `quarter`.
+  static INLINE Place moved(Place from, u32 span, u32 row, u32 quarter) {
+    u32 record = span * RECORD_BYTES, item = 4 * row + quarter;
+    return {from.codes + (record + 16 * item), from.high + (record + 4 * HIGH_BITS * item),
+            from.scales + (record + SCALE_BYTES * row + (SCALING == NESTED_HALVES ? quarter / 2 * 4 : 0)),
+            from.steps + (span / 2 * 64 + 4 * row)};
+  }
+
+  // The first item of a strip.
+  static INLINE Place start(const char* strip, u32 spans) {
+    return {strip, strip + 1024, strip + CODE_BYTES, strip + spans * RECORD_BYTES};
+  }
+
+  // Reads the item `further` bytes past `at`. With ONCE, no other block reads it.
+  template <bool ONCE> static INLINE void fetch(Item& item, Place at, u32 further = 0) {
+    UNROLL for (int p = 0; p < PLANES; p++) load_words<4, ONCE>(item.codes + 4 * p, at.codes + further + 1024 * p);
+    load_words<HIGH_BITS, ONCE>(item.high, at.high + further);
+    load_words<SCALING == NESTED_HALVES ? 1 : SCALE_BYTES / 4, ONCE>(item.scales, at.scales + further);
+    load_words<HAS_STEPS, ONCE>(&item.steps, at.steps + further);
   }
 
   // The item's eight weights of a group.
@@ -96,23 +107,18 @@ template <int BITS, int SCALING> struct Layout {
   }
 };
 
-// Calls `use(layout, address)` for strip number `strip`. A matrix has one to three LAYOUTS, in runs
-// of FIRST_STRIPS, SECOND_STRIPS and the rest.
-template <class Use> INLINE void with_strip(const void* weights, u32 strip, u32 spans, Use use) {
-  const char* run = (const char*)weights;
-#if LAYOUTS > 1
-  if (strip >= FIRST_STRIPS) {
-    run += (u64)FIRST_STRIPS * FIRST_LAYOUT::strip_bytes(spans), strip -= FIRST_STRIPS;
-#if LAYOUTS > 2
-    if (strip >= SECOND_STRIPS) {
-      run += (u64)SECOND_STRIPS * SECOND_LAYOUT::strip_bytes(spans), strip -= SECOND_STRIPS;
-      return use(THIRD_LAYOUT(), run + (u64)strip * THIRD_LAYOUT::strip_bytes(spans));
-    }
-#endif
-    return use(SECOND_LAYOUT(), run + (u64)strip * SECOND_LAYOUT::strip_bytes(spans));
-  }
-#endif
-  use(FIRST_LAYOUT(), run + (u64)strip * FIRST_LAYOUT::strip_bytes(spans));
+// A matrix has one to three LAYOUTS, in runs of FIRST_STRIPS, SECOND_STRIPS and the rest. This is
+// function<Layout>(...) for the layout of strip number `strip`.
+#define IN_LAYOUT_OF(strip, function, ...)                                                           \
+  (LAYOUTS == 1 || (strip) < FIRST_STRIPS                   ? function<FIRST_LAYOUT>(__VA_ARGS__)    \
+   : LAYOUTS == 2 || (strip) < FIRST_STRIPS + SECOND_STRIPS ? function<SECOND_LAYOUT>(__VA_ARGS__)   \
+                                                            : function<THIRD_LAYOUT>(__VA_ARGS__))
+
+INLINE const char* strip_address(const void* weights, u32 strip, u32 spans) {
+  u32 first = LAYOUTS > 1 ? min(strip, (u32)FIRST_STRIPS) : strip;
+  u32 second = LAYOUTS > 2 ? min(strip - first, (u32)SECOND_STRIPS) : strip - first;
+  return (const char*)weights + (u64)first * FIRST_LAYOUT::strip_bytes(spans) +
+         (u64)second * SECOND_LAYOUT::strip_bytes(spans) + (u64)(strip - first - second) * THIRD_LAYOUT::strip_bytes(spans);
 }
 
 // The stored row of output `n`. With APART, even outputs are the first run and odd ones the second.
@@ -124,14 +130,14 @@ struct ItemReader {
 
   INLINE void fetch(const void* weights, u32 spans, u32 span, u32 n, u32 quarter) {
     u32 row = stored_row(n);
-    with_strip(weights, row / 16, spans, [&](auto layout, const char* strip) {
-      layout.template fetch<false>(item, strip, spans, span, row % 16, quarter);
-    });
+    IN_LAYOUT_OF(row / 16, fetch_in, strip_address(weights, row / 16, spans), spans, span, row % 16, quarter);
   }
 
-  INLINE Chunk unpack(u32 n, int group) {
-    Chunk weights;
-    with_strip(nullptr, stored_row(n) / 16, 0, [&](auto layout, const char*) { weights = layout.unpack(item, group); });
-    return weights;
+  INLINE Chunk unpack(u32 n, int group) { return IN_LAYOUT_OF(stored_row(n) / 16, unpack_in, group); }
+
+  template <class Layout> INLINE void fetch_in(const char* strip, u32 spans, u32 span, u32 row, u32 quarter) {
+    Layout::template fetch<false>(item, Layout::moved(Layout::start(strip, spans), span, row, quarter));
   }
+
+  template <class Layout> INLINE Chunk unpack_in(int group) { return Layout::unpack(item, group); }
 };

@@ -13,18 +13,80 @@
 // The waves that add up one row's squares.
 #define ROW_WAVES CEIL_DIV(WAVES, ROWS)
 static_assert(TILE == TEAMS * TEAM_OUTPUTS && TILE / 2 <= WAVE && (TEAMS == 2 || !APART), "a wave finishes a row's tile");
+static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 
-// On NVIDIA, the next turn's weights are in flight, and the first are loaded before the wait. AMD's
-// loads end in order, so there each input would wait for them; other waves fill the time instead.
+// One row is copied to shared memory, if it fits, so that its latency is paid once.
+#ifndef STAGES_INPUT
+#define STAGES_INPUT (ROWS == 1 && COLUMNS <= 20480)
+#endif
+
+// Whether the next turn's weights are in flight, and the first are loaded before the wait. AMD's loads
+// from global memory end in order, so there each input would wait for them.
 #ifdef __HIP_DEVICE_COMPILE__
-#define FETCHES_AHEAD false
+#define FETCHES_AHEAD STAGES_INPUT
 #else
 #define FETCHES_AHEAD true
 #endif
 
+// A wave's share of its team's work. `wait()` gives the inputs.
+template <class Layout, class Wait>
+INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strips, Wait wait) {
+  u32 lane = threadIdx.x % WAVE, member = threadIdx.x / WAVE % TEAM_WAVES;
+  Place place = Layout::moved(Layout::start(strips, SPANS), member, weight_row(lane, 0), chunk_of(lane, 0));
+  Item held[DEPTH][STRIPS][WEIGHT_CHUNKS];
+  auto exists = [&](int turn, int d) {
+    return SPANS % (TEAM_WAVES * DEPTH) == 0 || (turn * DEPTH + d) * TEAM_WAVES + member < SPANS;
+  };
+  auto fetch = [&](int d) {
+    UNROLL for (int s = 0; s < STRIPS; s++)
+    UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
+      Place at = Layout::moved(place, d * TEAM_WAVES, weight_row(0, c), chunk_of(0, c));
+      Layout::template fetch<true>(held[d][s][c], at, s * Layout::strip_bytes(SPANS));
+    }
+  };
+  UNROLL for (int d = 0; FETCHES_AHEAD && d < DEPTH; d++) {
+    if (exists(0, d)) fetch(d);
+  }
+#if PREFETCH
+  if (TURNS > 1 && member == 0 && lane < STRIPS) {
+    u32 skip = TEAM_WAVES * DEPTH * Layout::RECORD_BYTES, len = min(Layout::strip_bytes(SPANS) - skip, PREFETCH * 1024);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(strips + lane * Layout::strip_bytes(SPANS) + skip), "r"(len));
+  }
+#endif
+
+  const Chunk* input = wait() + (input_row(lane) % ROWS * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
+  auto consume = [&](int d) {
+    UNROLL for (int group = 0; group < 4; group++) {
+      Chunk w[STRIPS][WEIGHT_CHUNKS];
+      UNROLL for (int s = 0; s < STRIPS; s++)
+      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = Layout::unpack(held[d][s][c], group);
+      UNROLL for (int t = 0; t < INPUT_TILES; t++) {
+        const Chunk* from = input + (t * UNIT_ROWS * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
+        Chunk x[INPUT_CHUNKS];
+        UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[c];
+        UNROLL for (int s = 0; s < STRIPS; s++) multiply(sums[t][s], w[s], x);
+      }
+    }
+  };
+#pragma unroll 1
+  for (int turn = 0; turn < TURNS; turn++, input += DEPTH * TEAM_WAVES * (SPAN / 8)) {
+    UNROLL for (int d = 0; !FETCHES_AHEAD && d < DEPTH; d++) {
+      if (exists(turn, d)) fetch(d);
+    }
+    place = Layout::moved(place, DEPTH * TEAM_WAVES, 0, 0);
+    UNROLL for (int d = 0; d < DEPTH; d++) {
+      if (exists(turn, d)) consume(d);
+      if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(d);
+    }
+  }
+}
+
 KERNEL product(PARAMETERS, TARGETS) {
   // The padding spreads a wave's stores over the banks.
   __shared__ float shared[TEAM_WAVES][ROWS][TILE + 4], row_squares[ROWS][ROW_WAVES];
+#if STAGES_INPUT
+  __shared__ Chunk staged[CEIL_DIV(COLUMNS / 8, THREADS) * THREADS];
+#endif
   hipgraph_release();
   u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, team = TEAMS > 1 ? wave / TEAM_WAVES : 0;
   u32 member = wave % TEAM_WAVES;
@@ -47,54 +109,24 @@ KERNEL product(PARAMETERS, TARGETS) {
   };
 
   Sums sums[INPUT_TILES][STRIPS] = {};
-  with_strip(weights, stored_row(blockIdx.x * TILE + output_of(0)) / 16, SPANS, [&](auto layout, const char* strips) {
-    Item held[DEPTH][STRIPS][WEIGHT_CHUNKS];
-    auto span_of = [&](int turn, int d) { return (turn * DEPTH + d) * TEAM_WAVES + member; };
-    auto exists = [&](u32 span) { return SPANS % (TEAM_WAVES * DEPTH) == 0 || span < SPANS; };
-    auto fetch = [&](int turn, int d) {
-      u32 span = span_of(turn, d);
-      if (FETCHES_AHEAD && !exists(span)) return;
-      UNROLL for (int s = 0; s < STRIPS; s++)
-      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
-        layout.template fetch<true>(held[d][s][c], strips + s * layout.strip_bytes(SPANS), SPANS,
-                                    FETCHES_AHEAD || exists(span) ? span : 0, weight_row(lane, c), chunk_of(lane, c));
-      }
-    };
-    auto consume = [&](u32 span, int d) {
-      UNROLL for (int group = 0; group < 4; group++) {
-        Chunk w[STRIPS][WEIGHT_CHUNKS];
-        UNROLL for (int s = 0; s < STRIPS; s++)
-        UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = layout.unpack(held[d][s][c], group);
-        UNROLL for (int t = 0; t < INPUT_TILES; t++) {
-          const Chunk* from = (const Chunk*)(input + (t * UNIT_ROWS + input_row(lane)) % ROWS * COLUMNS + span * SPAN);
-          Chunk x[INPUT_CHUNKS];
-          UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[4 * group + chunk_of(lane, c)];
-          UNROLL for (int s = 0; s < STRIPS; s++) multiply(sums[t][s], w[s], x);
-        }
-      }
-    };
-
-    UNROLL for (int d = 0; FETCHES_AHEAD && d < DEPTH; d++) fetch(0, d);
-#if PREFETCH
-    if (TURNS > 1 && member == 0 && lane < STRIPS) {
-      u32 skip = TEAM_WAVES * DEPTH * layout.RECORD_BYTES, len = min(layout.strip_bytes(SPANS) - skip, PREFETCH * 1024);
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(strips + lane * layout.strip_bytes(SPANS) + skip), "r"(len));
-    }
-#endif
-    // One row has registers to spare for what the end needs.
+  // One row has registers to spare for what the end needs.
+  auto wait = [&]() -> const Chunk* {
     if (ROWS == 1 && wave == 0) prepare(lane);
     hipgraph_wait();
     if (ROWS == 1 && wave == 0) epilogue.load(TARGET_NAMES);
     if (ROWS == 1) load_squares();
-#pragma unroll 1
-    for (int turn = 0; turn < TURNS; turn++) {
-      UNROLL for (int d = 0; !FETCHES_AHEAD && d < DEPTH; d++) fetch(turn, d);
-      UNROLL for (int d = 0; d < DEPTH; d++) {
-        if (exists(span_of(turn, d))) consume(span_of(turn, d), d);
-        if (FETCHES_AHEAD && turn + 1 < TURNS) fetch(turn + 1, d);
-      }
+#if STAGES_INPUT
+    UNROLL for (u32 first = 0; first < COLUMNS / 8; first += THREADS) {
+      staged[first + threadIdx.x] = ((const Chunk*)input)[min(first + threadIdx.x, COLUMNS / 8u - 1)];
     }
-  });
+    __syncthreads();
+    return staged;
+#else
+    return (const Chunk*)input;
+#endif
+  };
+  u32 strip = stored_row(blockIdx.x * TILE + output_of(0)) / 16;
+  IN_LAYOUT_OF(strip, multiply_strips, sums, strip_address(weights, strip, SPANS), wait);
 
   if (ROWS > 1) load_squares();
   UNROLL for (int t = 0; t < INPUT_TILES; t++)

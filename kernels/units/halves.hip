@@ -51,7 +51,7 @@ INLINE u32 and_or(u32 word, u32 mask, u32 rest) {
   return word;
 }
 
-INLINE u32 bytes_plus_1024(u32 word, int which) { return __byte_perm(word, 0x64, which ? 0x4342 : 0x4140); }
+INLINE u32 bytes_plus_1024(u32 word, int which) { return __byte_perm(word, 0x64006400, which ? 0x5352 : 0x5150); }
 
 #endif
 

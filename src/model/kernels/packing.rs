@@ -162,7 +162,7 @@ impl Packing {
         }
     }
 
-    fn layouts(&self) -> impl Iterator<Item = Layout> {
+    fn layouts(&self) -> impl Iterator<Item = Layout> + Clone {
         let leading = self.leading.into_iter().flatten();
         leading.map(|(layout, _)| layout).chain([self.last])
     }
@@ -183,12 +183,12 @@ impl Packing {
             .files
             .splice(..0, [hip!("units/halves"), hip!("packed")]);
         let names = ["FIRST_LAYOUT", "SECOND_LAYOUT", "THIRD_LAYOUT"];
-        for (name, layout) in names.into_iter().zip(self.layouts()) {
+        for (name, layout) in names.into_iter().zip(self.layouts().cycle()) {
             let (bits, scaling) = (layout.bits(), layout.scaling());
             let scaling = scaling.map_or(UNSCALED, |it| it as usize);
             (recipe.macros).push((name, format!("Layout<{bits}, {scaling}>")));
-            recipe.name += &format!("-{}", layout.name());
         }
+        (recipe.name).extend(self.layouts().map(|it| format!("-{}", it.name())));
         let [first, second] = self.leading.map(|run| run.map_or(0, |(_, strips)| strips));
         recipe.defines.extend([
             ("LAYOUTS", self.layouts().count()),

@@ -65,7 +65,7 @@ impl Target {
         let fitting = SHARED_BYTES / (rows * (tile + 4) * size_of::<f32>());
         let team_waves = (spans.next_power_of_two())
             .min(most / self.wave / teams)
-            .clamp(1, 1 << fitting.ilog2());
+            .clamp(2, 1 << fitting.ilog2());
         let threads = teams * team_waves * self.wave;
         Tiling {
             threads,
