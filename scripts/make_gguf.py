@@ -36,7 +36,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 FOLDER = FIXTURES / "gguf"
 BATCH_ROWS, BATCH_TOKENS = 64, 3
-BLOCK_TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K".split()
+BLOCK_TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K"
 # The converter knows a way to split text by the ids that a published vocabulary gives,
 # so it has to be told which one a tiny vocabulary has.
 CONVERT = """
@@ -53,7 +53,9 @@ runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 def run(*command: str | Path) -> None:
     done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode != 0:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr.decode(errors='replace')}")
+        raise SystemExit(
+            f"{command[0]} failed:\n{done.stderr.decode(errors='replace')}"
+        )
 
 
 def convert(source: Path, original: Path, splitting: str, kind: str, to: Path) -> None:
@@ -144,7 +146,7 @@ def write_blocks() -> None:
     """Random bytes as each type, and beside them the values that they unpack to."""
     random = np.random.default_rng(0)
     writer = gguf.GGUFWriter(FOLDER / "blocks.gguf", "none")
-    for name in BLOCK_TYPES:
+    for name in BLOCK_TYPES.split():
         kind = gguf.GGMLQuantizationType[name]
         length, size = gguf.GGML_QUANT_SIZES[kind]
         blocks: list[Any] = []

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::Config;
+use crate::model::Checkpoint;
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -41,6 +42,15 @@ fn rope_frequencies_match_transformers_to_the_last_place() {
     }
     let smollm2 = Config::shape("smollm2-135m").unwrap();
     assert_frequencies_match(&smollm2, &fixture("smollm2-135m-instruct.json"));
+}
+
+#[test]
+fn a_gguf_file_has_the_rope_frequencies_of_its_original() {
+    // Linear scaling, Llama 3's as a tensor, and none.
+    for dir in ["gguf/llama", "gguf/llama3", "gguf/qwen2"].map(fixture) {
+        let checkpoint = Checkpoint::open(&dir).unwrap();
+        assert_frequencies_match(checkpoint.config(), &dir.join("reference.json"));
+    }
 }
 
 #[test]

@@ -51,6 +51,17 @@ fn each_way_to_split_text_gives_other_tokens() {
 }
 
 #[test]
+fn only_llama3_and_tekken_take_a_known_word_whole_when_no_merge_makes_it() {
+    let file = Edited::of(QWEN2)
+        .set("tokenizer.ggml.merges", list([string("h e")]))
+        .set("tokenizer.ggml.add_bos_token", truth(false));
+    for (name, count) in [("llama-bpe", 1), ("tekken", 1), ("qwen2", 3), ("smollm", 3)] {
+        let tokens = encoded(&file.clone().set(SPLITTING, string(name)), " the");
+        assert_eq!(tokens.len(), count, "{name}");
+    }
+}
+
+#[test]
 fn padding_past_the_last_token_decodes_to_nothing() {
     let tokenizer = built(&Edited::of(QWEN2)).unwrap();
     assert_eq!(tokenizer.decode(&[405, 407]).unwrap(), "");
