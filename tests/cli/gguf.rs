@@ -53,6 +53,25 @@ fn a_file_without_a_usable_vocabulary_serves_token_ids_and_bench() {
 }
 
 #[test]
+fn quantize_takes_an_unquantised_file_and_refuses_a_quantised_one() {
+    let generate = |folder: &str, flags: &[&str]| {
+        let args = ["generate", "--prompt-tokens", "5,6,7", "--max-tokens", "1"];
+        let mut command = on(Path::new("tests/fixtures/gguf").join(folder), &args);
+        command.arg("--logprobs").args(flags);
+        command
+    };
+    let [whole, quantised] = [&[][..], &["--quantize", "q8_0"]].map(|flags| {
+        let answer = objects(generate("mistral", flags)).remove(0);
+        answer["logprobs"][0].as_f64().unwrap()
+    });
+    assert!(whole != quantised && (whole - quantised).abs() < 0.1);
+
+    let output = generate("llama", &["--quantize", "q8_0"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(notices(&output).contains("already quantised"));
+}
+
+#[test]
 fn a_sliding_window_limits_the_context() {
     let file = Edited::of(LLAMA).set("llama.attention.sliding_window", number(2));
     let output = on(

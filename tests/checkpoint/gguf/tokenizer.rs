@@ -53,10 +53,10 @@ fn each_way_to_split_text_gives_other_tokens() {
 #[test]
 fn only_llama3_and_tekken_take_a_known_word_whole_when_no_merge_makes_it() {
     let file = Edited::of(QWEN2)
-        .set("tokenizer.ggml.merges", list([string("h e")]))
+        .set("tokenizer.ggml.merges", list([string("Ġ t")]))
         .set("tokenizer.ggml.add_bos_token", truth(false));
-    for (name, count) in [("llama-bpe", 1), ("tekken", 1), ("qwen2", 3), ("smollm", 3)] {
-        let tokens = encoded(&file.clone().set(SPLITTING, string(name)), " the");
+    for (name, count) in [("llama-bpe", 1), ("tekken", 1), ("qwen2", 2), ("smollm", 2)] {
+        let tokens = encoded(&file.clone().set(SPLITTING, string(name)), " th");
         assert_eq!(tokens.len(), count, "{name}");
     }
 }
