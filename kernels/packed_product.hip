@@ -47,12 +47,6 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
   UNROLL for (int d = 0; FETCHES_AHEAD && d < DEPTH; d++) {
     if (exists(0, d)) fetch(d);
   }
-#if PREFETCH
-  if (TURNS > 1 && member == 0 && lane < STRIPS) {
-    u32 skip = TEAM_WAVES * DEPTH * Layout::RECORD_BYTES, len = min(Layout::strip_bytes(SPANS) - skip, PREFETCH * 1024);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(strips + lane * Layout::strip_bytes(SPANS) + skip), "r"(len));
-  }
-#endif
 
   const Chunk* input = wait() + (input_row(lane) % ROWS * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
   auto consume = [&](int d) {

@@ -43,10 +43,15 @@ pub enum Error {
     #[error("the prompt is empty; give at least one token")]
     EmptyPrompt,
 
+    /// A model that is quantised was to be quantised again.
+    #[error("the model is already quantised; load it as it is, or quantise its unquantised weights")]
+    AlreadyQuantized,
+
     /// The logits hold a NaN or an infinity.
     #[error(
         "the model's output is not a number: its weights are damaged, or a query, key or value, or \
-         an f16 model's activation, is past f16's 65,504; check the files, or use another model"
+         an f16 or quantised model's activation, is past f16's 65,504; check the files, or use \
+         another model"
     )]
     NotFinite,
 

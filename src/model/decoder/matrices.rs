@@ -138,14 +138,7 @@ fn sizes_of(source: Source<'_>) -> Result<Sizes> {
     let (config, checkpoint) = (source.config(), source.checkpoint());
     let is_quantized = checkpoint.is_some_and(|it| it.is_quantized());
     let weight_type = match (source.quantization(), checkpoint) {
-        (Some(quantization), _) if is_quantized => {
-            return Err(Error::InvalidSetting {
-                origin: "the `Source`".into(),
-                key: "quantize".into(),
-                value: format!("{quantization:?}").to_lowercase(),
-                expected: "left out, since this model is already quantised".into(),
-            });
-        }
+        (Some(_), _) if is_quantized => return Err(Error::AlreadyQuantized),
         (None, None) => DType::Bf16,
         (None, Some(checkpoint)) if !is_quantized => {
             // A GGUF file is chosen for its size, which f32 would double.

@@ -43,7 +43,6 @@ pub(super) enum Method {
     Packed {
         unit: Option<Unit>,
         teams: usize,
-        prefetch: usize,
     },
 }
 
@@ -88,11 +87,10 @@ impl Product {
             Method::Packed {
                 unit,
                 teams,
-                prefetch,
             } => {
                 let (files, mut defines) = unit.map_or((vec![hip!("units/dot")], vec![]), on_unit);
                 let strips = self.tiling.tile / teams / STRIP;
-                defines.extend([("TEAMS", teams), ("STRIPS", strips), ("PREFETCH", prefetch)]);
+                defines.extend([("TEAMS", teams), ("STRIPS", strips),]);
                 ("packed", hip!("packed_product"), files, defines)
             }
         };

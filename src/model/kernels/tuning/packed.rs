@@ -1,10 +1,15 @@
 //! The tiling of the fused product with a quantised matrix.
 
 use super::Target;
-use super::products::SHARED_BYTES;
+use super::products::{HOPPER_MULTIPROCESSORS, SHARED_BYTES};
 use crate::model::kernels::packing::{SPAN, STRIP};
 use crate::model::kernels::product::{Method, Tiling};
 use crate::model::kernels::{Packing, Unit};
+
+/// With this many outputs, a matrix fills the device several times over.
+const LONG: usize = 8192;
+/// Of a multiprocessor.
+const NVIDIA_REGISTERS: usize = 1 << 16;
 
 impl Target {
     /// The unit that multiplies `rows` rows, or `None` for dot instructions. NVIDIA has none of
@@ -14,73 +19,54 @@ impl Target {
             .filter(|unit| *unit == Unit::Mma || (rows > 1 && !self.flushes_f16))
     }
 
-    /// Of matrices with one layout and one shape, it gives all the same tile, whatever that layout.
+    /// Matrices of one shape and one layout all get the same tile, whatever that layout is.
     pub(super) fn packed(&self, packing: Packing, rows: usize, shape: [usize; 2]) -> Tiling {
         let (unit, [outputs, columns]) = (self.packed_unit(rows), shape);
         let (spans, bits) = (columns / SPAN, packing.most_bits());
-        let is_long = outputs >= 8192;
-        // Two strips read the inputs half as often, but need enough outputs to fill the device.
-        let wants_two = unit.is_some()
-            && unit != Some(Unit::Wmma3)
-            && rows > 1
-            && (is_long || outputs >= 4096 && rows > 8);
-        let mut strips = if wants_two && packing.is_aligned_to(2) {
-            2
-        } else {
-            1
-        };
+        // Two strips read the inputs half as often, but need enough outputs to fill the device. On
+        // RDNA 3 a lane holds a whole row's span, so one strip is all that fits.
+        let is_wide = rows > 1 && outputs >= if rows > 8 { LONG / 2 } else { LONG };
+        let takes_two = is_wide && unit.is_some_and(|it| it != Unit::Wmma3);
+        let mut strips = if takes_two && packing.is_aligned_to(2) { 2 } else { 1 };
         let mut teams = if packing.apart { 2 } else { 1 };
-        let mut most = if is_long {
-            128
-        } else if outputs > 2048 {
-            256
-        } else {
-            512
+        let (mut most_threads, mut depth, mut registers) = match rows {
+            1 if self.unit == Some(Unit::Mma) => one_row_on_nvidia(outputs, bits),
+            _ if outputs >= LONG => (128, 2, 128),
+            _ => (if outputs > 2048 { 256 } else { 512 }, 2, 128),
         };
-        let mut depth = if bits > 8 || unit == Some(Unit::Wmma3) || rows > 16 {
-            1
-        } else {
-            2
-        };
-        let mut registers = if rows == 1 && bits <= 6 { 64 } else { 128 };
-        let mut prefetch = 0;
-        // KNOBS
-        let role = if outputs > 65536 {
-            "H"
-        } else if is_long {
-            "G"
-        } else if outputs > columns {
-            "Q"
-        } else if outputs == columns {
-            "O"
-        } else {
-            "D"
-        };
-        if let Ok(text) = std::env::var(format!("K{role}")) {
-            let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
-            (most, teams, strips, depth, registers, prefetch) =
-                (v[0], v[1], v[2], v[3], v[4], v[5]);
+        if bits > 8 || rows > 16 || unit == Some(Unit::Wmma3) {
+            depth = 1;
         }
+        let role = if outputs > 65536 { "H" } else if outputs >= LONG { "G" } else if outputs > columns { "Q" } else if outputs == columns { "O" } else { "D" }; // KNOBS
+        if let Ok(text) = std::env::var(format!("K{role}")) { let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect(); (most_threads, teams, strips, depth, registers) = (v[0], v[1], v[2], v[3], v[4]); } // KNOBS
+
         let tile = teams * strips * STRIP;
         let fitting = SHARED_BYTES / (rows * (tile + 4) * size_of::<f32>());
         let team_waves = (spans.next_power_of_two())
-            .min(most / self.wave / teams)
+            .min(most_threads / self.wave / teams)
             .clamp(2, 1 << fitting.ilog2());
         let threads = teams * team_waves * self.wave;
         Tiling {
             threads,
             tile,
             depth: depth.min(spans.div_ceil(team_waves)),
-            resident: if self.unit == Some(Unit::Mma) {
-                (65536 / registers / threads).clamp(1, 16)
-            } else {
-                1
+            resident: match self.unit {
+                Some(Unit::Mma) => (NVIDIA_REGISTERS / registers / threads).clamp(1, 16),
+                _ => 1,
             },
-            method: Method::Packed {
-                unit,
-                teams,
-                prefetch,
-            },
+            method: Method::Packed { unit, teams },
         }
+    }
+}
+
+/// The most threads in a block, its depth, and a thread's registers. A matrix that is not long has
+/// all its blocks on the device at once, so that it is on its way before the kernel ahead ends.
+fn one_row_on_nvidia(outputs: usize, bits: usize) -> (usize, usize, usize) {
+    match (outputs / STRIP).div_ceil(HOPPER_MULTIPROCESSORS) {
+        _ if outputs >= LONG => (128, 2, if bits == 4 { 64 } else { 80 }),
+        1 => (512, 2, 128),
+        2 => (256, 4, 128),
+        _ if bits == 8 => (256, 2, 80),
+        _ => (128, 4, 128),
     }
 }

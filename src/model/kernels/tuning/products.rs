@@ -15,7 +15,7 @@ const LEAST_SPLIT_STEPS: usize = 4;
 /// An MI300X's, which tiles for CDNA are sized to fill.
 const CDNA_COMPUTE_UNITS: usize = 304;
 /// An H100's and an H200's.
-const HOPPER_MULTIPROCESSORS: usize = 132;
+pub(super) const HOPPER_MULTIPROCESSORS: usize = 132;
 /// What a tile costs beyond its products, counted in outputs.
 const TILE_OVERHEAD: usize = 12;
 
@@ -156,6 +156,7 @@ impl Target {
             // A wider tile reads less for each sum, but needs enough outputs to fill the device.
             // Up to 128, a tile leaves shared memory for two blocks.
             let (width, stages) = match rows / tile_rows * outputs {
+                2048.. if rows == 64 && packing.is_some() => (128, 4),
                 _ if rows == 64 => (64, 6),
                 ..8192 => (64, 4),
                 8192..16384 => (128, 3),
