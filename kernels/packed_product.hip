@@ -9,6 +9,7 @@
 #define SPANS (COLUMNS / SPAN)
 #define TURNS CEIL_DIV(SPANS, TEAM_WAVES * DEPTH)
 #define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
+#define CHAINS (ROWS == 1 ? 2 : 1)
 #define PAIRS (ROWS * TILE / 2)
 // The waves that add up one row's squares.
 #define ROW_WAVES CEIL_DIV(WAVES, ROWS)
@@ -16,9 +17,7 @@ static_assert(TILE == TEAMS * TEAM_OUTPUTS && TILE / 2 <= WAVE && (TEAMS == 2 ||
 static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 
 // One row is copied to shared memory, if it fits, so that its latency is paid once.
-#ifndef STAGES_INPUT
 #define STAGES_INPUT (ROWS == 1 && COLUMNS <= 20480)
-#endif
 
 // Whether the next turn's weights are in flight, and the first are loaded before the wait. AMD's loads
 // from global memory end in order, so there each input would wait for them.
@@ -49,6 +48,8 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
   }
 
   const Chunk* input = wait() + (input_row(lane) % ROWS * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
+  // Each product waits for the last one with the same sums, so a single row has several chains.
+  Sums chains[CHAINS][INPUT_TILES][STRIPS] = {};
   auto consume = [&](int d) {
     UNROLL for (int group = 0; group < 4; group++) {
       Chunk w[STRIPS][WEIGHT_CHUNKS];
@@ -58,7 +59,7 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
         const Chunk* from = input + (t * UNIT_ROWS * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
         Chunk x[INPUT_CHUNKS];
         UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[c];
-        UNROLL for (int s = 0; s < STRIPS; s++) multiply(sums[t][s], w[s], x);
+        UNROLL for (int s = 0; s < STRIPS; s++) multiply(chains[group % CHAINS][t][s], w[s], x);
       }
     }
   };
@@ -72,6 +73,12 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
       if (exists(turn, d)) consume(d);
       if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(d);
     }
+  }
+  UNROLL for (int chain = 0; chain < CHAINS; chain++)
+  UNROLL for (int t = 0; t < INPUT_TILES; t++)
+  UNROLL for (int s = 0; s < STRIPS; s++)
+  UNROLL for (int i = 0; i < SUMS; i++) {
+    sums[t][s][i] = chain ? sums[t][s][i] + chains[chain][t][s][i] : chains[0][t][s][i];
   }
 }
 

@@ -44,7 +44,9 @@ pub enum Error {
     EmptyPrompt,
 
     /// A model that is quantised was to be quantised again.
-    #[error("the model is already quantised; load it as it is, or quantise its unquantised weights")]
+    #[error(
+        "the model is already quantised; load it as it is, or quantise its unquantised weights"
+    )]
     AlreadyQuantized,
 
     /// The logits hold a NaN or an infinity.

@@ -6,6 +6,7 @@ mod harness;
 mod batching;
 mod gguf;
 mod overflow;
+mod quantizing;
 mod references;
 mod requests;
 mod sampling;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         references::CASES,
         gguf::CASES,
+        quantizing::CASES,
         batching::CASES,
         scheduling::CASES,
         overflow::CASES,

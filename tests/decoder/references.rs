@@ -36,7 +36,7 @@ pub struct Reference {
     prompt: String,
     pub prompt_tokens: Vec<u32>,
     pub tokens: Vec<u32>,
-    logprobs: Vec<f32>,
+    pub logprobs: Vec<f32>,
     /// At each position, the tokens within 0.1 of the best, with their log-probabilities. Rounding
     /// may choose one of these instead, and no other.
     rivals: Vec<Vec<(u32, f32)>>,

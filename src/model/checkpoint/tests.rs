@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
+use super::blocks::BlockType;
 use super::{Checkpoint, DType, EMBEDDING, Format, HEAD, Tensor};
 use crate::model::gguf::open_part;
 
@@ -108,5 +109,20 @@ fn each_gguf_type_unpacks_to_the_values_that_the_gguf_package_gives() {
         assert_eq!(expected.len(), 1024);
         assert_eq!(tensor(name).to_f32(), expected, "{name}");
         assert_eq!(tensor(name).row(1, 512).to_f32(), expected[512..], "{name}");
+    }
+}
+
+#[test]
+fn quantising_gives_the_blocks_that_the_gguf_package_gives() {
+    let values = Vec::from_iter((0..32).map(|at| ((at * at * 37) % 101 - 60) as f32 / 64.0));
+    let q8_0 = "8f1f81cfe4c139a3a94ce01108c722442cdc283b15b6f3f8c32a834e0b8ead94178c";
+    let q4_0 = "802fb0c596347c7243bd06d999143a1c9b16";
+    for (kind, hex) in [(BlockType::Q8_0, q8_0), (BlockType::Q4_0, q4_0)] {
+        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+        let block = Vec::from_iter((0..hex.len()).step_by(2).map(byte));
+        let (ours, theirs) = (kind.quantize(&values), kind.group(&block, 0));
+        assert_eq!((ours.codes, ours.steps), (theirs.codes, theirs.steps));
+        assert_eq!(kind.values(&kind.quantize(&[0.0; 5])), [0.0; 32]);
+        assert!(kind.values(&kind.quantize(&[1.0, f32::NAN, 2.0]))[1].is_nan());
     }
 }

@@ -136,7 +136,10 @@ impl Matrices {
 
 fn sizes_of(source: Source<'_>) -> Result<Sizes> {
     let (config, checkpoint) = (source.config(), source.checkpoint());
-    let is_quantized = checkpoint.is_some_and(|it| it.is_quantized());
+    let is_quantized = match source {
+        Source::Quantized(Source::Quantized(..), _) => true,
+        _ => checkpoint.is_some_and(|it| it.is_quantized()),
+    };
     let weight_type = match (source.quantization(), checkpoint) {
         (Some(_), _) if is_quantized => return Err(Error::AlreadyQuantized),
         (None, None) => DType::Bf16,

@@ -60,7 +60,7 @@ pub(super) fn multiply_panel(widened: &[f32], input: &[Vec<f32>], sums: &mut [f3
 
 /// Without `FMA`, a fused product would be a slow library call.
 #[inline(always)]
-pub(super) fn mul_add<const FMA: bool>(a: f32, b: f32, c: f32) -> f32 {
+fn mul_add<const FMA: bool>(a: f32, b: f32, c: f32) -> f32 {
     if FMA { a.mul_add(b, c) } else { a * b + c }
 }
 

@@ -40,14 +40,11 @@ impl Number for bf16 {
 impl Number for f16 {
     const HEADROOM: f32 = 16.0;
 
-    /// Unlike `to_f32`, this vectorises. It makes no subnormal f32, which many processors are slow at.
+    /// Moves the bits into an f32 and rebiases the exponent by a product, which vectorises.
     #[inline(always)]
     fn widen(self) -> f32 {
         let bits = u32::from(self.to_bits());
-        let magnitude = match bits & 0x7c00 {
-            0 => (bits & 0x3ff) as i32 as f32 / (1 << 24) as f32,
-            _ => f32::from_bits(((bits & 0x7fff) << 13) + (112 << 23)),
-        };
+        let magnitude = f32::from_bits((bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23);
         let special = if bits & 0x7c00 == 0x7c00 {
             0xff << 23
         } else {

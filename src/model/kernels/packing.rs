@@ -18,6 +18,7 @@
 //! in Q6_K, the same again.
 
 mod pack;
+mod strip;
 mod unpack;
 
 pub(in crate::model) use self::pack::pack_row;
@@ -75,6 +76,12 @@ impl Layout {
     #[inline(always)]
     fn record_bytes(self) -> usize {
         self.code_bytes() + STRIP * self.scale_bytes()
+    }
+
+    /// Where in a strip a row's scales are.
+    #[inline(always)]
+    fn scales_at(self, span: usize, row: usize) -> usize {
+        span * self.record_bytes() + self.code_bytes() + row * self.scale_bytes()
     }
 
     /// Where in a strip a row's steps are.

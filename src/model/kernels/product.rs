@@ -84,13 +84,10 @@ impl Product {
                 defines.push(("PASS_ROWS", pass_rows));
                 ("gemm", hip!("gemm"), files, defines)
             }
-            Method::Packed {
-                unit,
-                teams,
-            } => {
+            Method::Packed { unit, teams } => {
                 let (files, mut defines) = unit.map_or((vec![hip!("units/dot")], vec![]), on_unit);
                 let strips = self.tiling.tile / teams / STRIP;
-                defines.extend([("TEAMS", teams), ("STRIPS", strips),]);
+                defines.extend([("TEAMS", teams), ("STRIPS", strips)]);
                 ("packed", hip!("packed_product"), files, defines)
             }
         };

@@ -87,7 +87,7 @@ impl RowWriter<'_> {
             }
         }
 
-        let scales = record + self.layout.code_bytes() + self.row * self.layout.scale_bytes();
+        let scales = self.layout.scales_at(span, self.row);
         let pair = |a: f16, b: f16| u32::from(a.to_bits()) | u32::from(b.to_bits()) << 16;
         let ([step, offset], [a, b]) = (group.steps, group.multiples);
         let steps_at = self.layout.steps_at(self.columns, span, self.row);

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::{Layout, Packed, Packing, STRIP, pack_row};
+use super::{Layout, Packed, Packing, SPAN, STRIP, pack_row};
 use crate::model::checkpoint::blocks::BlockType::{self, *};
 use crate::model::checkpoint::blocks::Scaling;
 use crate::model::checkpoint::{DType, Format, Tensor};
@@ -114,6 +114,12 @@ fn every_layout_gives_back_the_stored_values_and_their_products() {
         for stored in (0..outputs).step_by(5) {
             assert_eq!(matrix.row(stored), values[stored], "{packing:?}");
         }
+        for strip in matrix.strips() {
+            let [mut fast, mut portable] = [0.0, 1.0].map(|it| vec![it; STRIP * columns]);
+            strip.widen(0..columns / SPAN, &mut fast);
+            strip.widen_anywhere(0..columns / SPAN, &mut portable);
+            assert!(fast == portable, "{packing:?}");
+        }
         for (rows, range) in [(1, 0..columns), (2, 128..384)] {
             let input = input
                 .chunks(columns)
@@ -135,6 +141,22 @@ fn every_layout_gives_back_the_stored_values_and_their_products() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_nan_among_the_inputs_reaches_every_sum() {
+    let (shape, mut input) = ([STRIP, 256], [0.5; 256]);
+    input[77] = f32::NAN;
+    for packing in LAYOUTS.map(Packing::uniform) {
+        let bytes = &random_matrix(packing, shape).0;
+        let sums = Packed {
+            packing,
+            shape,
+            bytes,
+        }
+        .multiply(0..256, [&input[..]].into_iter());
+        assert!(sums.iter().all(|sum| sum.is_nan()), "{packing:?}");
     }
 }
 
