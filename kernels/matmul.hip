@@ -121,7 +121,9 @@ KERNEL matmul(PARAMETERS) {
       begin_step(step + half, pipeline.acquire(step + half), unpacker.lines(half));
 #if UNIT == WMMA3
       // Left alone, the compiler moves the products past the next branch, and spills their operands.
-      UNROLL for (int i = 0; i < PANELS * DOWN * 4; i++) asm volatile("" : "+v"(sums[i / 4 / DOWN][i / 4 % DOWN][i % 4]));
+      UNROLL for (int i = 0; i < PANELS * DOWN * 4; i++) {
+        asm volatile("" : "+v"(sums[i / 4 / DOWN][i / 4 % DOWN][i % 4]));
+      }
 #endif
       unpacker.unpack(1 - half);
       if (half == 0 && step + 2 < share.steps) unpacker.fetch(share.first_column / SPAN + step / 2 + 1);

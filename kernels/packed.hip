@@ -89,7 +89,8 @@ template <int BITS, int SCALING> struct Layout {
     if (HIGH_BITS) {
       u32 high = item.high[group * HIGH_BITS / 4];
       int from = group * HIGH_BITS % 4 + drop;
-      word = and_or(from < 4 ? high << (4 - from) : high >> (from - 4), ((1 << HIGH_BITS) - 1) * TWICE << 4 << lift, word);
+      u32 lined_up = from < 4 ? high << (4 - from) : high >> (from - 4);
+      word = and_or(lined_up, ((1 << HIGH_BITS) - 1) * TWICE << 4 << lift, word);
     }
     return halves_sub(word, constant + (ZERO << lift));
   }
@@ -118,7 +119,8 @@ INLINE const char* strip_address(const void* weights, u32 strip, u32 spans) {
   u32 first = LAYOUTS > 1 ? min(strip, (u32)FIRST_STRIPS) : strip;
   u32 second = LAYOUTS > 2 ? min(strip - first, (u32)SECOND_STRIPS) : strip - first;
   return (const char*)weights + (u64)first * FIRST_LAYOUT::strip_bytes(spans) +
-         (u64)second * SECOND_LAYOUT::strip_bytes(spans) + (u64)(strip - first - second) * THIRD_LAYOUT::strip_bytes(spans);
+         (u64)second * SECOND_LAYOUT::strip_bytes(spans) +
+         (u64)(strip - first - second) * THIRD_LAYOUT::strip_bytes(spans);
 }
 
 // The stored row of output `n`. With APART, even outputs are the first run and odd ones the second.

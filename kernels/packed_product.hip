@@ -9,11 +9,12 @@
 #define SPANS (COLUMNS / SPAN)
 #define TURNS CEIL_DIV(SPANS, TEAM_WAVES * DEPTH)
 #define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
-#define CHAINS (ROWS == 1 ? 2 : 1)
+#define CHAINS (ROWS == 1 && OUTPUTS < 8192 ? 4 : 1)
 #define PAIRS (ROWS * TILE / 2)
 // The waves that add up one row's squares.
 #define ROW_WAVES CEIL_DIV(WAVES, ROWS)
-static_assert(TILE == TEAMS * TEAM_OUTPUTS && TILE / 2 <= WAVE && (TEAMS == 2 || !APART), "a wave finishes a row's tile");
+static_assert(TILE == TEAMS * TEAM_OUTPUTS && TILE / 2 <= WAVE, "a wave finishes a row's tile");
+static_assert(TEAMS == 2 || !APART, "gate and up have a team each if their layouts differ");
 static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 
 // One row is copied to shared memory, if it fits, so that its latency is paid once.
@@ -48,7 +49,8 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
   }
 
   const Chunk* input = wait() + (input_row(lane) % ROWS * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
-  // Each product waits for the last one with the same sums, so a single row has several chains.
+  // Each product waits for the last one with the same sums, so a single row has several chains. A long
+  // matrix hides that wait behind other waves, and needs the registers for them.
   Sums chains[CHAINS][INPUT_TILES][STRIPS] = {};
   auto consume = [&](int d) {
     UNROLL for (int group = 0; group < 4; group++) {

@@ -69,20 +69,6 @@ impl Recipe {
             .map(|(name, value)| format!("#define {name} {value}\n"))
             .collect();
         text.extend([hip!("prelude")].into_iter().chain(self.files));
-        if let Ok(dir) = std::env::var("KDIR") {
-            for (name, old) in [
-                ("packed", hip!("packed")),
-                ("packed_product", hip!("packed_product")),
-                ("matmul", hip!("matmul")),
-                ("units/halves", hip!("units/halves")),
-                ("attention", hip!("attention")),
-            ] {
-                text = text.replace(
-                    old,
-                    &std::fs::read_to_string(format!("{dir}/{name}.hip")).unwrap(),
-                );
-            }
-        } // KNOBS
         let mut program = sizes
             .define(Program::new(text).named(name))
             .define("RESIDENT_BLOCKS", self.resident)

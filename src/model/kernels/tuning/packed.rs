@@ -27,13 +27,9 @@ impl Target {
         // RDNA 3 a lane holds a whole row's span, so one strip is all that fits.
         let is_wide = rows > 1 && outputs >= if rows > 8 { LONG / 2 } else { LONG };
         let takes_two = is_wide && unit.is_some_and(|it| it != Unit::Wmma3);
-        let mut strips = if takes_two && packing.is_aligned_to(2) {
-            2
-        } else {
-            1
-        };
-        let mut teams = if packing.apart { 2 } else { 1 };
-        let (mut most_threads, mut depth, mut registers) = match rows {
+        let strips = 1 + usize::from(takes_two && packing.is_aligned_to(2));
+        let teams = if packing.apart { 2 } else { 1 };
+        let (most_threads, mut depth, registers) = match rows {
             1 if self.unit == Some(Unit::Mma) => one_row_on_nvidia(outputs, bits),
             _ if outputs >= LONG => (128, 2, 128),
             _ => (if outputs > 2048 { 256 } else { 512 }, 2, 128),
@@ -41,21 +37,6 @@ impl Target {
         if bits > 8 || rows > 16 || unit == Some(Unit::Wmma3) {
             depth = 1;
         }
-        let role = if outputs > 65536 {
-            "H"
-        } else if outputs >= LONG {
-            "G"
-        } else if outputs > columns {
-            "Q"
-        } else if outputs == columns {
-            "O"
-        } else {
-            "D"
-        }; // KNOBS
-        if let Ok(text) = std::env::var(format!("K{role}")) {
-            let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
-            (most_threads, teams, strips, depth, registers) = (v[0], v[1], v[2], v[3], v[4]);
-        } // KNOBS
 
         let tile = teams * strips * STRIP;
         let fitting = SHARED_BYTES / (rows * (tile + 4) * size_of::<f32>());

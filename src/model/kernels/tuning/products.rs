@@ -163,13 +163,6 @@ impl Target {
                 _ if cost(192) < cost(256) => (192, 5),
                 _ => (256, 4),
             };
-            let (width, stages) = match std::env::var("KM") {
-                Ok(text) => {
-                    let v: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
-                    (v[0], v[1])
-                }
-                _ => (width, stages),
-            }; // KNOBS
             (width, tile_rows / 16, tile_rows / 16, stages)
         } else if unit == Unit::Mma {
             (128, tile_rows / 32, tile_rows / 16, 3)

@@ -5,6 +5,11 @@
 //! benchmark shapes, which have every tiling, go to gfx942 and gfx1100. The checkpoints, which have
 //! every option, go to gfx90a and gfx1201, of the same two wave sizes. NVRTC gets some of both.
 
+#[path = "../common/gguf_edit.rs"]
+mod edit;
+mod hollow;
+mod quantized;
+
 use std::collections::BTreeMap;
 use std::process::{Command, Output};
 use std::{env, thread};
@@ -42,6 +47,13 @@ fn compile(compiler: &Compiler, program: &Program) -> CodeObject {
     code
 }
 
+/// An array that the compiler leaves in scratch memory is as slow as a spill, and counts as none.
+fn uses_scratch(code: &CodeObject) -> bool {
+    let no_scratch = b".private_segment_fixed_size\0";
+    let mut fields = code.bytes().windows(no_scratch.len());
+    code.spilled_registers().unwrap() > 0 || !fields.any(|field| field == no_scratch)
+}
+
 fn shape_programs(name: &str, compiler: &Compiler) -> Vec<Program> {
     Decoder::programs(Source::Random(&Config::shape(name).unwrap()), compiler).unwrap()
 }
@@ -54,12 +66,15 @@ fn one_of_each_kind(programs: Vec<Program>) -> impl Iterator<Item = Program> {
 
 /// Compiles the sources in `kernels/` that are no part of a decoder.
 fn compile_others(compiler: &Compiler) {
-    let bandwidth = Program::new(include_str!("../kernels/bandwidth.hip"));
+    let bandwidth = Program::new(include_str!("../../kernels/bandwidth.hip"));
     compile(
         compiler,
         &bandwidth.define("THREADS", 256).define("LOADS", 4),
     );
-    compile(compiler, &include_str!("../kernels/self_test.hip").into());
+    compile(
+        compiler,
+        &include_str!("../../kernels/self_test.hip").into(),
+    );
     compiler.compile_builtins().unwrap();
 }
 
@@ -85,13 +100,8 @@ fn no_kernel_of_the_benchmark_shapes_spills(arch: &str) {
     let (compiler, mut spilling) = (uncached(arch), Vec::new());
     for name in Config::SHAPES {
         for program in shape_programs(name, &compiler) {
-            let code = compile(&compiler, &program);
-            let spills = code.spilled_registers().unwrap();
-            // An array that the compiler leaves in scratch memory is as slow, and counts as no spill.
-            let no_scratch = b".private_segment_fixed_size\0";
-            let mut fields = code.bytes().windows(no_scratch.len());
-            if spills > 0 || !fields.any(|field| field == no_scratch) {
-                spilling.push(format!("{name}, {}: {spills}", program.name()));
+            if uses_scratch(&compile(&compiler, &program)) {
+                spilling.push(format!("{name}, {}", program.name()));
             }
         }
     }
@@ -147,7 +157,7 @@ fn a_kernel_that_spills_is_seen_to() {
           _Pragma("unroll") for (int i = 0; i < 400; i++) data[threadIdx.x + i] = held[399 - i];
         }"#;
     let code = compile(&uncached("gfx942"), &source.into());
-    assert!(code.spilled_registers().unwrap() > 0);
+    assert!(code.spilled_registers().unwrap() > 0 && uses_scratch(&code));
 }
 
 #[test]

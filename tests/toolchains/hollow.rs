@@ -1,0 +1,79 @@
+//! Writes GGUF files of full size whose weights are a hole, and so take no room on the disk.
+
+use std::io::Write;
+
+use hipgraph::model::Config;
+use tempfile::NamedTempFile;
+
+use crate::edit::{Value, float, number, string};
+
+/// A tensor type's number in GGUF, and the bytes that 256 weights take.
+#[derive(Clone, Copy)]
+pub struct Type(u32, usize);
+
+const F32: Type = Type(0, 1024);
+pub const F16: Type = Type(1, 512);
+pub const Q4_0: Type = Type(2, 144);
+pub const Q4_1: Type = Type(3, 160);
+pub const Q5_0: Type = Type(6, 176);
+pub const Q5_1: Type = Type(7, 192);
+pub const Q8_0: Type = Type(8, 272);
+pub const Q4_K: Type = Type(12, 144);
+pub const Q5_K: Type = Type(13, 176);
+pub const Q6_K: Type = Type(14, 210);
+
+/// A Llama with a tied head of type `head`. Each of `layers` has the types of its query, key, value,
+/// output, gate, up and down matrices.
+pub fn llama(sizes: &Config, head: Type, layers: &[[Type; 7]]) -> NamedTempFile {
+    let (hidden, mlp) = (sizes.hidden_size, sizes.intermediate_size);
+    let kv = sizes.kv_heads * sizes.head_size;
+    let count = |value: usize| number(value as u32);
+    let keys = [
+        ("general.architecture", string("llama")),
+        ("llama.block_count", count(layers.len())),
+        ("llama.context_length", count(sizes.max_context_tokens)),
+        ("llama.embedding_length", count(hidden)),
+        ("llama.feed_forward_length", count(mlp)),
+        ("llama.attention.head_count", count(sizes.heads)),
+        ("llama.attention.head_count_kv", count(sizes.kv_heads)),
+        ("llama.attention.layer_norm_rms_epsilon", float(1e-5)),
+    ];
+    let mut tensors = vec![
+        ("token_embd".into(), vec![hidden, sizes.vocab_size], head),
+        ("output_norm".into(), vec![hidden], F32),
+    ];
+    for (index, &[query, key, value, output, gate, up, down]) in layers.iter().enumerate() {
+        let layer = [
+            ("attn_norm", vec![hidden], F32),
+            ("attn_q", vec![hidden, hidden], query),
+            ("attn_k", vec![hidden, kv], key),
+            ("attn_v", vec![hidden, kv], value),
+            ("attn_output", vec![hidden, hidden], output),
+            ("ffn_norm", vec![hidden], F32),
+            ("ffn_gate", vec![hidden, mlp], gate),
+            ("ffn_up", vec![hidden, mlp], up),
+            ("ffn_down", vec![mlp, hidden], down),
+        ];
+        tensors.extend(layer.map(|(name, shape, it)| (format!("blk.{index}.{name}"), shape, it)));
+    }
+
+    let mut header = b"GGUF\x03\0\0\0".to_vec();
+    header.extend([tensors.len(), keys.len()].map(usize::to_le_bytes).concat());
+    for (key, Value(kind, bytes)) in keys {
+        header.extend([string(key).1, kind.to_le_bytes().into(), bytes].concat());
+    }
+    let mut offset = 0usize;
+    for (name, shape, Type(kind, bytes)) in tensors {
+        header.extend(string(&format!("{name}.weight")).1);
+        header.extend((shape.len() as u32).to_le_bytes());
+        header.extend(shape.iter().flat_map(|len| len.to_le_bytes()));
+        header.extend(kind.to_le_bytes());
+        header.extend(offset.to_le_bytes());
+        offset += (shape.iter().product::<usize>() / 256 * bytes).next_multiple_of(32);
+    }
+    let mut file = NamedTempFile::with_suffix(".gguf").unwrap();
+    file.write_all(&header).unwrap();
+    let len = header.len().next_multiple_of(32) + offset;
+    file.as_file().set_len(len as u64).unwrap();
+    file
+}

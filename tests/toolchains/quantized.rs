@@ -1,0 +1,90 @@
+//! The kernels that read quantised matrices. Every layout, tiling and shape makes about 500 programs
+//! for one architecture, so a test takes a sample. `HIPGRAPH_TEST_EVERY_KERNEL=1` takes them all.
+
+use std::env;
+
+use hipgraph::model::{Checkpoint, Config, Decoder};
+use hipgraph::{Compiler, Program};
+
+use crate::hollow::{self, F16, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Type};
+use crate::{compile, in_own_process, uncached, uses_scratch};
+
+/// Each type alone, the mixes of Q4_K_M and Q5_K_M, and every matrix of a layer in another type.
+const LAYERS: [[Type; 7]; 12] = [
+    [Q4_0; 7],
+    [Q4_1; 7],
+    [Q5_0; 7],
+    [Q5_1; 7],
+    [Q8_0; 7],
+    [Q4_K; 7],
+    [Q5_K; 7],
+    [Q6_K; 7],
+    [F16; 7],
+    [Q4_K, Q4_K, Q6_K, Q4_K, Q4_K, Q4_K, Q6_K],
+    [Q5_K, Q5_K, Q6_K, Q5_K, Q5_K, Q5_K, Q6_K],
+    [Q4_0, Q5_1, Q8_0, F16, Q4_K, Q6_K, Q5_0],
+];
+const LAYOUT_NAMES: [&str; 9] = [
+    "-q4_0", "-q4_1", "-q5_0", "-q5_1", "-q8_0", "-q4_k", "-q5_k", "-q6_k", "-half",
+];
+
+/// About `count` programs for each layout, spread evenly over its kernels and the shapes.
+fn sample(compiler: &Compiler, count: usize) -> Vec<Program> {
+    let mut programs = Vec::new();
+    for (shape, head) in [("llama-3.1-8b", Q6_K), ("llama-3.2-1b", Q8_0)] {
+        let file = hollow::llama(&Config::shape(shape).unwrap(), head, &LAYERS);
+        let checkpoint = Checkpoint::open(file.path()).unwrap();
+        programs.extend(Decoder::programs(&checkpoint, compiler).unwrap());
+    }
+    let takes_all = env::var_os("HIPGRAPH_TEST_EVERY_KERNEL").is_some();
+    let mut chosen = Vec::new();
+    for (turn, layout) in LAYOUT_NAMES.into_iter().enumerate() {
+        let own = Vec::from_iter(programs.extract_if(.., |it| it.name().contains(layout)));
+        assert!(own.len() >= count, "{layout}");
+        let stride = if takes_all { 1 } else { own.len() / count };
+        // Each layout starts at another point, so that between them they meet every tiling.
+        let first = turn * stride / LAYOUT_NAMES.len();
+        chosen.extend(own.into_iter().skip(first).step_by(stride));
+    }
+    chosen
+}
+
+fn none_spills(arch: &str, count: usize) {
+    let compiler = uncached(arch);
+    let mut programs = sample(&compiler, count);
+    programs.retain(|program| uses_scratch(&compile(&compiler, program)));
+    let spilling = Vec::from_iter(programs.iter().map(Program::name));
+    assert!(spilling.is_empty(), "{spilling:#?}");
+}
+
+fn all_compile(arch: &str) {
+    let compiler = uncached(arch);
+    for program in sample(&compiler, 1) {
+        compile(&compiler, &program);
+    }
+}
+
+#[test]
+#[ignore = "needs hiprtc"]
+fn quantised_kernels_do_not_spill_on_gfx942() {
+    in_own_process(|| none_spills("gfx942", 4));
+}
+
+#[test]
+#[ignore = "needs hiprtc"]
+fn quantised_kernels_do_not_spill_on_gfx1100() {
+    in_own_process(|| none_spills("gfx1100", 4));
+}
+
+#[test]
+#[ignore = "needs hiprtc"]
+fn quantised_kernels_do_not_spill_on_gfx1201() {
+    in_own_process(|| none_spills("gfx1201", 4));
+}
+
+#[test]
+#[ignore = "needs hiprtc and NVRTC"]
+fn quantised_kernels_compile_for_other_cards() {
+    let cards = ["gfx90a", "gfx1030", "gfx1151", "sm_90"];
+    in_own_process(|| cards.into_iter().for_each(all_compile));
+}
