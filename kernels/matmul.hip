@@ -109,6 +109,12 @@ KERNEL matmul(PARAMETERS) {
       UNROLL for (int p = 0; p < PANELS; p++) {
         multiply_panel<false>(sums[p], left[k], weight_lines + 8 * (leftmost + 64 * p), k);
       }
+#if defined(LAYOUTS) && (UNIT == WMMA3 || UNIT == WMMA4)
+      // Left alone, the compiler loads all the operands first and multiplies last, and so spills.
+      UNROLL for (int i = 0; i < PANELS * DOWN * 4; i++) {
+        asm volatile("" : "+v"(sums[i / 4 / DOWN][i / 4 % DOWN][i % 4]) :: "memory");
+      }
+#endif
       // Halfway, the units have work queued while the copies are issued.
       if (k == 1) close_products(), pipeline.refill(step);
     }
@@ -119,12 +125,6 @@ KERNEL matmul(PARAMETERS) {
   for (u32 step = 0; step < share.steps; step += 2) {
     UNROLL for (int half = 0; half < 2; half++) {
       begin_step(step + half, pipeline.acquire(step + half), unpacker.lines(half));
-#if UNIT == WMMA3
-      // Left alone, the compiler moves the products past the next branch, and spills their operands.
-      UNROLL for (int i = 0; i < PANELS * DOWN * 4; i++) {
-        asm volatile("" : "+v"(sums[i / 4 / DOWN][i / 4 % DOWN][i % 4]));
-      }
-#endif
       unpacker.unpack(1 - half);
       if (half == 0 && step + 2 < share.steps) unpacker.fetch(share.first_column / SPAN + step / 2 + 1);
       await_products(sums);
