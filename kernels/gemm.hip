@@ -61,6 +61,7 @@ KERNEL product(PARAMETERS, TARGETS) {
 #pragma unroll 1
   for (int turn = 0; turn < TURNS - HOLDS_INPUTS; turn++) take_turn(turn, HOLDS_INPUTS || turn + 1 < TURNS);
   if (HOLDS_INPUTS) take_turn(TURNS - 1, false);
+  finish_products(sums);
 
 #if PARTS
   UNROLL for (u32 first = 0; first < ROWS; first += WAVES) {

@@ -109,11 +109,9 @@ KERNEL matmul(PARAMETERS) {
       UNROLL for (int p = 0; p < PANELS; p++) {
         multiply_panel<false>(sums[p], left[k], weight_lines + 8 * (leftmost + 64 * p), k);
       }
-#if defined(LAYOUTS) && (UNIT == WMMA3 || UNIT == WMMA4)
-      // Left alone, the compiler loads all the operands first and multiplies last, and so spills.
-      UNROLL for (int i = 0; i < PANELS * DOWN * 4; i++) {
-        asm volatile("" : "+v"(sums[i / 4 / DOWN][i / 4 % DOWN][i % 4]) :: "memory");
-      }
+#ifdef LAYOUTS
+      // Otherwise the compiler loads all the operands first, and on RDNA they spill.
+      finish_products(sums);
 #endif
       // Halfway, the units have work queued while the copies are issued.
       if (k == 1) close_products(), pipeline.refill(step);

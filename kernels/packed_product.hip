@@ -76,6 +76,7 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
       if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(d);
     }
   }
+  finish_products(chains);
   UNROLL for (int chain = 0; chain < CHAINS; chain++)
   UNROLL for (int t = 0; t < INPUT_TILES; t++)
   UNROLL for (int s = 0; s < STRIPS; s++)

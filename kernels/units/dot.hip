@@ -13,3 +13,5 @@ INLINE void multiply(Sums& sums, const Chunk* w, const Chunk* x) {
   UNROLL for (int k = 0; k < 4; k++)
   UNROLL for (int i = 0; i < SUMS; i++) sums[i] = halves_dot(w[i].words[k], x->words[k], sums[i]);
 }
+
+template <class Array> INLINE void finish_products(Array&) {}

@@ -54,3 +54,11 @@ INLINE void multiply_16x16(Sums& sums, Operand a, Operand b) {
 }
 
 #endif
+
+// Follows the last product into an array of Sums. A product needs every lane, yet for RDNA the compiler
+// would move one, with the work on its operands, into a branch where only some lanes use its sums.
+template <class Array> INLINE void finish_products(Array& sums) {
+#if UNIT == WMMA3 || UNIT == WMMA4
+  UNROLL for (int i = 0; i < sizeof(sums) / sizeof(Sums); i++) asm volatile("" : "+v"(((Sums*)sums)[i]) :: "memory");
+#endif
+}

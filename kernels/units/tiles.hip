@@ -160,7 +160,7 @@ INLINE void multiply_panel(Sums (&sums)[DOWN][4], const Operand* left, const Chu
 constexpr int GROUP_WAVES = 1;
 template <class Array> INLINE void open_products(Array&) {}
 INLINE void close_products() {}
-template <class Array> INLINE void await_products(Array&) {}
+template <class Array> INLINE void await_products(Array& sums) { finish_products(sums); }
 
 template <bool TRANSPOSED, int DOWN, int ACROSS>
 INLINE void multiply_panel(Sums (&sums)[DOWN][ACROSS], const Operand* left, const Chunk* panel, int k) {
