@@ -13,7 +13,7 @@ use half::f16;
 
 use super::{Layout, PLANE_BYTES, SPAN, STRIP};
 use crate::model::checkpoint::blocks::{BlockType, Scaling};
-use crate::model::kernels::number::dot;
+use crate::model::kernels::blocked;
 
 /// The words of a row in a plane.
 const LANES: usize = 16;
@@ -22,6 +22,28 @@ const LANES: usize = 16;
 pub(super) fn column_at(position: usize) -> usize {
     let (k, quarter, group) = (position % SPAN / LANES, position / 4 % 4, position % 4);
     position - position % SPAN + 32 * group + 8 * quarter + k
+}
+
+/// Rows of inputs that were f16, made ready for all the strips of a matrix.
+pub(super) struct Rows {
+    floats: Vec<Vec<f32>>,
+    #[cfg(target_arch = "x86_64")]
+    groups: Option<Vec<avx2::Group>>,
+}
+
+impl Rows {
+    /// Each row is in the order of [`column_at`].
+    pub fn new(floats: Vec<Vec<f32>>) -> Self {
+        Self {
+            #[cfg(target_arch = "x86_64")]
+            groups: (avx2::is_available() && floats.len() <= avx2::MOST_ROWS).then(|| {
+                // SAFETY: the processor has what it needs.
+                let group = |rows| unsafe { avx2::Group::new(rows) };
+                floats.chunks(avx2::GROUP_ROWS).map(group).collect()
+            }),
+            floats,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -42,24 +64,27 @@ impl Strip<'_> {
         self.widen_anywhere(spans, to);
     }
 
-    /// Stores each row's product with the f16 inputs of some spans. `scratch` saves an allocation.
+    /// Stores the products of some spans with `input`, as `[weight row][input row]`. `scratch` saves
+    /// an allocation.
     pub fn multiply(
         self,
         spans: Range<usize>,
-        input: &[f32],
+        input: &Rows,
         scratch: &mut Vec<f32>,
         sums: &mut [f32],
     ) {
         #[cfg(target_arch = "x86_64")]
-        if avx2::is_available() && self.layout != Layout::F16 {
-            // SAFETY: the processor has what it needs.
-            return unsafe { avx2::unpack(self, spans, avx2::Use::Multiply(input, sums)) };
+        if let Some(groups) = input.groups.as_ref().filter(|_| self.layout != Layout::F16) {
+            for (first, group) in (0..).step_by(avx2::GROUP_ROWS).zip(groups) {
+                let to = avx2::Use::Multiply(group, &mut sums[first..], input.floats.len());
+                // SAFETY: there are groups only if the processor has what it needs.
+                unsafe { avx2::unpack(self, spans.clone(), to) };
+            }
+            return;
         }
-        scratch.resize(STRIP * input.len(), 0.0);
+        scratch.resize(STRIP * spans.len() * SPAN, 0.0);
         self.widen(spans, scratch);
-        for (row, sum) in sums.iter_mut().enumerate() {
-            *sum = dot(&scratch[row * input.len()..][..input.len()], input);
-        }
+        blocked::multiply_panel(scratch, &input.floats, sums);
     }
 
     pub fn widen_anywhere(self, spans: Range<usize>, to: &mut [f32]) {

@@ -101,7 +101,7 @@ pub(in crate::model::kernels) fn mixes() -> [Packing; 2] {
 #[test]
 fn every_layout_gives_back_the_stored_values_and_their_products() {
     let shape @ [outputs, columns] = [128, 512];
-    let input = Vec::from_iter((0..2 * columns).map(|at| (at * at % 7) as f32 - 3.0));
+    let input = Vec::from_iter((0..33 * columns).map(|at| (at * at % 7) as f32 - 3.0));
     for packing in LAYOUTS.map(Packing::uniform).into_iter().chain(mixes()) {
         let (bytes, values) = random_matrix(packing, shape);
         assert_eq!(bytes.len(), packing.bytes(shape));
@@ -120,7 +120,7 @@ fn every_layout_gives_back_the_stored_values_and_their_products() {
             strip.widen_anywhere(0..columns / SPAN, &mut portable);
             assert!(fast == portable, "{packing:?}");
         }
-        for (rows, range) in [(1, 0..columns), (2, 128..384)] {
+        for (rows, range) in [(1, 0..columns), (2, 128..384), (11, 0..256), (33, 0..128)] {
             let input = input
                 .chunks(columns)
                 .take(rows)

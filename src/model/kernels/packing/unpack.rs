@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::strip::{Strip, column_at};
+use super::strip::{Rows, Strip, column_at};
 use super::{Packing, SPAN, STRIP};
-use crate::model::kernels::blocked::{self, WORK_PER_TASK};
+use crate::model::kernels::blocked::WORK_PER_TASK;
 use crate::model::kernels::number::Number;
 
 /// A quantised matrix.
@@ -45,7 +45,7 @@ impl<'a> Packed<'a> {
         row
     }
 
-    /// As [`blocked::multiply`], over some of the columns, which are whole spans.
+    /// Its products with rows of inputs, as `[output][row]`, over whole spans of its columns.
     pub fn multiply<'i, I: Number>(
         &self,
         columns: Range<usize>,
@@ -57,17 +57,13 @@ impl<'a> Packed<'a> {
         };
         let input: Vec<Vec<f32>> = input.map(reorder).collect();
         let (outputs, rows) = (self.shape[0], input.len());
+        let input = Rows::new(input);
         let spans = columns.start / SPAN..columns.end / SPAN;
         let mut sums = vec![0.0; outputs * rows];
         (sums.par_chunks_mut(STRIP * rows).zip(self.strips()))
             .with_min_len(WORK_PER_TASK.div_ceil(STRIP * rows * columns.len().max(1)))
             .for_each_init(Vec::new, |widened, (sums, strip)| {
-                if let [row] = &input[..] {
-                    return strip.multiply(spans.clone(), row, widened, sums);
-                }
-                widened.resize(STRIP * columns.len(), 0.0);
-                strip.widen(spans.clone(), widened);
-                blocked::multiply_panel(widened, &input, sums);
+                strip.multiply(spans.clone(), &input, widened, sums);
             });
         if !self.packing.apart {
             return sums;

@@ -15,8 +15,32 @@ use crate::model::kernels::packing::{Layout, PLANE_BYTES, SPAN, STRIP};
 pub(super) enum Use<'a> {
     /// They are stored here, row after row.
     Widen(&'a mut [f32]),
-    /// They meet one row of inputs that were f16, and each row's sum is stored. Not for f16 weights.
-    Multiply(&'a [f32], &'a mut [f32]),
+    /// They meet a group of input rows, and each sum is stored here as `[weight row][input row]`,
+    /// with so many elements from one weight row to the next. Not for f16 weights.
+    Multiply(&'a Group, &'a mut [f32], usize),
+}
+
+/// The input rows that share one unpacking of the weights.
+pub(super) const GROUP_ROWS: usize = 8;
+/// With more input rows, it is faster to widen the weights once.
+pub(super) const MOST_ROWS: usize = 32;
+
+/// Up to [`GROUP_ROWS`] rows of inputs that were f16, as `[span][half][row]`.
+pub(super) struct Group {
+    rows: usize,
+    inputs: Vec<Inputs>,
+}
+
+impl Group {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn new(rows: &[Vec<f32>]) -> Self {
+        let starts = (0..rows[0].len()).step_by(SPAN).flat_map(|at| [at, at + 8]);
+        let each = starts.flat_map(|at| rows.iter().map(move |row| Inputs::new(&row[at..])));
+        Self {
+            rows: rows.len(),
+            inputs: each.collect(),
+        }
+    }
 }
 
 pub(super) fn is_available() -> bool {
@@ -56,7 +80,7 @@ pub(super) fn unpack(strip: Strip<'_>, spans: Range<usize>, to: Use<'_>) {
 
 #[target_feature(enable = "avx2,fma,f16c")]
 fn unpack_as<F: Fixed>(strip: Strip<'_>, spans: Range<usize>, mut to: Use<'_>) {
-    let (layout, mut partial) = (F::LAYOUT, [_mm256_setzero_ps(); STRIP]);
+    let (layout, mut partial) = (F::LAYOUT, [[_mm256_setzero_ps(); STRIP]; GROUP_ROWS]);
     for (index, span) in spans.clone().enumerate() {
         let record = &strip.bytes[span * layout.record_bytes()..][..layout.record_bytes()];
         let steps = &strip.bytes[layout
@@ -79,28 +103,39 @@ fn unpack_as<F: Fixed>(strip: Strip<'_>, spans: Range<usize>, mut to: Use<'_>) {
                     }
                 }
             }
-            Use::Multiply(input, _) => {
+            Use::Multiply(group, ..) => {
                 for half in 0..2 {
-                    let x = Inputs::new(&input[index * SPAN + 8 * half..]);
-                    for (row, partial) in partial.iter_mut().enumerate() {
+                    let inputs = &group.inputs[(2 * index + half) * group.rows..][..group.rows];
+                    let mut add = |row: usize, inputs: &[Inputs]| {
                         let (scale, offset) = scale_and_offset::<F>(record, steps, row, half);
-                        let sum = dot(pairs::<F>(record, row, half), x.pairs);
-                        let sum = _mm256_fmadd_ps(scale, sum, _mm256_mul_ps(offset, x.sum));
-                        *partial = _mm256_fmadd_ps(sum, x.unit, *partial);
+                        let codes = pairs::<F>(record, row, half);
+                        for (x, partial) in inputs.iter().zip(&mut partial) {
+                            let sum = _mm256_mul_ps(offset, x.sum);
+                            let sum = _mm256_fmadd_ps(scale, dot(codes, x.pairs), sum);
+                            partial[row] = _mm256_fmadd_ps(sum, x.unit, partial[row]);
+                        }
+                    };
+                    match *inputs {
+                        // A single row stays in registers.
+                        [x] => (0..STRIP).for_each(|row| add(row, &[x])),
+                        _ => (0..STRIP).for_each(|row| add(row, inputs)),
                     }
                 }
             }
         }
     }
-    if let Use::Multiply(_, sums) = to {
-        for (sum, partial) in sums.iter_mut().zip(partial) {
-            *sum = cast::<_, [f32; 8]>(partial).iter().sum();
+    if let Use::Multiply(group, sums, pitch) = to {
+        for (input_row, partial) in partial[..group.rows].iter().enumerate() {
+            for (row, lanes) in partial.iter().enumerate() {
+                sums[row * pitch + input_row] = cast::<_, [f32; 8]>(*lanes).iter().sum();
+            }
         }
     }
 }
 
 /// Each lane's eight inputs as 16-bit multiples of its own unit, which halves the instructions. An
 /// f16 is exact unless it is under a sixteenth of its lane's largest. A NaN makes the unit infinite.
+#[derive(Clone, Copy)]
 struct Inputs {
     pairs: [__m256i; 4],
     unit: __m256,
