@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the tables in the first section of docs/performance.md.
+"""Draws docs/speed.svg from the first tables of docs/performance.md.
 
 It needs matplotlib, and takes no arguments.
 """
@@ -12,7 +12,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-TITLE = "Tokens per second on an NVIDIA H200, in bf16"
+TITLE = "Tokens per second on an NVIDIA H200, in bf16 unless a type is named"
+SECTIONS = ("GGUF files\n", "bf16\n")
 OURS, OTHERS = "#c2410c", "#94a3b8"
 
 
@@ -34,7 +35,7 @@ def tables(section: str) -> list[Table]:
 
 
 def draw(cases: list[Table]) -> Figure:
-    """A row of panels for each table, a panel for each model, a bar for each engine."""
+    """A row of panels for each table, a panel for each column, a bar for each engine."""
     heights = [len(table) for table in cases]
     figure = Figure(figsize=(9, 0.27 * sum(heights) + 0.6), layout="constrained")
     figure.suptitle(TITLE)
@@ -55,7 +56,7 @@ def draw(cases: list[Table]) -> Figure:
                 panel.barh(engines, rates, color=colours), labels, padding=3
             )
             panel.set_title(
-                f"{header[column]}: {header[0].lower()}", loc="left", fontsize=10
+                f"{header[column]} · {header[0]}", loc="left", fontsize=10
             )
             panel.set(xlim=(0, max(rates) * 1.35), xticks=[])
             panel.tick_params(left=False)
@@ -68,8 +69,9 @@ def main() -> None:
     # Text stays text, and the same tables give the same file.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "hipgraph"})
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
-    first_section = page.split("\n#")[1]
-    draw(tables(first_section)).savefig(DOCS / "speed.svg", metadata={"Date": None})
+    sections = [it for it in page.split("\n### ") if it.startswith(SECTIONS)]
+    figure = draw(tables("\n".join(sections)))
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":
