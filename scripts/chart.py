@@ -55,9 +55,7 @@ def draw(cases: list[Table]) -> Figure:
             panel.bar_label(
                 panel.barh(engines, rates, color=colours), labels, padding=3
             )
-            panel.set_title(
-                f"{header[column]} · {header[0]}", loc="left", fontsize=10
-            )
+            panel.set_title(f"{header[column]} · {header[0]}", loc="left", fontsize=10)
             panel.set(xlim=(0, max(rates) * 1.35), xticks=[])
             panel.tick_params(left=False)
             panel.spines[["top", "right", "bottom"]].set_visible(False)
