@@ -28,38 +28,49 @@ const LAYOUT_NAMES: [&str; 9] = [
     "-q4_0", "-q4_1", "-q5_0", "-q5_1", "-q8_0", "-q4_k", "-q5_k", "-q6_k", "-half",
 ];
 
-/// About `count` programs for each layout, spread evenly over its kernels and the shapes.
-fn sample(compiler: &Compiler, count: usize) -> Vec<Program> {
+/// The tiled products of these layouts hold the most registers, so every spill check takes them.
+const CROWDED: [&str; 3] = ["-half", "-q4_0-q5_1-q8_0", "-q5_k-q6_k"];
+
+fn programs(compiler: &Compiler) -> Vec<Program> {
     let mut programs = Vec::new();
     for (shape, head) in [("llama-3.1-8b", Q6_K), ("llama-3.2-1b", Q8_0)] {
         let file = hollow::llama(&Config::shape(shape).unwrap(), head, &LAYERS);
         let checkpoint = Checkpoint::open(file.path()).unwrap();
         programs.extend(Decoder::programs(&checkpoint, compiler).unwrap());
     }
+    programs
+}
+
+/// About `count` programs for each layout, spread evenly over its kernels and the shapes.
+fn sample(mut programs: Vec<Program>, count: usize) -> Vec<Program> {
     let takes_all = env::var_os("HIPGRAPH_TEST_EVERY_KERNEL").is_some();
     let mut chosen = Vec::new();
     for (turn, layout) in LAYOUT_NAMES.into_iter().enumerate() {
         let own = Vec::from_iter(programs.extract_if(.., |it| it.name().contains(layout)));
         assert!(own.len() >= count, "{layout}");
         let stride = if takes_all { 1 } else { own.len() / count };
-        // Each layout starts at another point, so that between them they meet every tiling.
+        // Each layout starts at another point, so that they meet different tilings.
         let first = turn * stride / LAYOUT_NAMES.len();
         chosen.extend(own.into_iter().skip(first).step_by(stride));
     }
     chosen
 }
 
-fn none_spills(arch: &str, count: usize) {
+fn none_spills(arch: &str) {
     let compiler = uncached(arch);
-    let mut programs = sample(&compiler, count);
-    programs.retain(|program| uses_scratch(&compile(&compiler, program)));
-    let spilling = Vec::from_iter(programs.iter().map(Program::name));
+    let (mut chosen, others): (Vec<_>, _) = programs(&compiler).into_iter().partition(|it| {
+        it.name().starts_with("matmul-plain") && CROWDED.iter().any(|mix| it.name().contains(mix))
+    });
+    assert!(!chosen.is_empty());
+    chosen.extend(sample(others, 4));
+    chosen.retain(|program| uses_scratch(&compile(&compiler, program)));
+    let spilling = Vec::from_iter(chosen.iter().map(Program::name));
     assert!(spilling.is_empty(), "{spilling:#?}");
 }
 
 fn all_compile(arch: &str) {
     let compiler = uncached(arch);
-    for program in sample(&compiler, 1) {
+    for program in sample(programs(&compiler), 1) {
         compile(&compiler, &program);
     }
 }
@@ -67,19 +78,19 @@ fn all_compile(arch: &str) {
 #[test]
 #[ignore = "needs hiprtc"]
 fn quantised_kernels_do_not_spill_on_gfx942() {
-    in_own_process(|| none_spills("gfx942", 4));
+    in_own_process(|| none_spills("gfx942"));
 }
 
 #[test]
 #[ignore = "needs hiprtc"]
 fn quantised_kernels_do_not_spill_on_gfx1100() {
-    in_own_process(|| none_spills("gfx1100", 4));
+    in_own_process(|| none_spills("gfx1100"));
 }
 
 #[test]
 #[ignore = "needs hiprtc"]
 fn quantised_kernels_do_not_spill_on_gfx1201() {
-    in_own_process(|| none_spills("gfx1201", 4));
+    in_own_process(|| none_spills("gfx1201"));
 }
 
 #[test]
