@@ -38,7 +38,16 @@ struct __attribute__((aligned(16))) Row {
 struct __attribute__((aligned(8))) Tile { u32 first, count; };
 
 // What the device knows of a sequence. `pick` advances it, so the host need not.
-struct Sequence { u32 token, position; u64 seed; float temperature, top_p; u32 top_k, unused; };
+struct Sequence {
+  u32 token, position;
+  u64 seed;
+  float temperature, top_p;
+  u32 top_k, min_p_key;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  u32 top_logprobs;
+};
+
+struct Choice { u32 token; float logprob; };
 
 #ifdef __HIP_DEVICE_COMPILE__
 

@@ -1,15 +1,30 @@
 // Chooses each row's next token from its logits, which are [row][VOCAB_PITCH].
 //
-// Sampling is Gumbel-max, with noise that depends only on seed, position and token. Top-k and top-p
-// become a limit on a token's rank key: its distance below the best logit, after temperature, in
-// fixed point. Tokens that tie at the limit are all kept.
+// Sampling is Gumbel-max, with noise that depends only on seed, position and token. Top-k, top-p
+// and min-p become a limit on a token's rank key: its distance below the best logit, after penalties
+// and temperature, in fixed point. Tokens that tie at the limit are all kept.
+//
+// Penalties read the sequence's counts, which are [slot][VOCAB]: how often each token was chosen,
+// with IN_PROMPT set if the prompt has it. Only a sequence with penalties keeps them.
 
 #define KEY_BITS 30
 #define KEY_SCALE 33554432.f  // 2^25, so keys span 32 nats: further than the noise can lift a token
 #define LAST_KEY ((1u << KEY_BITS) - 1)
+#define IN_PROMPT 0x80000000u
 
 struct Cutoff { float best; u32 key; };
-struct Choice { u32 token; float logprob; };
+
+INLINE bool has_penalties(const Sequence& sequence) {
+  return sequence.repetition_penalty != 1 || sequence.presence_penalty != 0 || sequence.frequency_penalty != 0;
+}
+
+// Both kernels must get the same bits, so nothing is left for the compiler to contract.
+INLINE float penalised(float logit, u32 count, const Sequence& sequence) {
+  u32 chosen = count & ~IN_PROMPT;
+  float scale = logit > 0 ? 1 / sequence.repetition_penalty : sequence.repetition_penalty;
+  float cost = chosen ? fmaf((float)chosen, sequence.frequency_penalty, sequence.presence_penalty) : 0;
+  return count ? fmaf(logit, scale, -cost) : logit;
+}
 
 INLINE u32 rank_key(float logit, float best, float temperature) {
   float scaled = (best - logit) * (KEY_SCALE / temperature);
@@ -18,9 +33,21 @@ INLINE u32 rank_key(float logit, float best, float temperature) {
 
 #if CUTOFF
 
+// A row's logits, after its penalties if it has any.
+template <bool PENALTIES> struct Logits {
+  const float* raw;
+  const u32* counts;
+  const Sequence& sequence;
+
+  INLINE float operator[](u32 token) const {
+    return PENALTIES ? penalised(raw[token], counts[token], sequence) : raw[token];
+  }
+};
+
 // The least key at which the tokens up to `limit` reach a target: `count` of them, or, if that is
 // 0, `share` of their probability. A radix select, with integer sums so that order cannot matter.
-INLINE u32 select(const float* logits, float best, float temperature, u32 limit, u32 count, float share) {
+template <bool PENALTIES>
+INLINE u32 select(Logits<PENALTIES> logits, float best, float temperature, u32 limit, u32 count, float share) {
   constexpr u32 DIGIT_BITS = 10, BINS = 1 << DIGIT_BITS, FAN = 32;
   __shared__ u64 bins[BINS], coarse[FAN], wanted;
   __shared__ u32 digit;
@@ -63,16 +90,9 @@ INLINE u32 select(const float* logits, float best, float temperature, u32 limit,
   return min(prefix, limit);
 }
 
-// Grid: one block a row. Reads the logits once, and three times more for each of top-k and top-p.
-KERNEL cutoff(PARAMETERS) {
+template <bool PENALTIES> INLINE Cutoff find_cutoff(Logits<PENALTIES> logits) {
   __shared__ float shared[THREADS / WAVE];
-  hipgraph_release();
-  hipgraph_wait();
-  Row row = rows[blockIdx.x];
-  if (!row.length) return;
-  Sequence sequence = sequences[row.slot];
-  if (sequence.temperature == 0) return;
-  logits += (u64)blockIdx.x * VOCAB_PITCH;
+  const Sequence& sequence = logits.sequence;
   float best = MINUS_INFINITY;
 #pragma unroll 4
   for (u32 token = threadIdx.x; token < VOCAB; token += THREADS) best = fmaxf(best, logits[token]);
@@ -80,7 +100,22 @@ KERNEL cutoff(PARAMETERS) {
   u32 limit = LAST_KEY;
   if (sequence.top_k) limit = select(logits, best, sequence.temperature, limit, sequence.top_k, 0);
   if (sequence.top_p < 1) limit = select(logits, best, sequence.temperature, limit, 0, sequence.top_p);
-  if (threadIdx.x == 0) cutoffs[blockIdx.x] = {best, limit};
+  return {best, min(limit, sequence.min_p_key)};
+}
+
+// Grid: one block a row. Reads the logits once, and three times more for each of top-k and top-p.
+KERNEL cutoff(PARAMETERS) {
+  hipgraph_release();
+  hipgraph_wait();
+  Row row = rows[blockIdx.x];
+  if (!row.length) return;
+  Sequence sequence = sequences[row.slot];
+  if (sequence.temperature == 0) return;
+  logits += (u64)blockIdx.x * VOCAB_PITCH;
+  counts += (u64)row.slot * VOCAB;
+  Cutoff found = has_penalties(sequence) ? find_cutoff(Logits<true>{logits, counts, sequence})
+                                         : find_cutoff(Logits<false>{logits, counts, sequence});
+  if (threadIdx.x == 0) cutoffs[blockIdx.x] = found;
 }
 
 #else
@@ -130,17 +165,25 @@ KERNEL pick(PARAMETERS) {
   }
   Sequence sequence = sequences[row.slot];
   Cutoff cutoff = cutoffs ? cutoffs[index] : Cutoff{};
+  counts += (u64)row.slot * VOCAB;
+  float scores[PER_THREAD];
+  UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] = mine[i];
+  if (has_penalties(sequence)) {
+    UNROLL for (int i = 0; i < PER_THREAD; i++) {
+      scores[i] = penalised(mine[i], first + i * THREADS < VOCAB ? counts[first + i * THREADS] : 0, sequence);
+    }
+  }
 
   Leader leader;
   UNROLL for (int i = 0; i < PER_THREAD; i++) {
     u32 token = first + i * THREADS;
-    float score = mine[i];
+    float score = scores[i];
     if (sequence.temperature > 0) {
       // Small values are exact here, and they are the ones that lift a rare token.
       float uniform =
           fminf((random_bits(sequence.seed, (u64)(row.length - 1) << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
       score -= sequence.temperature * logf(-log1pf(-uniform));
-      if (cutoffs && rank_key(mine[i], cutoff.best, sequence.temperature) > cutoff.key) score = MINUS_INFINITY;
+      if (cutoffs && rank_key(scores[i], cutoff.best, sequence.temperature) > cutoff.key) score = MINUS_INFINITY;
     }
     leader.add({score, (float)token, mine[i], 1});
   }
@@ -157,6 +200,7 @@ KERNEL pick(PARAMETERS) {
     choices[index] = {token, logits[token] - leader.peak - logf(leader.total)};
     sequences[row.slot].token = token;
     sequences[row.slot].position = row.length;
+    if (has_penalties(sequence)) counts[token]++;
   }
 }
 

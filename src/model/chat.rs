@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use minijinja::Value;
-use serde::Deserialize;
+use minijinja::value::{Serde, ValueKind};
+use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
 use super::files;
@@ -109,6 +110,7 @@ impl ChatTemplate {
         &self,
         messages: &[Message],
         named_tokens: &BTreeMap<&str, String>,
+        extra: &impl Serialize,
     ) -> Result<String> {
         let failed = |cause: String| Error::ChatTemplate {
             path: self.path.clone(),
@@ -129,8 +131,21 @@ impl ChatTemplate {
         let tokens = named_tokens
             .iter()
             .map(|(name, text)| (*name, Value::from(text)));
-        jinja::render(&self.source, Value::from_pairs(tokens.chain(variables)))
-            .map_err(|cause| failed(cause.to_string()))
+        let extra = Value::from(Serde(extra));
+        let has_messages = extra
+            .get_attr("messages")
+            .is_ok_and(|it| !it.is_undefined());
+        if has_messages || !matches!(extra.kind(), ValueKind::Map | ValueKind::None) {
+            return Err(failed(
+                "its variables must be a map without `messages`".into(),
+            ));
+        }
+        let extra = extra.as_object().and_then(|it| it.try_iter_pairs());
+        let own = tokens
+            .chain(variables)
+            .map(|(name, value)| (name.into(), value));
+        let all = Value::from_pairs(own.chain(extra.into_iter().flatten()));
+        jinja::render(&self.source, all).map_err(|cause| failed(cause.to_string()))
     }
 }
 

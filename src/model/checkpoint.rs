@@ -5,6 +5,7 @@
 pub(super) mod blocks;
 mod gguf;
 mod layout;
+mod sampling;
 pub(super) mod shards;
 mod tensor;
 pub(super) mod weights_file;

@@ -100,12 +100,18 @@ impl Decoder {
         let matrices = &Matrices::of(source)?;
         let (config, sizes) = (source.config(), matrices.sizes);
         let page_bytes = PAGE_TOKENS * Self::cache_bytes(config, sizes);
-        let limits = Limits::new(options, config, page_bytes, device.info().backend)?;
-
-        let weight_bytes = matrices.bytes();
-        let cache_bytes = page_bytes.saturating_mul(limits.pages);
-        let memory = device.memory()?;
+        let (weight_bytes, memory) = (matrices.bytes(), device.memory()?);
         let free_bytes = memory.free_bytes + memory.idle_bytes;
+        let room_bytes = free_bytes.saturating_sub(weight_bytes);
+        let limits = Limits::new(
+            options,
+            config,
+            page_bytes,
+            room_bytes,
+            device.info().backend,
+        )?;
+
+        let cache_bytes = page_bytes.saturating_mul(limits.pages);
         if weight_bytes.saturating_add(cache_bytes) > free_bytes {
             let device = device.info().name.clone();
             return Err(Error::TooLarge {
@@ -162,6 +168,33 @@ impl Decoder {
             catalog.plan(Spec::Randomise, [1; 3]);
         }
         Ok(catalog.programs())
+    }
+
+    /// Captures now the graph of every step that this decoder can take, so that no request waits for
+    /// a capture. It stops at [`DecoderOptions::max_graphs`], so raise that: there may be 200.
+    ///
+    /// # Errors
+    /// The engine's.
+    pub fn capture_all(&mut self, progress: impl Fn(Progress)) -> Result<()> {
+        let mut buckets = self.runner.buckets();
+        buckets.truncate(self.options.max_graphs);
+        for (done_graphs, &bucket) in (1..).zip(&buckets) {
+            if !self.runner.engine.contains(bucket)? {
+                self.runner.capture(bucket)?;
+            }
+            progress(Progress {
+                done_graphs,
+                total_graphs: buckets.len(),
+                ..Progress::of_bytes(0, 0)
+            });
+        }
+        Ok(())
+    }
+
+    /// The most tokens in a prompt: [`DecoderOptions::max_context_tokens`], cut to what the model
+    /// allows and the KV cache holds.
+    pub fn context_tokens(&self) -> usize {
+        self.limits.context
     }
 
     /// Starts serving requests that come and go. It begins with an empty KV cache, so keep one

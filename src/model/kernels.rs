@@ -21,6 +21,7 @@ pub(super) mod random;
 pub(super) mod rotate;
 pub(super) mod sample;
 mod source;
+pub(super) mod top_logprobs;
 mod tuning;
 
 pub(super) use self::arguments::Arguments;
@@ -61,6 +62,7 @@ pub(super) enum Spec {
     Gather { from: DType, to: DType },
     Cutoff,
     Pick,
+    TopLogprobs,
     Randomise,
 }
 
@@ -77,6 +79,7 @@ impl Spec {
             Self::Gather { from, to } => gather::source(sizes, from, to),
             Self::Cutoff => sample::cutoff_source(sizes),
             Self::Pick => sample::pick_source(sizes),
+            Self::TopLogprobs => top_logprobs::source(sizes),
             Self::Randomise => random::source(sizes),
         }
     }

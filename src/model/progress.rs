@@ -1,6 +1,6 @@
 //! How far a long job has come.
 
-/// How far the download or the loading of a model has come.
+/// How far the download, the loading or the capturing of a model has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
@@ -12,6 +12,10 @@ pub struct Progress {
     pub done_kernels: usize,
     /// The kernels that a decoder compiles, or takes from the cache, as it loads. 0 in a download.
     pub total_kernels: usize,
+    /// The graphs that are captured.
+    pub done_graphs: usize,
+    /// Those that [`Decoder::capture_all`](super::Decoder::capture_all) captures. 0 in other jobs.
+    pub total_graphs: usize,
 }
 
 impl Progress {
@@ -21,6 +25,8 @@ impl Progress {
             total_bytes,
             done_kernels: 0,
             total_kernels: 0,
+            done_graphs: 0,
+            total_graphs: 0,
         }
     }
 }

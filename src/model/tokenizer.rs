@@ -4,6 +4,7 @@
 
 mod gguf;
 mod named_tokens;
+mod token_bytes;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -81,6 +82,20 @@ impl Tokenizer {
     /// [`Error::NoChatTemplate`] if the checkpoint has none, [`Error::ChatTemplate`] if it is
     /// malformed or refuses the messages, and the errors of [`Tokenizer::encode`].
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode_chat_with(messages, &())
+    }
+
+    /// As [`encode_chat`](Self::encode_chat), with more variables for the template, such as Qwen3's
+    /// `enable_thinking`. They are a map or a struct.
+    ///
+    /// # Errors
+    ///
+    /// As for that function. It is an [`Error::ChatTemplate`] if a variable is named `messages`.
+    pub fn encode_chat_with(
+        &self,
+        messages: &[Message],
+        variables: &impl serde::Serialize,
+    ) -> Result<Vec<u32>> {
         let template = self
             .template
             .as_ref()
@@ -88,7 +103,7 @@ impl Tokenizer {
                 dir: self.origin.clone(),
             })?;
         check_length(messages.iter().map(Message::bytes).sum())?;
-        let text = template.render(messages, &self.named_tokens)?;
+        let text = template.render(messages, &self.named_tokens, variables)?;
         check_length(text.len())?;
         // The template writes the begin token itself.
         self.checked_ids(self.inner.encode_fast(text, false))

@@ -7,6 +7,7 @@ mod gguf;
 mod hub;
 #[cfg(feature = "hub")]
 mod mock_hub;
+mod sampling;
 mod templates;
 mod tokenizer;
 mod weights;

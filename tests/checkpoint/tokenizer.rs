@@ -309,3 +309,20 @@ fn the_bytes_of_a_prompt_stay_out_of_what_follows_it() {
     assert_eq!(continued(&tokenizer, bytes, &word), " the");
     assert_eq!(continued(&tokenizer, &wave, &bytes[..1]), "\u{fffd}");
 }
+
+#[test]
+fn the_bytes_of_tokens_join_to_their_text_even_inside_a_character() {
+    let text = "The café\n\t\u{7f}\u{ad} 灯台 🌊";
+    for name in fixture::NAMES {
+        let tokenizer = tokenizer(&fixture::path(name));
+        let bytes = |token| tokenizer.token_bytes(token).unwrap();
+        let joined = tokenizer.encode(text).unwrap().into_iter().flat_map(bytes);
+        let joined = String::from_utf8(joined.collect()).unwrap();
+        assert!(joined.ends_with(text), "{name}: {joined:?}");
+        assert_eq!(
+            bytes(*tokenizer.encode("<|im_end|>").unwrap().last().unwrap()),
+            b"<|im_end|>"
+        );
+        assert_refused(tokenizer.token_bytes(1 << 20), &["vocabulary"]);
+    }
+}

@@ -111,6 +111,65 @@ fn a_seed_fixes_the_text_in_both_modes() {
     assert_ne!(sample("1", "graph"), sample("2", "graph"));
 }
 
+#[test]
+fn a_system_message_comes_before_the_prompt() {
+    let prompt = |args: &[&str]| {
+        let mut command = generate(args);
+        command.args(["--max-tokens", "1"]);
+        objects(command).remove(0)["prompt_tokens"].take()
+    };
+    let spelt = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n";
+    assert_eq!(
+        prompt(&["--system", "Be brief.", "Hi"]),
+        prompt(&["--raw", spelt])
+    );
+}
+
+#[test]
+fn a_stop_string_ends_its_own_answer_and_is_not_printed() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "café\nThe lighthouse\n").unwrap();
+    let run = |flags: &[&str]| {
+        let mut command = generate(&["--raw", "--max-tokens", "12", "--prompts"]);
+        command.arg(file.path()).args(flags);
+        command
+    };
+    let full = objects(run(&[]));
+    let [other, own] = [0, 1].map(|at| full[at]["text"].as_str().unwrap());
+    let stop = String::from_iter(own.chars().skip(4).take(5));
+    let (flags, kept) = (
+        ["--stop", "never said", "--stop", &stop],
+        &own[..own.find(&stop).unwrap()],
+    );
+
+    let stopped = objects(run(&flags));
+
+    assert_eq!(
+        json!([stopped[0]["text"], stopped[0]["finish"]]),
+        json!([other, "max_tokens"])
+    );
+    assert_eq!(
+        json!([stopped[1]["text"], stopped[1]["finish"]]),
+        json!([kept, "stop"])
+    );
+    assert!(stopped[1]["tokens"].as_array().unwrap().len() < 12);
+    assert_eq!(text(run(&flags)), format!("{other}\n\n{kept}\n"));
+}
+
+#[test]
+fn min_p_and_each_penalty_have_their_effect() {
+    let with = |flags: &[&str]| {
+        text(generate(
+            &[&["Hi", "--raw", "--max-tokens", "30"], flags].concat(),
+        ))
+    };
+    let greedy = with(&[]);
+    assert_eq!(with(&["--temperature", "3", "--min-p", "1"]), greedy);
+    assert_ne!(with(&["--repetition-penalty", "0.5"]), greedy);
+    assert_ne!(with(&["--presence-penalty", "-2"]), greedy);
+    assert_ne!(with(&["--frequency-penalty", "-2"]), greedy);
+}
+
 /// A command with far more to print than a pipe holds, once its first byte has come.
 fn busy_child() -> Child {
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -1,5 +1,6 @@
 //! The `hipgraph` command, run as a user would, on the CPU and the tiny checkpoints.
 
+mod chat;
 mod generate;
 mod gguf;
 mod prompts;

@@ -24,6 +24,11 @@ fn a_bad_flag_is_a_usage_error() {
         ("--temperature", "nan"),
         ("--top-p", "0"),
         ("--top-p", "1.5"),
+        ("--min-p", "2"),
+        ("--repetition-penalty", "0"),
+        ("--presence-penalty", "-3"),
+        ("--frequency-penalty", "inf"),
+        ("--stop", ""),
         ("--batch", "257"),
         ("--kv-cache", "0"),
         ("--mode", "fast"),
@@ -31,6 +36,11 @@ fn a_bad_flag_is_a_usage_error() {
     ] {
         assert_refused(generate(&["Hi", flag, value]), 2, &[flag]);
     }
+    assert_refused(
+        generate(&["Hi", "--raw", "--system", "a"]),
+        2,
+        &["--system"],
+    );
     assert_refused(generate(&[]), 2, &["PROMPT"]);
     assert_refused(hipgraph(&["bench", "--batch", "1,0"]), 2, &["--batch"]);
     assert_refused(hipgraph(&["bench", "--shape", "x"]), 2, &["llama-3.2-1b"]);

@@ -6,6 +6,7 @@ mod harness;
 mod batching;
 mod gguf;
 mod overflow;
+mod penalties;
 mod quantizing;
 mod references;
 mod requests;
@@ -26,6 +27,7 @@ fn main() -> std::process::ExitCode {
         scheduling::CASES,
         overflow::CASES,
         sampling::CASES,
+        penalties::CASES,
         requests::CASES,
     ])
 }

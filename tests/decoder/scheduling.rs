@@ -16,9 +16,11 @@ pub const CASES: &[Case] = cases![
         requests_that_come_and_go_at_random_match_their_solo_runs,
         a_second_turn_reads_only_its_new_tokens_and_one_page,
         a_nan_or_a_bad_request_fails_alone,
-        steady_decoding_captures_and_patches_nothing;
+        steady_decoding_captures_and_patches_nothing,
+        after_capture_all_no_request_captures;
     Cpu:
         the_kv_cache_budget_limits_the_context,
+        a_share_of_the_free_memory_cuts_the_kv_cache,
         a_nearly_full_device_gets_smaller_steps,
         a_failed_step_ends_every_request_and_the_scheduler_goes_on;
 ];
@@ -274,4 +276,67 @@ fn a_failed_step_ends_every_request_and_the_scheduler_goes_on(device: &Device) -
     drain(&mut scheduler, &mut answers)?;
     assert_eq!(answers[&1].len(), 3);
     matches_solo(&mut decoder, &Vec::from_iter(3..9), &answers[&1])
+}
+
+fn after_capture_all_no_request_captures(device: &Device) -> Outcome {
+    let mut decoder = load(device, &tiny("llama")?, |options| {
+        (options.max_batch, options.max_graphs) = (20, usize::MAX);
+    })?;
+    let last = std::cell::Cell::new((0, 0));
+    decoder.capture_all(|it| last.set((it.done_graphs, it.total_graphs)))?;
+    decoder.capture_all(|_| ())?;
+    let before = decoder.stats()?;
+    assert_eq!(last.get(), (before.entries, before.entries));
+    assert_eq!(
+        (before.counters.captures, before.counters.replays),
+        (before.entries as u64, 0)
+    );
+
+    // The batch shrinks through every size, and the last request crosses a context's edge.
+    let requests = (1..=20).map(|number| {
+        let mut request = request(0..if number == 20 { 250 } else { number }, number as usize);
+        (request.temperature, request.top_k) = (1.0, usize::from(number % 3 == 0));
+        request.top_logprobs = usize::from(number % 4 == 0);
+        request
+    });
+    assert_eq!(
+        decoder
+            .generate(requests)?
+            .collect::<Result<Vec<_>, _>>()?
+            .len(),
+        210
+    );
+    assert_eq!(decoder.stats()?.counters.captures, before.counters.captures);
+
+    let mut small = load(device, &tiny("llama")?, |options| options.max_graphs = 2)?;
+    small.capture_all(|_| ())?;
+    assert_eq!(small.stats()?.counters.captures, 2);
+    Ok(())
+}
+
+fn a_share_of_the_free_memory_cuts_the_kv_cache(device: &Device) -> Outcome {
+    let mut config = tiny("llama")?.config().clone();
+    config.max_context_tokens = 1 << 20;
+    device.faults().unwrap().set_memory_limit(64 << 20);
+    let with = |share| {
+        load(device, Source::Random(&config), |options| {
+            (options.max_context_tokens, options.max_kv_cache_share) = (usize::MAX, share);
+        })
+    };
+    assert!(with(None).is_err() && with(Some(0.0)).is_err() && with(Some(f64::NAN)).is_err());
+
+    let mut decoder = with(Some(0.5))?;
+
+    let tokens = decoder.context_tokens();
+    assert!((31 << 20..32 << 20).contains(&(tokens / PAGE_TOKENS * page_bytes(&config))));
+    let refusal = decoder
+        .scheduler()
+        .submit(Request::new(vec![1; tokens + 1], 1));
+    assert!(
+        refusal
+            .unwrap_err()
+            .to_string()
+            .contains("max_kv_cache_share")
+    );
+    Ok(())
 }

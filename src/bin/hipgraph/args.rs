@@ -1,11 +1,17 @@
 //! The command line's grammar and help.
 
+mod interactive;
+mod sampling;
+
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, RangedU64ValueParser};
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use hipgraph::model::{Config, Decoder};
 use serde::Serialize;
+
+pub use self::interactive::{Chat, ResidentModel, Serve};
+pub use self::sampling::Sampling;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// The longest context that any model may declare.
@@ -18,6 +24,8 @@ const MOST_TOKENS: usize = 1 << 24;
     after_help = "\
 Examples:
   hipgraph generate \"Why is the sky blue?\"
+  hipgraph chat
+  hipgraph serve --port 8080
   hipgraph bench --shape llama-3.2-1b --batch 1,8,32
   hipgraph doctor
   hipgraph compile --arch gfx942"
@@ -31,6 +39,10 @@ pub struct Args {
 pub enum Command {
     /// Continue a prompt, or many at once
     Generate(Generate),
+    /// Talk with a model in the terminal
+    Chat(Chat),
+    /// Serve a model through OpenAI's API
+    Serve(Serve),
     /// Time graph replay against eager launches of the same kernels
     Bench(Bench),
     /// Report the libraries and devices found, and test a device
@@ -66,21 +78,15 @@ pub struct Generate {
     /// Skip the chat template
     #[arg(long)]
     pub raw: bool,
+    /// Instructions that come before each prompt, as the chat's system message
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "prompt_tokens"])]
+    pub system: Option<String>,
     /// The most tokens to add to each prompt
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1, usize::MAX))]
     pub max_tokens: usize,
-    /// Sample at this temperature; 0 takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature, allow_negative_numbers = true)]
-    pub temperature: f32,
-    /// Sample among the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    pub top_k: usize,
-    /// Sample among the fewest tokens that make up this share of the probability
-    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = share, allow_negative_numbers = true)]
-    pub top_p: f32,
-    /// Fixes the sampling, for every prompt [default: a random one, which is printed]
-    #[arg(long, value_name = "S")]
-    pub seed: Option<u64>,
+    /// End an answer just before this text; may be given several times
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), allow_hyphen_values = true)]
+    pub stop: Vec<String>,
     /// The most prompts to decode together
     #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1, Decoder::MAX_BATCH))]
     pub batch: usize,
@@ -101,6 +107,11 @@ pub struct Generate {
     pub no_blas: bool,
     #[command(flatten)]
     pub device: DeviceChoice,
+    #[command(
+        flatten,
+        next_help_heading = "Sampling (by default greedy, with no penalty)"
+    )]
+    pub sampling: Sampling,
 }
 
 #[derive(clap::Args)]
@@ -177,7 +188,7 @@ pub struct ModelChoice {
     pub quantize: Option<Quantize>,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct DeviceChoice {
     /// auto takes the strongest device's; any other is an error if it is missing
     #[arg(long, value_enum, default_value_t = BackendChoice::Auto)]
@@ -230,20 +241,4 @@ impl From<Mode> for hipgraph::model::Mode {
 
 fn count(least: usize, most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least as u64..=most as u64)
-}
-
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    let number = text
-        .parse()
-        .ok()
-        .filter(|number| (0.0..=1e6).contains(number));
-    number.ok_or("give a number from 0 to 1000000")
-}
-
-fn share(text: &str) -> Result<f32, &'static str> {
-    let number = text
-        .parse()
-        .ok()
-        .filter(|number| *number > 0.0 && *number <= 1.0);
-    number.ok_or("give a number above 0 and at most 1")
 }

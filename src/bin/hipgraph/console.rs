@@ -37,18 +37,45 @@ pub fn watch_interrupts() {
     WATCHING.store(true, SeqCst);
 }
 
+/// Runs `work`, which the first Ctrl-C should stop without ending the command.
+pub fn stoppable<T>(work: impl FnOnce() -> T) -> T {
+    watch_interrupts();
+    let outcome = work();
+    WATCHING.store(false, SeqCst);
+    CTRL_C.store(false, SeqCst);
+    outcome
+}
+
+/// Records a Ctrl-C that was caught elsewhere, for the exit code.
+pub fn note_interrupt() {
+    CTRL_C.store(true, SeqCst);
+}
+
 pub fn interrupted() -> bool {
     CTRL_C.load(SeqCst)
 }
 
-/// A callback that draws a bar on a terminal, from its first call until it is dropped.
-pub fn progress_bar(action: &'static str) -> impl Fn(Progress) {
-    let template = "{msg} [{bar:30}] {bytes} of {total_bytes}, {bytes_per_sec}{prefix}";
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
-    let bar = ProgressBar::no_length()
-        .with_style(style.progress_chars("=> "))
+/// A bar on a terminal, until it is dropped. `counts` is the template of what follows it.
+fn bar(action: &'static str, counts: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} [{{bar:30}}] {counts}"));
+    ProgressBar::no_length()
+        .with_style(style.expect("the template is valid").progress_chars("=> "))
         .with_message(action)
-        .with_finish(ProgressFinish::AndClear);
+        .with_finish(ProgressFinish::AndClear)
+}
+
+/// A callback that shows how many graphs are captured.
+pub fn graph_bar() -> impl Fn(Progress) {
+    let bar = bar("Capturing", "{pos} of {len} graphs");
+    move |progress| {
+        bar.set_length(progress.total_graphs as u64);
+        bar.set_position(progress.done_graphs as u64);
+    }
+}
+
+/// A callback that shows how many bytes and kernels are ready.
+pub fn progress_bar(action: &'static str) -> impl Fn(Progress) {
+    let bar = bar(action, "{bytes} of {total_bytes}, {bytes_per_sec}{prefix}");
     move |progress| {
         if progress.total_kernels > 0 {
             let (done, total) = (progress.done_kernels, progress.total_kernels);

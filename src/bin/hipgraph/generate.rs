@@ -1,6 +1,5 @@
 //! `hipgraph generate`.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
 use hipgraph::model::{Checkpoint, DecoderOptions, Error, Finish, Message, Request, Tokenizer};
@@ -21,11 +20,11 @@ pub fn run(args: &Generate) -> Result {
     let device = open::device(&args.device)?;
     let driver_up = Instant::now();
     let checkpoint = open::checkpoint(&args.model)?;
-    let has_ids = args.prompt_tokens.is_some();
+    let needs_no_text = args.prompt_tokens.is_some() && args.stop.is_empty();
     let tokenizer = match checkpoint.tokenizer() {
-        Err(Error::MissingFile { .. } | Error::NoVocabulary { .. }) if has_ids => None,
+        Err(Error::MissingFile { .. } | Error::NoVocabulary { .. }) if needs_no_text => None,
         // A GGUF file's vocabulary cannot be taken out or replaced, as `tokenizer.json` can.
-        Err(cause @ Error::Unsupported { .. }) if has_ids => {
+        Err(cause @ Error::Unsupported { .. }) if needs_no_text => {
             notice!("Showing token ids, since {cause}.");
             None
         }
@@ -61,7 +60,7 @@ pub fn run(args: &Generate) -> Result {
         console::watch_interrupts();
         count += 1;
         cut_short |= token.finish == Some(Finish::ContextFull);
-        transcript.push(token, &generation)?;
+        transcript.push(token, &mut generation)?;
     }
     let (first, last) = (first.unwrap_or(driver_up), Instant::now());
     transcript.finish(&generation)?;
@@ -94,20 +93,14 @@ fn requests(
     tokenizer: Option<&Tokenizer>,
     prompts: Option<Prompts>,
 ) -> Result<Vec<Request>> {
-    let seed = args
-        .seed
-        .unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
-    if args.temperature == 0.0 && (args.top_k > 0 || args.top_p < 1.0) {
-        notice!(
-            "Decoding is greedy, so --top-k and --top-p do nothing; give --temperature to sample."
-        );
-    } else if args.temperature > 0.0 && args.seed.is_none() {
-        notice!("Sampling with --seed {seed}.");
+    let mut settings = Request::new([], args.max_tokens);
+    args.sampling.apply(&mut settings);
+    if let Some(notice) = args.sampling.notice(&settings) {
+        notice!("{notice}");
     }
     let request = |tokens: Vec<u32>| {
-        let mut request = Request::new(tokens, args.max_tokens);
-        (request.temperature, request.seed) = (args.temperature, seed);
-        (request.top_k, request.top_p) = (args.top_k, args.top_p);
+        let mut request = settings.clone();
+        request.prompt = tokens;
         request.check(checkpoint.config()).map(|()| request)
     };
     let (Some(prompts), Some(tokenizer)) = (prompts, tokenizer) else {
@@ -119,7 +112,10 @@ fn requests(
     let encode = |(line, text)| {
         let tokens = match args.raw {
             true => tokenizer.encode(text),
-            false => tokenizer.encode_chat(&[Message::user(text)]),
+            false => {
+                let system = args.system.iter().map(Message::system);
+                tokenizer.encode_chat(&Vec::from_iter(system.chain([Message::user(text)])))
+            }
         };
         tokens.and_then(request).map_err(|error| match error {
             Error::NoChatTemplate { .. } => format!("{error} (--raw)").into(),

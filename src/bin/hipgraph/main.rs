@@ -3,14 +3,18 @@
 mod args;
 mod bandwidth;
 mod bench;
+mod chat;
 mod compile;
 mod console;
 mod doctor;
 mod generate;
 mod open;
 mod prompts;
+mod reply;
+mod serve;
 mod transcript;
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
@@ -21,11 +25,21 @@ use crate::console::notice;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+/// For seeds and ids, and not for secrets.
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
 fn main() -> ExitCode {
     let command = Args::parse().command;
-    console::catch_interrupts();
+    // The server has its own way to stop.
+    if !matches!(command, Command::Serve(_)) {
+        console::catch_interrupts();
+    }
     let outcome = match &command {
         Command::Generate(args) => generate::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Serve(args) => serve::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Compile(args) => compile::run(args),

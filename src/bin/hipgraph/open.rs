@@ -6,7 +6,7 @@ use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Quantization,
 use hipgraph::{Backend, Device};
 
 use crate::Result;
-use crate::args::{BackendChoice, DeviceChoice, ModelChoice, Quantize};
+use crate::args::{BackendChoice, DeviceChoice, ModelChoice, Quantize, ResidentModel};
 use crate::console::{notice, progress_bar};
 
 /// The device that `--device` names, or else the strongest.
@@ -58,6 +58,35 @@ pub fn decoder(device: &Device, source: Source<'_>, options: &DecoderOptions) ->
     let decoder = Decoder::new(device, source, options, progress_bar("Loading"))?;
     if let Some(fault) = decoder.blas_fault() {
         notice!("Using hipgraph's own kernel in place of the installed BLAS: {fault}.");
+    }
+    Ok(decoder)
+}
+
+/// A decoder for up to `batch` requests of any length, which keeps every graph that it captures.
+pub fn resident_decoder(
+    device: &Device,
+    checkpoint: &Checkpoint,
+    choice: &ResidentModel,
+    batch: usize,
+) -> Result<Decoder> {
+    let mut options = DecoderOptions::default();
+    (options.max_batch, options.max_graphs) = (batch, usize::MAX);
+    options.max_context_tokens = choice.context.unwrap_or(usize::MAX);
+    options.kv_cache_bytes = choice.kv_cache.map(|mebibytes| mebibytes << 20);
+    // The CPU's memory is everybody's.
+    let is_cpu = device.info().backend == Backend::Cpu;
+    options.max_kv_cache_share = Some(if is_cpu { 0.25 } else { 0.8 });
+    options.blas = !choice.no_blas;
+    let decoder = decoder(
+        device,
+        quantized(&checkpoint.into(), choice.quantize),
+        &options,
+    )?;
+    let tokens = decoder.context_tokens();
+    if choice.context.is_some_and(|wanted| wanted > tokens) {
+        notice!(
+            "The context is cut to {tokens} tokens, which is all that the model or the KV cache holds."
+        );
     }
     Ok(decoder)
 }

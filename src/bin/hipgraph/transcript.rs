@@ -4,23 +4,33 @@
 use std::io::{Stdout, Write};
 
 use hipgraph::Backend;
-use hipgraph::model::{Finish, Generation, Request, TextStream, Token, Tokenizer};
+use hipgraph::model::{Finish, Generation, Request, Token, Tokenizer};
 use serde_json::json;
 
 use crate::Result;
 use crate::args::Generate;
+use crate::reply::{Piece, Reply};
+
+#[derive(Default)]
+struct Answer<'a> {
+    /// Each with the text that it completes.
+    tokens: Vec<(Token, String)>,
+    /// From its first token on, if there is a tokenizer.
+    reply: Option<Box<Reply<'a>>>,
+    /// Why it has ended, as `--json` says it.
+    finish: Option<&'static str>,
+}
 
 pub struct Transcript<'a> {
     args: &'a Generate,
     requests: &'a [Request],
     tokenizer: Option<&'a Tokenizer>,
     backend: Backend,
-    answers: Vec<Vec<Token>>,
+    answers: Vec<Answer<'a>>,
     /// The first answer that is not wholly printed.
     current: usize,
     /// How many of its tokens are.
     printed_tokens: usize,
-    text: Option<TextStream<'a>>,
     out: Stdout,
 }
 
@@ -36,22 +46,32 @@ impl<'a> Transcript<'a> {
             requests,
             tokenizer,
             backend,
-            answers: vec![Vec::new(); requests.len()],
+            answers: requests.iter().map(|_| Answer::default()).collect(),
             current: 0,
             printed_tokens: 0,
-            text: None,
             out: std::io::stdout(),
         }
     }
 
-    pub fn push(&mut self, token: Token, generation: &Generation<'_>) -> Result {
-        self.answers[token.request].push(token);
+    /// Cancels the token's request if it completes a stop string.
+    pub fn push(&mut self, token: Token, generation: &mut Generation<'_>) -> Result {
+        let Piece { text, cut } = self.decode(token)?;
+        let answer = &mut self.answers[token.request];
+        answer.tokens.push((token, text));
+        answer.finish = match token.finish {
+            _ if cut.is_some() => {
+                generation.cancel(token.request);
+                Some("stop")
+            }
+            Some(Finish::EndToken) => Some("end_token"),
+            Some(Finish::ContextFull) => Some("context_full"),
+            Some(_) => Some("max_tokens"),
+            None => None,
+        };
         while let Some(answer) = self.answers.get(self.current) {
-            match (answer.last(), answer.get(self.printed_tokens)) {
-                (Some(last), _) if self.args.json && last.finish.is_some() => {
-                    self.print_object(generation)?;
-                }
-                (_, Some(&next)) if !self.args.json => self.print_token(next)?,
+            match self.args.json {
+                true if answer.finish.is_some() => self.print_object(generation)?,
+                false if self.printed_tokens < answer.tokens.len() => self.print_token()?,
                 _ => break,
             }
         }
@@ -69,81 +89,72 @@ impl<'a> Transcript<'a> {
         Ok(())
     }
 
-    /// Starts the text of the current answer. With no chat template, it continues the prompt's.
-    fn text_stream(&self) -> Result<Option<TextStream<'a>>> {
-        let start =
-            |tokenizer: &'a Tokenizer| match self.args.raw || self.args.prompt_tokens.is_some() {
-                true => tokenizer.stream_after(&self.requests[self.current].prompt),
-                false => Ok(tokenizer.stream()),
-            };
-        Ok(self.tokenizer.map(start).transpose()?)
+    fn decode(&mut self, token: Token) -> Result<Piece> {
+        let Some(tokenizer) = self.tokenizer else {
+            return Ok(Piece::default());
+        };
+        let reply = match &mut self.answers[token.request].reply {
+            Some(reply) => reply,
+            none => {
+                // With no chat template, the answer continues the prompt's text.
+                let stream = match self.args.raw || self.args.prompt_tokens.is_some() {
+                    true => tokenizer.stream_after(&self.requests[token.request].prompt)?,
+                    false => tokenizer.stream(),
+                };
+                none.insert(Box::new(Reply::new(stream, self.args.stop.clone())))
+            }
+        };
+        Ok(reply.push(Some(token.id), token.finish.is_some())?)
     }
 
-    /// Moves on to the next answer, and returns the tokens of this one.
-    fn take_answer(&mut self) -> Vec<Token> {
+    /// Moves on to the next answer, and returns this one.
+    fn take_answer(&mut self) -> Answer<'a> {
         let answer = std::mem::take(&mut self.answers[self.current]);
         (self.current, self.printed_tokens) = (self.current + 1, 0);
         answer
     }
 
-    fn print_token(&mut self, token: Token) -> Result {
-        if self.printed_tokens == 0 {
-            self.text = self.text_stream()?;
-            if self.current > 0 {
-                writeln!(self.out)?;
-            }
+    fn print_token(&mut self) -> Result {
+        if self.printed_tokens == 0 && self.current > 0 {
+            writeln!(self.out)?;
         }
-        let mut piece = self
-            .text
-            .as_mut()
-            .map(|text| text.push(token.id))
-            .transpose()?;
+        let answer = &self.answers[self.current];
+        let (token, text) = &answer.tokens[self.printed_tokens];
         self.printed_tokens += 1;
-        if token.finish.is_some() {
-            let rest = self.text.take().map(TextStream::finish).transpose()?;
-            piece = piece.zip(rest).map(|(piece, rest)| piece + &rest);
+        let is_last = answer.finish.is_some() && self.printed_tokens == answer.tokens.len();
+        match (self.tokenizer, is_last) {
+            _ if self.args.logprobs => {
+                writeln!(self.out, "{}\t{:.4}\t{text:?}", token.id, token.logprob)
+            }
+            (Some(_), false) => write!(self.out, "{text}"),
+            (Some(_), true) => writeln!(self.out, "{text}"),
+            (None, false) => write!(self.out, "{},", token.id),
+            (None, true) => writeln!(self.out, "{}", token.id),
+        }?;
+        if is_last {
             self.take_answer();
         }
-        let end = if token.finish.is_some() { "\n" } else { "" };
-        Ok(match piece {
-            _ if self.args.logprobs => {
-                let piece = piece.unwrap_or_default();
-                writeln!(self.out, "{}\t{:.4}\t{piece:?}", token.id, token.logprob)
-            }
-            Some(piece) => write!(self.out, "{piece}{end}"),
-            None if end.is_empty() => write!(self.out, "{},", token.id),
-            None => writeln!(self.out, "{}", token.id),
-        }?)
+        Ok(())
     }
 
     fn print_object(&mut self, generation: &Generation<'_>) -> Result {
-        let (request, stream) = (&self.requests[self.current], self.text_stream()?);
-        let answer = self.take_answer();
-        let mut text = String::new();
-        if let Some(mut stream) = stream {
-            for token in &answer {
-                text += &stream.push(token.id)?;
-            }
-            text += &stream.finish()?;
+        let (request, answer) = (&self.requests[self.current], self.take_answer());
+        let (tokens, mut text): (Vec<Token>, String) = answer.tokens.into_iter().unzip();
+        if let (None, Some(mut reply)) = (answer.finish, answer.reply) {
+            text += &reply.push(None, true)?.text;
         }
-        let finish = match answer.last().and_then(|token| token.finish) {
-            Some(Finish::EndToken) => "end_token",
-            Some(Finish::ContextFull) => "context_full",
-            Some(_) => "max_tokens",
-            None => "interrupted",
-        };
         let counters = generation.stats()?.counters;
         let mut object = json!({
             "prompt_tokens": request.prompt,
-            "tokens": Vec::from_iter(answer.iter().map(|token| token.id)),
+            "tokens": Vec::from_iter(tokens.iter().map(|token| token.id)),
             "text": text,
-            "finish": finish,
+            "finish": answer.finish.unwrap_or("interrupted"),
             "backend": self.backend.to_string(),
             "captures": counters.captures,
             "replays": counters.replays,
         });
         if self.args.logprobs {
-            object["logprobs"] = answer.iter().map(|token| token.logprob).collect();
+            object["logprobs"] = tokens.iter().map(|token| token.logprob).collect();
         }
         // One write, so that a process which is killed leaves no half of a line.
         Ok(self.out.write_all(format!("{object}\n").as_bytes())?)

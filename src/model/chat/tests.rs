@@ -57,7 +57,7 @@ fn every_template_of_the_table_gives_what_jinja2_gives() {
             path: "the table".into(),
             source: source.clone(),
         };
-        let found = template.render(&messages, &named_tokens);
+        let found = template.render(&messages, &named_tokens, &());
         if found.as_deref().ok() != expected {
             wrong.push(format!("{source:?} gave {found:?}, not {expected:?}"));
         }

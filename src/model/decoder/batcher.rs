@@ -23,8 +23,10 @@ pub(super) struct Batch {
     pub sampled_requests: Vec<usize>,
     /// The longest sequence, in tokens.
     pub context: usize,
-    /// Whether a sampled row has a top-k or a top-p.
+    /// Whether a sampled row has a top-k, a top-p or a min-p.
     pub cutoff: bool,
+    /// Whether a sampled row wants its likeliest tokens listed.
+    pub top_logprobs: bool,
 }
 
 /// A sequence that takes a slot with this step.
@@ -33,6 +35,8 @@ pub(super) struct Admission {
     pub sequence: Sequence,
     /// The start of its page table, which it will not read again.
     pub shared_pages: Vec<u32>,
+    /// If it has penalties: its prompt, and what it had chosen before it was preempted.
+    pub history: Option<(Vec<u32>, Vec<u32>)>,
 }
 
 /// A request that has not ended. Its prompt grows by each token that lands.
@@ -42,6 +46,10 @@ struct Job {
     end: (usize, Finish),
     /// Tokens that queued steps will choose.
     in_flight: usize,
+    /// The length of the prompt as it was submitted.
+    prompt_tokens: usize,
+    /// How many of those it found in the cache when it first took a slot.
+    reused_tokens: Option<usize>,
 }
 
 /// A job that has a slot and pages.
@@ -66,6 +74,17 @@ impl Running {
 
     fn page_of(&self, position: usize) -> u32 {
         self.table.pages()[position / PAGE_TOKENS]
+    }
+
+    fn admission(&self) -> Admission {
+        let sequence = self.job.request.sequence();
+        let (prompt, chosen) = self.job.request.prompt.split_at(self.job.prompt_tokens);
+        Admission {
+            slot: self.slot as usize,
+            sequence,
+            shared_pages: self.table.known_pages().to_vec(),
+            history: (sequence.has_penalties()).then(|| (prompt.to_vec(), chosen.to_vec())),
+        }
     }
 
     fn add_decode_row(&mut self, id: usize, batch: &mut Batch) {
@@ -99,6 +118,7 @@ impl Running {
         batch.sampled_requests.push(id);
         batch.context = batch.context.max(self.read);
         batch.cutoff |= self.job.request.has_cutoff();
+        batch.top_logprobs |= self.job.request.top_logprobs > 0;
     }
 }
 
@@ -157,9 +177,11 @@ impl Batcher {
             _ => (longest, Finish::ContextFull),
         };
         let job = Job {
+            prompt_tokens: request.prompt.len(),
             request,
             end,
             in_flight: 0,
+            reused_tokens: None,
         };
         self.waiting.insert(self.submitted, job);
         self.submitted += 1;
@@ -210,16 +232,19 @@ impl Batcher {
         while batch.rows.len() < step_tokens
             && let Some((id, mut running)) = self.admit()
         {
-            batch.admitted.push(Admission {
-                slot: running.slot as usize,
-                sequence: running.job.request.sequence(),
-                shared_pages: running.table.known_pages().to_vec(),
-            });
+            batch.admitted.push(running.admission());
             running.add_prompt_rows(id, &mut batch, step_tokens);
             self.running.insert(id, running);
         }
         self.totals.read_tokens += (batch.rows.len() - decode_rows) as u64;
         (!batch.rows.is_empty()).then_some(batch)
+    }
+
+    /// How many of the likeliest tokens a request wants listed, or 0 if it has ended.
+    pub fn top_logprobs(&self, id: usize) -> usize {
+        let running = self.running.get(&id).map(|it| &it.job);
+        let job = running.or_else(|| self.waiting.get(&id));
+        job.map_or(0, |it| it.request.top_logprobs)
     }
 
     /// Takes the token that the oldest queued step chose for a request. Returns `None` if the
@@ -244,6 +269,7 @@ impl Batcher {
         } else {
             (job.request.prompt.len() == job.end.0).then_some(job.end.1)
         };
+        let reused_tokens = job.reused_tokens.unwrap_or(0);
         if finish.is_some() {
             self.remove(id);
         }
@@ -252,6 +278,7 @@ impl Batcher {
             id: choice.token,
             logprob: choice.logprob,
             finish,
+            reused_tokens,
         }))
     }
 
@@ -282,11 +309,12 @@ impl Batcher {
         }
         let spare = self.running.values().filter(|it| it.may_grow()).count();
         let table = self.pool.open(&oldest.get().request.prompt, spare)?;
-        let ((id, job), read) = (
+        let ((id, mut job), read) = (
             oldest.remove_entry(),
             table.known_pages().len() * PAGE_TOKENS,
         );
         self.free_slots.pop();
+        job.reused_tokens.get_or_insert(read);
         self.totals.reused_tokens += read as u64;
         let running = Running {
             job,

@@ -14,7 +14,7 @@ use super::state::State;
 use super::weights::{Layer, Weights};
 use super::workspace::Workspace;
 use crate::model::kernels::{
-    Arguments, Kernels, Planned, RowRequest, attention, embed, gather, rotate, sample,
+    Arguments, Kernels, Planned, RowRequest, attention, embed, gather, rotate, sample, top_logprobs,
 };
 use crate::{Arg, Buffer, ParamArray, Result, Stream};
 
@@ -75,6 +75,7 @@ impl Forward<'_> {
                 rows,
                 sequences: &state.sequences,
                 logits: &state.logits,
+                counts: &state.counts,
                 cutoffs: &state.cutoffs,
             };
             self.launch(plan.cutoff, args)?;
@@ -84,11 +85,24 @@ impl Forward<'_> {
             logits: &state.logits,
             cutoffs: &cutoff.then_some(&state.cutoffs),
             sequences: &state.sequences,
+            counts: &state.counts,
             choices: &state.choices,
             leaders: &state.leaders,
             tickets: &self.work.tickets,
         };
         self.launch(plan.pick, args)
+    }
+
+    /// Lists the likeliest tokens of the rows that have just chosen.
+    pub fn top_logprobs(&self, plan: &DecodePlan) -> Result<()> {
+        let args = top_logprobs::Args {
+            rows: &self.work.rows,
+            sequences: &self.state.sequences,
+            logits: &self.state.logits,
+            choices: &self.state.choices,
+            likeliest: &self.state.likeliest,
+        };
+        self.launch(plan.top_logprobs, args)
     }
 
     fn embed(&self, requests: &ParamArray<RowRequest>) -> Result<()> {

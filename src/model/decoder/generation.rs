@@ -1,5 +1,6 @@
 //! A fixed set of requests, as an iterator over a [`Scheduler`].
 
+use std::collections::VecDeque;
 use std::iter::FusedIterator;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,7 +16,7 @@ use crate::model::Result;
 #[derive(Debug)]
 pub struct Generation<'a> {
     scheduler: Scheduler<'a>,
-    ready: std::vec::IntoIter<Update>,
+    ready: VecDeque<Update>,
     stop: Option<&'a AtomicBool>,
     ended: bool,
 }
@@ -24,7 +25,7 @@ impl<'a> Generation<'a> {
     pub(super) fn new(scheduler: Scheduler<'a>) -> Self {
         Self {
             scheduler,
-            ready: Vec::new().into_iter(),
+            ready: VecDeque::new(),
             stop: None,
             ended: false,
         }
@@ -35,6 +36,12 @@ impl<'a> Generation<'a> {
     pub fn stop_on(mut self, flag: &'a AtomicBool) -> Self {
         self.stop = Some(flag);
         self
+    }
+
+    /// Ends a request at once: no more of its tokens come.
+    pub fn cancel(&mut self, request: usize) {
+        self.scheduler.cancel(request);
+        (self.ready).retain(|it| !matches!(it, Update::Token(token) if token.request == request));
     }
 
     /// [`Decoder::stats`](super::Decoder::stats), while the decoder is lent to this generation.
@@ -48,11 +55,12 @@ impl<'a> Generation<'a> {
     fn next_token(&mut self) -> Result<Option<Token>> {
         let is_stopped = || self.stop.is_some_and(|flag| flag.load(Ordering::Relaxed));
         loop {
-            match self.ready.next() {
+            match self.ready.pop_front() {
                 Some(Update::Token(token)) => return Ok(Some(token)),
                 Some(Update::Failed { error, .. }) => return Err(error),
+                Some(Update::TopLogprobs { .. }) => {}
                 None => match self.scheduler.step_unless(is_stopped)? {
-                    Some(updates) => self.ready = updates.into_iter(),
+                    Some(updates) => self.ready = updates.into(),
                     None => return Ok(None),
                 },
             }

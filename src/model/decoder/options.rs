@@ -1,5 +1,7 @@
 //! A decoder's settings, and the limits that follow from them.
 
+use std::fmt::Display;
+
 use super::plan::PREFILL_LADDER;
 use super::request::require;
 use super::{Decoder, Request};
@@ -24,6 +26,9 @@ pub struct DecoderOptions {
     /// The size of the KV cache, which all sequences share. The default, `None`, holds `max_batch`
     /// whole contexts. With less, requests take turns; more keeps more prefixes for reuse.
     pub kv_cache_bytes: Option<usize>,
+    /// Cuts that default to a share of the memory that the weights leave free: above 0, and at
+    /// most 1. The default, `None`, cuts nothing.
+    pub max_kv_cache_share: Option<f64>,
     /// The most tokens in a step that reads prompts, up to 4,096. Fewer make prompts slower and hold
     /// up running requests less. It is cut if device memory is short, and raised to twice
     /// `max_batch`. The default, `None`, is 2,048 on a GPU and 128 on the CPU.
@@ -40,6 +45,7 @@ impl Default for DecoderOptions {
             max_batch: 1,
             max_context_tokens: 2048,
             kv_cache_bytes: None,
+            max_kv_cache_share: None,
             max_step_tokens: None,
             blas: true,
             max_graphs: 64,
@@ -59,11 +65,12 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    /// `page_bytes` is the size of a page over all layers.
+    /// `page_bytes` is the size of a page over all layers, and `room_bytes` what the weights leave.
     pub fn new(
         options: &DecoderOptions,
         config: &Config,
         page_bytes: usize,
+        room_bytes: usize,
         backend: Backend,
     ) -> Result<Self> {
         let count = |key, value: usize, most: usize| {
@@ -79,6 +86,14 @@ impl Limits {
 
         let context = context.min(config.context_limit().1);
         let mut pages = batch * context.div_ceil(PAGE_TOKENS);
+        if let Some(share) = options.max_kv_cache_share {
+            let (holds, expected) = (
+                share > 0.0 && share <= 1.0,
+                "a number above 0 and at most 1",
+            );
+            require(holds, ORIGIN, "max_kv_cache_share", share, expected)?;
+            pages = ((room_bytes as f64 * share) as usize / page_bytes).clamp(1, pages);
+        }
         if let Some(bytes) = options.kv_cache_bytes {
             pages = bytes / page_bytes;
             let expected = format_args!("at least {page_bytes}, which holds {PAGE_TOKENS} tokens");
@@ -115,10 +130,16 @@ impl Limits {
     /// Refuses a prompt that does not fit, naming the option to raise.
     pub fn check_prompt(&self, request: &Request, options: &DecoderOptions) -> Result<()> {
         let tokens = request.prompt.len();
-        let (key, value) = match options.kv_cache_bytes {
-            Some(bytes) if tokens <= options.max_context_tokens => ("kv_cache_bytes", bytes),
-            _ => ("max_context_tokens", options.max_context_tokens),
-        };
+        let (key, value): (_, &dyn Display) =
+            match (&options.kv_cache_bytes, &options.max_kv_cache_share) {
+                (Some(bytes), _) if tokens <= options.max_context_tokens => {
+                    ("kv_cache_bytes", bytes)
+                }
+                (_, Some(share)) if tokens <= options.max_context_tokens => {
+                    ("max_kv_cache_share", share)
+                }
+                _ => ("max_context_tokens", &options.max_context_tokens),
+            };
         let expected = format_args!("enough for the prompt's {tokens} tokens");
         require(tokens <= self.context, ORIGIN, key, value, expected)
     }

@@ -72,6 +72,7 @@ pub(super) struct DecodePlan {
     pub gather: Planned,
     pub cutoff: Planned,
     pub pick: Planned,
+    pub top_logprobs: Planned,
 }
 
 /// A step with a chunk of a prompt in it, as far as its last attention.
@@ -155,6 +156,7 @@ impl Planner<'_> {
             gather: self.catalog.plan(gather, [rows, 1, 1]),
             cutoff: self.catalog.plan(Spec::Cutoff, [rows, 1, 1]),
             pick: (self.catalog).plan(Spec::Pick, [sample::pick_blocks(sizes), rows, 1]),
+            top_logprobs: self.catalog.plan(Spec::TopLogprobs, [rows, 1, 1]),
         }
     }
 

@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 
-use crate::model::kernels::Sequence;
+use crate::model::kernels::top_logprobs::MOST_LISTED;
+use crate::model::kernels::{Sequence, sample};
 use crate::model::{Config, Error, Result};
 
 /// Below this, dividing by a temperature could overflow, and sampling is greedy in all but name.
 const LOWEST_TEMPERATURE: f32 = 1e-6;
 const HIGHEST_TEMPERATURE: f32 = 1e6;
+const ORIGIN: &str = "the request";
 
 /// One sequence to continue. Make it with [`Request::new`] and change fields.
 #[derive(Clone, Debug)]
@@ -25,6 +27,19 @@ pub struct Request {
     /// Then keeps the fewest tokens that make up this share of the probability: above 0, and at
     /// most 1, the default.
     pub top_p: f32,
+    /// Then keeps the tokens that are at least this share as likely as the best: from 0, the
+    /// default, to 1.
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of the tokens in the prompt
+    /// or the answer: from 0.01 to 100. The default is 1. It comes first, before the next two.
+    pub repetition_penalty: f32,
+    /// Is taken from the logits of the tokens in the answer: from -2 to 2. The default is 0.
+    pub presence_penalty: f32,
+    /// The same, but once for each time that the answer has the token.
+    pub frequency_penalty: f32,
+    /// Makes a [`Scheduler`](super::Scheduler) list this many of the likeliest tokens at each
+    /// position, in an [`Update::TopLogprobs`](super::Update::TopLogprobs): from 0, the default, to 20.
+    pub top_logprobs: usize,
     /// With the position and the token, it fixes the noise of sampling. The default is 0.
     pub seed: u64,
     /// Whether one of the model's end tokens stops the sequence. On by default.
@@ -39,10 +54,12 @@ pub struct Token {
     pub request: usize,
     /// Its id in the vocabulary.
     pub id: u32,
-    /// The natural logarithm of its probability, before temperature, top-k and top-p.
+    /// The natural logarithm of its probability, before penalties, temperature and filters.
     pub logprob: f32,
     /// Why it is its request's last, if it is.
     pub finish: Option<Finish>,
+    /// How much of its request's prompt was found in the KV cache when the request started.
+    pub reused_tokens: usize,
 }
 
 /// Why a sequence stopped.
@@ -85,6 +102,11 @@ impl Request {
             temperature: 0.0,
             top_k: 0,
             top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            top_logprobs: 0,
             seed: 0,
             stop_at_end_token: true,
         }
@@ -107,25 +129,44 @@ impl Request {
             return Err(Error::TokenPastVocabulary { token, vocab_size });
         }
         config.check_context(self.prompt.len())?;
-        let (origin, temperature, top_p) = ("the request", self.temperature, self.top_p);
-        require(self.max_tokens > 0, origin, "max_tokens", 0, "at least 1")?;
-        let (holds, expected) = (
-            (0.0..=HIGHEST_TEMPERATURE).contains(&temperature),
-            "a number from 0 to 1000000",
-        );
-        require(holds, origin, "temperature", temperature, expected)?;
+        require(self.max_tokens > 0, ORIGIN, "max_tokens", 0, "at least 1")?;
+        let (listed, most) = (self.top_logprobs, MOST_LISTED.min(vocab_size));
+        let expected = format_args!("a number from 0 to {most}");
+        require(listed <= most, ORIGIN, "top_logprobs", listed, expected)?;
+        self.check_sampling()
+    }
+
+    pub(in crate::model) fn check_sampling(&self) -> Result<()> {
+        for (key, value, least, most) in [
+            ("temperature", self.temperature, 0.0, HIGHEST_TEMPERATURE),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
+            ("presence_penalty", self.presence_penalty, -2.0, 2.0),
+            ("frequency_penalty", self.frequency_penalty, -2.0, 2.0),
+        ] {
+            let expected = format_args!("a number from {least} to {most}");
+            require(
+                (least..=most).contains(&value),
+                ORIGIN,
+                key,
+                value,
+                expected,
+            )?;
+        }
+        let (top_p, expected) = (self.top_p, "a number above 0 and at most 1");
         require(
             top_p > 0.0 && top_p <= 1.0,
-            origin,
+            ORIGIN,
             "top_p",
             top_p,
-            "a number above 0 and at most 1",
+            expected,
         )
     }
 
-    /// Whether sampling needs the kernel for top-k and top-p.
+    /// Whether sampling needs the kernel for top-k, top-p and min-p.
     pub(super) fn has_cutoff(&self) -> bool {
-        self.temperature >= LOWEST_TEMPERATURE && (self.top_k > 0 || self.top_p < 1.0)
+        let filters = self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0;
+        self.temperature >= LOWEST_TEMPERATURE && filters
     }
 
     /// What the device should hold of it, until its first token is chosen.
@@ -138,7 +179,11 @@ impl Request {
             temperature: if samples { self.temperature } else { 0.0 },
             top_p: self.top_p,
             top_k: u32::try_from(self.top_k).unwrap_or(0),
-            unused: 0,
+            min_p_key: sample::min_p_key(self.min_p),
+            repetition_penalty: self.repetition_penalty,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            top_logprobs: self.top_logprobs as u32,
         }
     }
 }

@@ -1,10 +1,12 @@
 //! Turns a batch into a bucket and a replay.
 
+use std::collections::HashSet;
+
 use super::Mode;
 use super::batcher::Batch;
 use super::blas::{self, Blas};
 use super::forward::Forward;
-use super::plan::{DecodePlan, Pass, Plans};
+use super::plan::{DecodePlan, Pass, Plans, PrefillPlan};
 use super::state::State;
 use super::weights::Weights;
 use super::workspace::Workspace;
@@ -27,6 +29,16 @@ pub(super) enum Bucket {
         rows: usize,
         cutoff: bool,
     },
+    /// Follows a step in which some row wants its likeliest tokens.
+    TopLogprobs {
+        rows: usize,
+    },
+}
+
+/// The queued reads of a step's results, by sampled row.
+pub(super) struct Reads {
+    pub choices: Ticket<Choice>,
+    pub likeliest: Option<Ticket<Choice>>,
 }
 
 pub(super) struct Runner {
@@ -44,16 +56,63 @@ pub(super) struct Runner {
 
 impl Runner {
     /// Queues one step, and a read of what its sampled rows choose.
-    pub fn run(&mut self, batch: &Batch) -> Result<Ticket<Choice>> {
+    pub fn run(&mut self, batch: &Batch) -> Result<Reads> {
         self.state.admit(self.engine.stream(), batch)?;
+        let (plan, cutoff) = (self.decode_plan(batch.sampled_rows.len()).0, batch.cutoff);
+        let rows = plan.pass.rows;
         if batch.rows.len() == batch.sampled_rows.len() {
+            let rung = (plan.attention).partition_point(|(context, _)| *context < batch.context);
+            let attention = plan.attention[rung].1;
             self.state.describe_decode(batch)?;
-            self.decode(batch)?;
+            self.launch(Bucket::Decode {
+                rows,
+                attention,
+                cutoff,
+            })?;
         } else {
             self.state.describe_prefill(batch)?;
-            self.prefill(batch)?;
+            let all_rows = self.prefill_plan(batch.rows.len()).pass.rows;
+            self.launch(Bucket::Prefill { rows: all_rows })?;
+            if !batch.sampled_rows.is_empty() {
+                self.launch(Bucket::AfterPrefill { rows, cutoff })?;
+            }
         }
-        self.engine.stream().read(&self.state.choices)
+        let (stream, mut likeliest) = (self.engine.stream(), None);
+        if batch.top_logprobs {
+            self.launch(Bucket::TopLogprobs { rows })?;
+            likeliest = Some(stream.read(&self.state.likeliest)?);
+        }
+        let choices = stream.read(&self.state.choices)?;
+        Ok(Reads { choices, likeliest })
+    }
+
+    /// Every bucket that a batch can fall into, once each.
+    pub fn buckets(&self) -> Vec<Bucket> {
+        let prefill = |plan: &PrefillPlan| Bucket::Prefill {
+            rows: plan.pass.rows,
+        };
+        let mut buckets = Vec::from_iter(self.plans.prefill.iter().map(prefill));
+        for plan in &self.plans.decode {
+            let rows = plan.pass.rows;
+            for cutoff in [false, true] {
+                buckets.push(Bucket::AfterPrefill { rows, cutoff });
+                for &(_, attention) in &plan.attention {
+                    buckets.push(Bucket::Decode {
+                        rows,
+                        attention,
+                        cutoff,
+                    });
+                }
+            }
+            buckets.push(Bucket::TopLogprobs { rows });
+        }
+        let mut seen = HashSet::new();
+        buckets.retain(|bucket| seen.insert(*bucket));
+        buckets
+    }
+
+    pub fn capture(&self, bucket: Bucket) -> Result<()> {
+        self.engine.capture(bucket, || self.step(bucket))
     }
 
     pub fn warm_up_blas(&self) -> Result<()> {
@@ -66,39 +125,39 @@ impl Runner {
         self.engine.stream().synchronize()
     }
 
-    fn decode(&self, batch: &Batch) -> Result<()> {
-        let (plan, forward) = self.decode_plan(batch.rows.len());
-        let rung = (plan.attention).partition_point(|(context, _)| *context < batch.context);
-        let (rows, attention, cutoff) = (plan.pass.rows, plan.attention[rung].1, batch.cutoff);
-        self.launch(
+    /// The launches of a bucket's graph.
+    fn step(&self, bucket: Bucket) -> Result<()> {
+        let (state, prefill_work) = (&self.state, &self.prefill_workspace);
+        match bucket {
             Bucket::Decode {
                 rows,
                 attention,
                 cutoff,
-            },
-            || {
-                forward.read(&self.state.decode_requests, attention)?;
+            } => {
+                let (plan, forward) = self.decode_plan(rows);
+                forward.read(&state.decode_requests, attention)?;
                 forward.choose(plan, cutoff)
-            },
-        )
+            }
+            Bucket::Prefill { rows } => {
+                let plan = self.prefill_plan(rows);
+                let forward = self.forward(&plan.pass, prefill_work);
+                forward.read(&state.prefill_requests, plan.attention)
+            }
+            Bucket::AfterPrefill { rows, cutoff } => {
+                let (plan, forward) = self.decode_plan(rows);
+                forward.gather(plan, prefill_work)?;
+                forward.choose(plan, cutoff)
+            }
+            Bucket::TopLogprobs { rows } => {
+                let (plan, forward) = self.decode_plan(rows);
+                forward.top_logprobs(plan)
+            }
+        }
     }
 
-    fn prefill(&self, batch: &Batch) -> Result<()> {
+    fn prefill_plan(&self, rows: usize) -> &PrefillPlan {
         let plans = &self.plans.prefill;
-        let plan = &plans[plans.partition_point(|it| it.pass.rows < batch.rows.len())];
-        let (rows, work) = (plan.pass.rows, &self.prefill_workspace);
-        self.launch(Bucket::Prefill { rows }, || {
-            (self.forward(&plan.pass, work)).read(&self.state.prefill_requests, plan.attention)
-        })?;
-        if batch.sampled_rows.is_empty() {
-            return Ok(());
-        }
-        let (plan, forward) = self.decode_plan(batch.sampled_rows.len());
-        let (rows, cutoff) = (plan.pass.rows, batch.cutoff);
-        self.launch(Bucket::AfterPrefill { rows, cutoff }, || {
-            forward.gather(plan, work)?;
-            forward.choose(plan, cutoff)
-        })
+        &plans[plans.partition_point(|it| it.pass.rows < rows)]
     }
 
     fn decode_plan(&self, rows: usize) -> (&DecodePlan, Forward<'_>) {
@@ -125,13 +184,13 @@ impl Runner {
         }
     }
 
-    fn launch(&self, bucket: Bucket, step: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn launch(&self, bucket: Bucket) -> Result<()> {
         if self.mode == Mode::Eager {
-            return step();
+            return self.step(bucket);
         }
         match self.engine.replay(bucket) {
             Err(Error::NotCaptured) => {
-                self.engine.capture(bucket, step)?;
+                self.capture(bucket)?;
                 self.engine.replay(bucket)
             }
             outcome => outcome,

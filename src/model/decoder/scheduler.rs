@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use super::batcher::Batcher;
+use super::runner::Reads;
 use super::{Decoder, Request, Token, Usage};
-use crate::model::kernels::Choice;
+use crate::Stats;
+use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::{Error, Result};
-use crate::{Stats, Ticket};
 
 const STEPS_IN_FLIGHT: usize = 2;
 
@@ -25,11 +26,19 @@ pub enum Update {
         /// Why: [`Error::NotFinite`].
         error: Error,
     },
+    /// What [`Request::top_logprobs`] asks for. It comes just before the token of that position.
+    #[non_exhaustive]
+    TopLogprobs {
+        /// Its number.
+        request: usize,
+        /// Each token's id and log-probability, the likeliest first.
+        tokens: Vec<(u32, f32)>,
+    },
 }
 
-/// A queued step: its choices, and the request of each.
+/// A queued step: its results, and the request of each sampled row.
 struct InFlight {
-    choices: Ticket<Choice>,
+    reads: Reads,
     requests: Vec<usize>,
 }
 
@@ -137,16 +146,28 @@ impl<'a> Scheduler<'a> {
             && let Some(batch) = self.batcher.next_batch()
         {
             self.in_flight.push_back(InFlight {
-                choices: self.decoder.runner.run(&batch)?,
+                reads: self.decoder.runner.run(&batch)?,
                 requests: batch.sampled_requests,
             });
         }
         let Some(step) = self.in_flight.pop_front() else {
             return Ok(None);
         };
-        let chosen = step.requests.into_iter().zip(step.choices.wait()?);
-        let updates = chosen.filter_map(|(request, choice)| self.batcher.land(request, choice));
-        Ok(Some(updates.collect()))
+        let choices = step.reads.choices.wait()?;
+        let likeliest = step.reads.likeliest.map(|it| it.wait()).transpose()?;
+        let mut updates = Vec::with_capacity(step.requests.len());
+        for (row, (request, choice)) in step.requests.into_iter().zip(choices).enumerate() {
+            if let Some(likeliest) = &likeliest
+                && let listed @ 1.. = self.batcher.top_logprobs(request)
+                && !choice.logprob.is_nan()
+            {
+                let listed = &likeliest[row * MOST_LISTED..][..listed];
+                let tokens = listed.iter().map(|it| (it.token, it.logprob)).collect();
+                updates.push(Update::TopLogprobs { request, tokens });
+            }
+            updates.extend(self.batcher.land(request, choice));
+        }
+        Ok(Some(updates))
     }
 }
 

@@ -8,6 +8,7 @@ use bytemuck::Zeroable;
 use super::batcher::Batch;
 use super::options::Limits;
 use super::plan::Plans;
+use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::kernels::{Choice, NONE, PAGE_TOKENS, RowRequest, Sequence, Sizes, Tile, sample};
 use crate::{Buffer, Engine, ParamArray, Result, Stream};
 
@@ -23,8 +24,10 @@ pub(super) struct State {
     tile_tokens: usize,
     /// The rows of a prefill step that choose a token.
     pub sampled: ParamArray<u32>,
-    /// By slot, as are the page tables.
+    /// By slot, as are the penalties' counts and the page tables.
     pub sequences: Buffer<Sequence>,
+    pub counts: Buffer<u32>,
+    vocab: usize,
     pub tables: Buffer<u32>,
     pub table_pitch: u32,
     /// By layer.
@@ -34,6 +37,7 @@ pub(super) struct State {
     pub cutoffs: Buffer<[u32; 2]>,
     pub leaders: Buffer<[f32; 4]>,
     pub choices: Buffer<Choice>,
+    pub likeliest: Buffer<Choice>,
 }
 
 impl State {
@@ -59,6 +63,8 @@ impl State {
             tile_tokens: plans.tile_tokens,
             sampled: engine.param_array(rows, NONE)?,
             sequences: stream.zeros(limits.batch)?.labelled("sequences"),
+            counts: (stream.zeros_unpooled(limits.batch * sizes.vocab)?).labelled("token counts"),
+            vocab: sizes.vocab,
             tables: (stream.zeros(limits.batch * table_pitch)?).labelled("page tables"),
             table_pitch: table_pitch as u32,
             caches: (0..layers).map(cache).collect::<Result<_>>()?,
@@ -66,10 +72,11 @@ impl State {
             cutoffs: stream.zeros(rows)?.labelled("cutoffs"),
             leaders: (stream.zeros(rows * sample::pick_blocks(sizes))?).labelled("leaders"),
             choices: stream.zeros(rows)?.labelled("choices"),
+            likeliest: stream.zeros(rows * MOST_LISTED)?.labelled("likeliest"),
         })
     }
 
-    /// Queues the settings and the shared pages of the sequences that join with `batch`.
+    /// Queues the settings, shared pages and counts of the sequences that join with `batch`.
     pub fn admit(&self, stream: &Stream, batch: &Batch) -> Result<()> {
         for run in batch.admitted.chunk_by(|a, b| a.slot + 1 == b.slot) {
             let sequences = Vec::from_iter(run.iter().map(|it| it.sequence));
@@ -80,6 +87,12 @@ impl State {
             let first = it.slot * self.table_pitch as usize;
             let place = self.tables.view(first..first + it.shared_pages.len())?;
             stream.write(&place, &it.shared_pages)?;
+        }
+        for it in &batch.admitted {
+            if let Some((prompt, chosen)) = &it.history {
+                let place = (self.counts).view(it.slot * self.vocab..(it.slot + 1) * self.vocab)?;
+                stream.write(&place, &sample::counts(self.vocab, prompt, chosen))?;
+            }
         }
         Ok(())
     }

@@ -185,10 +185,24 @@ pub(in crate::model) struct Sequence {
     pub top_p: f32,
     /// 0 keeps all.
     pub top_k: u32,
-    pub unused: u32,
+    /// The last rank key that min-p keeps.
+    pub min_p_key: u32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// How many of the likeliest tokens to list. At most the vocabulary's size.
+    pub top_logprobs: u32,
 }
 
-/// The token chosen for a row.
+impl Sequence {
+    pub fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0
+            || self.presence_penalty != 0.0
+            || self.frequency_penalty != 0.0
+    }
+}
+
+/// The token chosen for a row, or one of its likeliest.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(in crate::model) struct Choice {

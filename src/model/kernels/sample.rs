@@ -1,5 +1,7 @@
 //! `kernels/sample.hip`. The twins sort where the kernels select.
 
+use std::borrow::Cow;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::arguments::arguments;
@@ -12,6 +14,7 @@ const PICK_THREADS: usize = 256;
 const PER_THREAD: usize = 8;
 const KEY_SCALE: f32 = (1 << 25) as f32;
 const LAST_KEY: u32 = (1 << 30) - 1;
+const IN_PROMPT: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -25,11 +28,36 @@ pub(in crate::model) fn pick_blocks(sizes: Sizes) -> usize {
     sizes.vocab.div_ceil(PICK_THREADS * PER_THREAD)
 }
 
+/// The threads of a kernel that gives each row one block.
+pub(super) fn row_threads(sizes: Sizes) -> usize {
+    (sizes.vocab / PER_THREAD)
+        .next_power_of_two()
+        .clamp(64, 1024)
+}
+
+/// The rank key of a token that is `min_p` times as likely as the best.
+pub(in crate::model) fn min_p_key(min_p: f32) -> u32 {
+    rank_key(min_p.ln(), 0.0, 1.0)
+}
+
+/// The counts that penalties read, for a sequence that has `chosen` these tokens after `prompt`.
+pub(in crate::model) fn counts(vocab: usize, prompt: &[u32], chosen: &[u32]) -> Vec<u32> {
+    let mut counts = vec![0; vocab];
+    for &token in prompt {
+        counts[token as usize] = IN_PROMPT;
+    }
+    for &token in chosen {
+        counts[token as usize] += 1;
+    }
+    counts
+}
+
 pub(in crate::model) mod cutoff {
     super::arguments! {
         rows: "const Row*",
         sequences: "const Sequence*",
         logits: "const float*",
+        counts: "const u32*",
         cutoffs: "Cutoff*",
     }
 }
@@ -38,9 +66,10 @@ pub(in crate::model) mod pick {
     super::arguments! {
         rows: "const Row*",
         logits: "const float*",
-        /// Null if no row has a top-k or a top-p.
+        /// Null if no row has a top-k, a top-p or a min-p.
         cutoffs: "const Cutoff*",
         sequences: "Sequence*",
+        counts: "u32*",
         choices: "Choice*",
         leaders: "Leader*",
         tickets: "u32*",
@@ -49,9 +78,7 @@ pub(in crate::model) mod pick {
 
 pub(super) fn cutoff_source(sizes: Sizes) -> KernelSource {
     let recipe = Recipe {
-        threads: (sizes.vocab / PER_THREAD)
-            .next_power_of_two()
-            .clamp(64, 1024),
+        threads: row_threads(sizes),
         defines: vec![("CUTOFF", 1)],
         ..Recipe::new("cutoff", hip!("sample"), cutoff::PARAMETERS)
     };
@@ -76,12 +103,35 @@ fn rank_key(logit: f32, best: f32, temperature: f32) -> u32 {
     }
 }
 
+fn penalised<'a>(logits: &'a [f32], counts: &[u32], sequence: &Sequence) -> Cow<'a, [f32]> {
+    if !sequence.has_penalties() {
+        return logits.into();
+    }
+    let penalise = |(&logit, &count): (&f32, &u32)| {
+        if count == 0 {
+            return logit;
+        }
+        let scale = match logit > 0.0 {
+            true => sequence.repetition_penalty.recip(),
+            false => sequence.repetition_penalty,
+        };
+        let cost = match count & !IN_PROMPT {
+            0 => 0.0,
+            chosen => {
+                (chosen as f32).mul_add(sequence.frequency_penalty, sequence.presence_penalty)
+            }
+        };
+        logit.mul_add(scale, -cost)
+    };
+    logits.iter().zip(counts).map(penalise).collect()
+}
+
 fn best_of(logits: &[f32]) -> f32 {
     logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 /// The live rows, each with its position in the step and its logits.
-fn live<'a>(
+pub(super) fn live<'a>(
     sizes: Sizes,
     rows: &'a [Row],
     logits: &'a [f32],
@@ -115,7 +165,11 @@ fn cutoff(sizes: Sizes, call: &Call) {
         if sequence.temperature == 0.0 {
             continue;
         }
-        let best = best_of(logits);
+        let first = row.slot as usize * sizes.vocab;
+        // SAFETY: each sequence has a count for every token.
+        let counts = unsafe { call.slice::<u32>(AT.counts, first + sizes.vocab) };
+        let logits = penalised(logits, &counts[first..], &sequence);
+        let best = best_of(&logits);
         let keys = logits
             .iter()
             .map(|logit| rank_key(*logit, best, sequence.temperature));
@@ -135,7 +189,8 @@ fn cutoff(sizes: Sizes, call: &Call) {
             };
             limit = keys.iter().find(reaches).copied().unwrap_or(limit);
         }
-        cutoffs[index] = Cutoff { best, key: limit };
+        let key = limit.min(sequence.min_p_key);
+        cutoffs[index] = Cutoff { best, key };
     }
 }
 
@@ -160,8 +215,12 @@ fn pick(sizes: Sizes, call: &Call) {
                 .add(row.slot as usize)
         };
         let (temperature, cutoff) = (sequence.temperature, cutoffs.map(|all| all[index]));
+        let first = row.slot as usize * sizes.vocab;
+        // SAFETY: each sequence has a count for every token, and nothing else borrows them.
+        let counts = unsafe { call.slice_mut::<u32>(AT.counts, first + sizes.vocab) };
+        let scores = penalised(logits, &counts[first..], sequence);
         let mut leader = (f32::NEG_INFINITY, 0);
-        for (token, &logit) in (0u32..).zip(logits) {
+        for (token, &logit) in (0u32..).zip(scores.iter()) {
             let mut score = logit;
             if temperature > 0.0 {
                 if cutoff.is_some_and(|it| rank_key(logit, it.best, temperature) > it.key) {
@@ -186,5 +245,8 @@ fn pick(sizes: Sizes, call: &Call) {
         let logprob = logits[token as usize] - peak - total.ln() as f32;
         choices[index] = Choice { token, logprob };
         (sequence.token, sequence.position) = (token, row.length);
+        if sequence.has_penalties() {
+            counts[first + token as usize] += 1;
+        }
     }
 }

@@ -6,6 +6,7 @@ mod packed;
 mod products;
 mod rig;
 mod rowwise;
+mod sampling;
 
 use bytemuck::Zeroable;
 
@@ -28,6 +29,20 @@ fn config(head_size: usize) -> Config {
     (config.heads, config.kv_heads, config.head_size) = (4, 1, head_size);
     config
 }
+
+const GREEDY: super::Sequence = super::Sequence {
+    token: 17,
+    position: 992,
+    seed: 99,
+    temperature: 0.0,
+    top_p: 1.0,
+    top_k: 0,
+    min_p_key: u32::MAX,
+    repetition_penalty: 1.0,
+    presence_penalty: 0.0,
+    frequency_penalty: 0.0,
+    top_logprobs: 0,
+};
 
 /// `live` rows of slot 1, whose places run backwards, and pad rows up to `count`.
 fn rows(count: usize, live: usize) -> Value {

@@ -156,7 +156,7 @@ impl Rig {
                     self.ended[id] = true;
                     assert_eq!(expected(), None);
                 }
-                None => {}
+                other => assert!(other.is_none()),
             }
         }
         let Batcher {

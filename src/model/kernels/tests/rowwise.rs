@@ -1,12 +1,8 @@
 //! The small kernels that work on each row by itself.
 
-use bytemuck::cast_slice;
-
-use super::rig::{Value, compare, given, gpu, input, launch, noise, output};
-use super::{cache, rows, sizes};
-use crate::Device;
+use super::rig::{Value, compare, given, gpu, input, noise, output};
+use super::{GREEDY, cache, rows, sizes};
 use crate::model::checkpoint::DType::{self, Bf16, F16, F32};
-use crate::model::kernels::sample::{cutoff, pick, pick_blocks};
 use crate::model::kernels::*;
 
 fn record<T>(count: usize) -> Value {
@@ -118,19 +114,6 @@ fn gather_matches_its_twin() {
     }
 }
 
-fn sequences(temperature: f32, top_k: u32, top_p: f32) -> Vec<u8> {
-    let sequence = Sequence {
-        token: 17,
-        position: 992,
-        seed: 99,
-        temperature,
-        top_p,
-        top_k,
-        unused: 0,
-    };
-    cast_slice(&[sequence; 2]).to_vec()
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn embed_matches_its_twin() {
@@ -157,7 +140,7 @@ pub(super) fn compare_embed(sizes: Sizes, embed: Embed, embedding: Value) {
     let whole = |dtype: DType, len: usize| output(dtype, 3 * len, 3 * len);
     let args = embed::Named {
         requests: given(&[RowRequest::next_of(1, 5), prompt, RowRequest::PAD]),
-        sequences: given(&sequences(0.0, 0, 1.0)),
+        sequences: given(&[GREEDY; 2]),
         embedding,
         gain: input(F32, pitch),
         frequencies: input(F32, 5),
@@ -176,44 +159,6 @@ pub(super) fn compare_embed(sizes: Sizes, embed: Embed, embedding: Value) {
         [3, 1, 1],
         args.into_list(),
     );
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn cutoff_and_pick_match_their_twins() {
-    let (device, sizes) = (gpu().0, sizes(Bf16, 10));
-    let logits = noise(F32, 2 * sizes.vocab_pitch, (-9.0, 9.0));
-    for (temperature, top_k, top_p) in [
-        (0.0, 0, 1.0),
-        (1.0, 40, 1.0),
-        (0.5, 0, 0.8),
-        (4.0, 900, 0.3),
-    ] {
-        let sequences = sequences(temperature, top_k, top_p);
-        let args = cutoff::Named {
-            rows: rows(2, 1),
-            sequences: given(&sequences),
-            logits: given(&logits),
-            cutoffs: Value::Record(vec![0; 16]),
-        };
-        let values = args.into_list();
-        let [ours, cutoffs] = [&device, &Device::cpu()].map(|it| {
-            launch(it, sizes, Spec::Cutoff, [2, 1, 1], &values).remove(cutoff::AT.cutoffs)
-        });
-        assert_eq!(ours, cutoffs, "{temperature} {top_k} {top_p}");
-
-        let blocks = pick_blocks(sizes);
-        let args = pick::Named {
-            rows: rows(2, 1),
-            logits: given(&logits),
-            cutoffs: given(&cutoffs).only_if(temperature > 0.0),
-            sequences: Value::Record(sequences),
-            choices: Value::Record(vec![0; 2 * size_of::<Choice>()]),
-            leaders: input(F32, 2 * 4 * blocks),
-            tickets: given(&[0u32; 2]),
-        };
-        compare(&device, sizes, Spec::Pick, [blocks, 2, 1], args.into_list());
-    }
 }
 
 #[test]

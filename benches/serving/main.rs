@@ -1,0 +1,230 @@
+//! A load test of `hipgraph serve` on loopback, beside the library on the same requests.
+//!
+//! Each client sends its next request when the last has ended. On a GPU, run it with
+//! `cargo bench --bench serving`. It fails if a graph is captured after start-up.
+
+mod model;
+#[path = "../../tests/common/server.rs"]
+mod server;
+
+use std::collections::HashMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use hipgraph::Device;
+use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Request, Update};
+use serde_json::json;
+
+use crate::server::{CHAT, Server, agent, events, text_of};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+#[derive(Parser)]
+struct Args {
+    #[arg(long, default_value = "llama-3.2-1b")]
+    shape: String,
+    #[arg(long, default_value = "1,64", value_delimiter = ',')]
+    clients: Vec<usize>,
+    /// In each prompt, and in each reply
+    #[arg(long, default_value_t = 128)]
+    tokens: usize,
+    /// How many each client sends in a run
+    #[arg(long, default_value_t = 10)]
+    requests: usize,
+    /// How many runs to take the median of
+    #[arg(long, default_value_t = 5)]
+    runs: usize,
+    /// No run starts after this long
+    #[arg(long, default_value_t = 300)]
+    seconds: u64,
+    /// Cargo passes it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+/// When a request was sent, and when each of its tokens came.
+type Times = Vec<Instant>;
+
+/// The prompts of each client. No two of a test start alike, so none is found in the KV cache.
+fn prompts(args: &Args, clients: usize, vocab: usize, count: &mut usize) -> Vec<Vec<Vec<u32>>> {
+    let mut prompt = || {
+        *count += 1;
+        Vec::from_iter((0..args.tokens).map(|at| ((*count + at * 7919) % vocab) as u32))
+    };
+    let of_client = |_| (0..args.requests).map(|_| prompt()).collect();
+    (0..clients).map(of_client).collect()
+}
+
+fn through_library(
+    decoder: &mut Decoder,
+    clients: &[Vec<Vec<u32>>],
+    tokens: usize,
+) -> Result<Vec<Times>> {
+    let (mut scheduler, mut open, mut all) = (decoder.scheduler(), HashMap::new(), Vec::new());
+    let mut free = Vec::from_iter(clients.iter().map(|prompts| prompts.iter()));
+    loop {
+        for mut client in free.drain(..) {
+            if let Some(prompt) = client.next() {
+                let mut request = Request::new(prompt.clone(), tokens);
+                request.stop_at_end_token = false;
+                open.insert(scheduler.submit(request)?, (client, vec![Instant::now()]));
+            }
+        }
+        if open.is_empty() {
+            return Ok(all);
+        }
+        for update in scheduler.step()? {
+            let Update::Token(token) = update else {
+                return Err(format!("{update:?}").into());
+            };
+            open.entry(token.request)
+                .and_modify(|(_, times)| times.push(Instant::now()));
+            if token.finish.is_some()
+                && let Some((client, times)) = open.remove(&token.request)
+            {
+                free.push(client);
+                all.push(times);
+            }
+        }
+    }
+}
+
+fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], tokens: usize) -> Vec<Times> {
+    let stream = |agent: &ureq::Agent, prompt: &[u32]| {
+        let text = String::from_iter(prompt.iter().copied().map(model::word));
+        let body = json!({
+            "messages": [{"role": "user", "content": text}],
+            "max_tokens": tokens,
+            "temperature": 0,
+            "ignore_eos": true,
+            "stream": true,
+        });
+        let mut times = vec![Instant::now()];
+        let response = agent.post(server.url(CHAT)).send(body.to_string());
+        let chunks = events(response.expect("the server answers"));
+        times.extend(
+            chunks
+                .filter(|it| !text_of(it).is_empty())
+                .map(|_| Instant::now()),
+        );
+        assert_eq!(times.len(), 1 + tokens, "each token is an event");
+        times
+    };
+    let client = |prompts: &[Vec<u32>]| {
+        let agent = agent();
+        Vec::from_iter(prompts.iter().map(|prompt| stream(&agent, prompt)))
+    };
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(clients.iter().map(|it| scope.spawn(|| client(it))));
+        threads
+            .into_iter()
+            .flat_map(|it| it.join().expect("a client failed"))
+            .collect()
+    })
+}
+
+/// The timed runs of one side.
+#[derive(Default)]
+struct Samples {
+    tokens_per_second: Vec<f64>,
+    first_token_ms: Vec<f64>,
+    gap_ms: Vec<f64>,
+}
+
+fn quantile(values: &mut [f64], share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * share).round() as usize]
+}
+
+impl Samples {
+    fn add(&mut self, requests: &[Times]) {
+        let mut moments = requests.concat();
+        moments.sort();
+        let seconds = (moments[moments.len() - 1] - moments[0]).as_secs_f64();
+        self.tokens_per_second
+            .push((moments.len() - requests.len()) as f64 / seconds);
+        for times in requests {
+            let mut gaps = times
+                .windows(2)
+                .map(|it| (it[1] - it[0]).as_secs_f64() * 1e3);
+            self.first_token_ms.extend(gaps.next());
+            self.gap_ms.extend(gaps);
+        }
+    }
+
+    /// Prints a row of the table, and returns the median rate.
+    fn report(mut self, clients: usize, side: &str) -> f64 {
+        let [rate, least, most] =
+            [0.5, 0.0, 1.0].map(|it| quantile(&mut self.tokens_per_second, it));
+        let [first, first_p99] = [0.5, 0.99].map(|it| quantile(&mut self.first_token_ms, it));
+        let [gap, gap_p99] = [0.5, 0.99].map(|it| quantile(&mut self.gap_ms, it));
+        println!(
+            "{clients:7}  {side:7}  {rate:8.0}  {least:6.0} to {most:6.0}  {first:14.1}  {first_p99:6.1}  {gap:6.2}  {gap_p99:6.2}"
+        );
+        rate
+    }
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    if args.tokens < 2 || [args.requests, args.runs].contains(&0) || args.clients.contains(&0) {
+        return Err("give at least 2 tokens, and 1 request, run and client".into());
+    }
+    let deadline = Instant::now() + Duration::from_secs(args.seconds);
+    let (device, folder) = (Device::best()?, tempfile::tempdir()?);
+    let config = Config::shape(&args.shape)?;
+    model::write(&config, folder.path())?;
+
+    // The library gets just the room that these requests need. The server keeps its defaults.
+    let mut options = DecoderOptions::default();
+    options.max_batch = args.clients.iter().copied().fold(1, usize::max);
+    options.max_context_tokens = 2 * args.tokens;
+    let mut decoder = Decoder::new(&device, &Checkpoint::open(folder.path())?, &options, |_| ())?;
+    decoder.capture_all(|_| ())?;
+    let server = Server::spawn(server::command(
+        folder.path(),
+        &["--batch", &options.max_batch.to_string()],
+    ));
+    println!(
+        "{}\n{}",
+        server.wait_for_notice("Captured"),
+        server.wait_for_notice("Ready")
+    );
+    let captures = server.metric("graph_captures_total");
+
+    println!(
+        "\nclients  through  tokens/s             range  first token ms     p99  gap ms     p99"
+    );
+    let mut count = 0;
+    for &clients in &args.clients {
+        let (mut library, mut served) = (Samples::default(), Samples::default());
+        // Run 0 warms up.
+        for run in 0..=args.runs {
+            if Instant::now() > deadline {
+                return Err("the time is up; raise --seconds, or choose a smaller --shape".into());
+            }
+            let prompts = prompts(&args, clients, config.vocab_size, &mut count);
+            let direct = through_library(&mut decoder, &prompts, args.tokens)?;
+            let over_http = through_server(&server, &prompts, args.tokens);
+            if run > 0 {
+                library.add(&direct);
+                served.add(&over_http);
+            }
+        }
+        let base = library.report(clients, "library");
+        let share = served.report(clients, "server") / base;
+        println!("{:16}  {:7.1}%", "", 100.0 * share);
+    }
+    assert_eq!(
+        server.metric("read_tokens_total") as usize,
+        count * args.tokens,
+        "every prompt was read whole"
+    );
+    assert_eq!(
+        server.metric("graph_captures_total"),
+        captures,
+        "nothing is captured after start-up"
+    );
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! The flags of `serve` and `chat`, which load a model before they know what it will be asked.
+
+use hipgraph::model::Decoder;
+
+use super::{DEFAULT_MODEL, DeviceChoice, MOST_TOKENS, Quantize, Sampling, count};
+
+const DAY_SECONDS: usize = 24 * 60 * 60;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  hipgraph serve
+  hipgraph serve --model ./my-model-Q4_K_M.gguf --context 16384
+  HIPGRAPH_API_KEY=secret hipgraph serve --host 0.0.0.0")]
+pub struct Serve {
+    /// The address to listen on; 0.0.0.0 takes requests from other machines
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port to listen on; 0 takes any that is free
+    #[arg(long, default_value_t = 8080)]
+    pub port: u16,
+    /// The bearer token that requests must have; unlike the flag, the variable is hidden from `ps`
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "HIPGRAPH_API_KEY",
+        hide_env_values = true,
+        allow_hyphen_values = true
+    )]
+    pub api_key: Option<String>,
+    /// The most requests to decode together [default: 64 on a GPU, 8 on the CPU]
+    #[arg(long, value_name = "N", value_parser = count(1, Decoder::MAX_BATCH))]
+    pub batch: Option<usize>,
+    /// How many more may wait; further ones get a 429
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1, 1 << 20))]
+    pub queue: usize,
+    /// How long a client may take over its headers, or its body, or may leave a reply unread
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = count(1, DAY_SECONDS))]
+    pub client_timeout: usize,
+    /// How long requests may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value_t = 25, value_parser = count(0, DAY_SECONDS))]
+    pub shutdown_timeout: usize,
+    #[command(flatten)]
+    pub model: ResidentModel,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Ctrl-C stops a reply, /clear starts a new conversation, and Ctrl-D ends the chat.
+
+Examples:
+  hipgraph chat
+  hipgraph chat --model ./my-model-Q4_K_M.gguf --system \"Answer in French.\"")]
+pub struct Chat {
+    /// Instructions that hold for the whole conversation
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// The most tokens in a reply [default: as many as fit]
+    #[arg(long, value_name = "N", value_parser = count(1, usize::MAX))]
+    pub max_tokens: Option<usize>,
+    #[command(flatten)]
+    pub model: ResidentModel,
+    #[command(
+        flatten,
+        next_help_heading = "Sampling (by default as the model recommends, or else greedy)"
+    )]
+    pub sampling: Sampling,
+}
+
+#[derive(clap::Args, Clone)]
+pub struct ResidentModel {
+    /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
+    #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
+    pub model: String,
+    /// Quantise the weights as they load
+    #[arg(long, value_enum, value_name = "TYPE")]
+    pub quantize: Option<Quantize>,
+    /// The most tokens in a prompt and its reply [default: all that the model and the KV cache allow]
+    #[arg(long, value_name = "N", value_parser = count(1, MOST_TOKENS))]
+    pub context: Option<usize>,
+    /// The size of the KV cache [default: enough, within 80% of a GPU's free memory or 25% of the CPU's]
+    #[arg(long, value_name = "MIB", value_parser = count(1, 1 << 30))]
+    pub kv_cache: Option<usize>,
+    /// Use hipgraph's own kernel for large products, even if rocBLAS or cuBLAS is installed
+    #[arg(long)]
+    pub no_blas: bool,
+    #[command(flatten)]
+    pub device: DeviceChoice,
+}

@@ -1,0 +1,196 @@
+//! `hipgraph serve`: the decoder behind OpenAI's API.
+//!
+//! One thread, the [`worker`], owns the decoder, and never waits for a client. All else runs on
+//! tokio: [`connections`] feed [`routes`], which read a [`request`], hand it to the worker, and turn
+//! its tokens into an [`answer`] and a [`response`]. This file starts and stops them.
+
+mod answer;
+mod connections;
+mod failure;
+mod fields;
+mod logprobs;
+mod metrics;
+mod request;
+mod response;
+mod routes;
+mod state;
+mod worker;
+
+use std::net::TcpListener;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use hipgraph::model::Request;
+use hipgraph::{Backend, Device};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::time::{sleep, timeout, timeout_at};
+
+use self::state::{Model, Phase, Server};
+use self::worker::Worker;
+use crate::args::{ResidentModel, Serve};
+use crate::console::{self, notice};
+use crate::{Result, open};
+
+/// Tokenizing takes over a hundred times a text's size in memory, so few prompts are read at once.
+const TOKENIZER_THREADS: usize = 4;
+/// How long the last errors have to reach their clients.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub fn run(args: &Serve) -> Result {
+    let listener = TcpListener::bind((&*args.host, args.port)).map_err(|cause| {
+        let (host, port) = (&args.host, args.port);
+        format!("cannot listen on {host}, port {port}: {cause}; choose another --host or --port")
+    })?;
+    serve(args, listener, open::device(&args.model.device)?)
+}
+
+fn serve(args: &Serve, listener: TcpListener, device: Device) -> Result {
+    // It lasts as long as the process, and replies borrow its tokenizer.
+    let server: &'static Server = Box::leak(Box::new(Server::new(args)?));
+    let address = listener.local_addr()?;
+    if !address.ip().to_canonical().is_loopback() && args.api_key.is_none() {
+        notice!(
+            "warning: anyone who can reach {address} can use the model; set HIPGRAPH_API_KEY, or \
+             listen on 127.0.0.1"
+        );
+    }
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(TOKENIZER_THREADS)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(async {
+        let signals = Signals::new()?;
+        let (closing, closed) = watch::channel(());
+        let listener = connections::adopt(listener)?;
+        tokio::spawn(connections::accept(listener, server, closed));
+        notice!("Listening on http://{address}, and loading the model.");
+
+        let (report, ended) = oneshot::channel();
+        let (choice, batch, queue) = (args.model.clone(), args.batch, args.queue);
+        thread::spawn(move || report.send(decode(server, &device, &choice, batch, queue)));
+        let grace = Duration::from_secs(args.shutdown_timeout as u64);
+        supervise(server, signals, ended, closing, grace).await
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Loads the model, and works until it is told to stop or the device is lost.
+fn decode(
+    server: &'static Server,
+    device: &Device,
+    choice: &ResidentModel,
+    batch: Option<usize>,
+    queue: usize,
+) -> Result {
+    let checkpoint = open::checkpoint(&choice.model)?;
+    let tokenizer = checkpoint.tokenizer()?;
+    let mut defaults = Request::new([], usize::MAX);
+    // OpenAI's default, for a checkpoint that names none.
+    defaults.temperature = 1.0;
+    checkpoint.apply_sampling(&mut defaults)?;
+
+    let info = device.info();
+    let batch = batch.unwrap_or(if info.backend == Backend::Cpu { 8 } else { 64 });
+    let mut decoder = open::resident_decoder(device, &checkpoint, choice, batch)?;
+    let start = Instant::now();
+    decoder.capture_all(console::graph_bar())?;
+    let (graphs, seconds) = (
+        decoder.stats()?.counters.captures,
+        start.elapsed().as_secs_f64(),
+    );
+    notice!("Captured {graphs} graphs in {seconds:.1} s.");
+
+    let (context_tokens, (sender, inbox)) = (decoder.context_tokens(), mpsc::channel());
+    let worker = Worker::new(decoder.scheduler(), device, &server.metrics, inbox);
+    server.open(Model {
+        config: checkpoint.config().clone(),
+        tokenizer,
+        defaults,
+        context_tokens,
+        most_requests: batch + queue,
+        places: Semaphore::new(batch + queue),
+        worker: sender,
+    });
+    drop(checkpoint);
+    notice!(
+        "Ready on {} ({}), for {batch} requests at a time and a context of {context_tokens} tokens.",
+        info.name,
+        info.backend
+    );
+    worker.run()
+}
+
+/// Waits for a signal or for the worker's end, and winds the server down.
+async fn supervise(
+    server: &'static Server,
+    mut signals: Signals,
+    mut ended: oneshot::Receiver<Result>,
+    closing: watch::Sender<()>,
+    grace: Duration,
+) -> Result {
+    let close = async || {
+        closing.send_replace(());
+        closing.closed().await;
+    };
+    let flatten = |ended: std::result::Result<Result, _>| {
+        ended.unwrap_or_else(|_| Err("the decoder's thread panicked".into()))
+    };
+    tokio::select! {
+        () = signals.next() => {}
+        outcome = &mut ended => {
+            if server.enter(Phase::Failed) == Phase::Ready {
+                sleep(LAST_WORDS).await;
+            }
+            let _ = timeout(LAST_WORDS, close()).await;
+            return flatten(outcome);
+        }
+    }
+    server.enter(Phase::Stopping);
+    let Some(model) = server.loaded_model() else {
+        return Ok(());
+    };
+    notice!(
+        "Finishing the open requests, for up to {} s. A second signal ends them now.",
+        grace.as_secs()
+    );
+    let finish = async {
+        let _all_ended = model.places.acquire_many(model.most_requests as u32).await;
+        close().await;
+    };
+    tokio::select! {
+        _ = timeout(grace, finish) => {}
+        () = signals.next() => {}
+    }
+    // It may have ended by itself.
+    let _ = model.worker.send(worker::Message::Stop);
+    let deadline = tokio::time::Instant::now() + LAST_WORDS;
+    let _ = timeout_at(deadline, close()).await;
+    timeout_at(deadline, ended).await.map_or(Ok(()), flatten)
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn new() -> Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => console::note_interrupt(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,132 @@
+//! Refusals and errors, in OpenAI's form. None names a file of the server's.
+
+use axum::Json;
+use axum::http::header::{CONNECTION, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use hipgraph::model::Error;
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    /// The field of the request that is at fault.
+    param: Option<String>,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self {
+            status,
+            code,
+            message: message.into(),
+            param: None,
+        }
+    }
+
+    pub fn of_field(code: &'static str, param: &str, message: impl Into<String>) -> Self {
+        Self {
+            param: Some(param.into()),
+            ..Self::new(StatusCode::BAD_REQUEST, code, message)
+        }
+    }
+
+    pub fn invalid(param: &str, expected: &str) -> Self {
+        Self::of_field(
+            "invalid_value",
+            param,
+            format!("`{param}` must be {expected}"),
+        )
+    }
+
+    pub fn unsupported(param: &str, what: &str) -> Self {
+        let message = format!("hipgraph does not implement {what}; leave it out");
+        Self::of_field("unsupported_parameter", param, message)
+    }
+
+    pub fn unavailable(code: &'static str, message: &str) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
+    }
+
+    pub fn stopping() -> Self {
+        Self::unavailable("stopping", "the server is shutting down")
+    }
+
+    pub fn timeout(limit: std::time::Duration) -> Self {
+        let message = format!("the request did not arrive within {} s", limit.as_secs());
+        Self::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+    }
+
+    pub fn internal(cause: impl ToString) -> Self {
+        Self::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "internal_error",
+            cause.to_string(),
+        )
+    }
+
+    /// Why the library refused a request whose prompt is in the field `input`.
+    pub fn of_request(error: Error, input: &str) -> Self {
+        let message = match error {
+            Error::InvalidSetting { key, expected, .. } => return Self::invalid(&key, &expected),
+            Error::NoChatTemplate { .. } => {
+                "the model has no chat template; use /v1/completions".into()
+            }
+            Error::ChatTemplate { cause, .. } => {
+                format!("the model's chat template failed: {cause}")
+            }
+            Error::Tokenize { cause, .. } => format!("the model's tokenizer failed: {cause}"),
+            error => error.to_string(),
+        };
+        Self::of_field("invalid_value", input, message)
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        })
+    }
+}
+
+/// An error after the request was accepted.
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Tokenize { cause, .. } => {
+                Self::internal(format!("the model's tokenizer failed: {cause}"))
+            }
+            error => Self::internal(error),
+        }
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        let mut add = |name, value| {
+            response
+                .headers_mut()
+                .insert(name, HeaderValue::from_static(value))
+        };
+        match self.status {
+            StatusCode::UNAUTHORIZED => add(WWW_AUTHENTICATE, "Bearer"),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                add(RETRY_AFTER, "1")
+            }
+            _ => None,
+        };
+        // The others may leave a body unread, so the connection cannot be used again.
+        if self.status != StatusCode::BAD_REQUEST {
+            add(CONNECTION, "close");
+        }
+        response
+    }
+}

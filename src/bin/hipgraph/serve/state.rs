@@ -1,0 +1,106 @@
+//! What the server's tasks and its worker share.
+
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+
+use hipgraph::model::{Config, Request, Tokenizer};
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
+
+use super::failure::Failure;
+use super::metrics::Metrics;
+use super::worker::Message;
+use crate::args::Serve;
+
+/// A server goes through these in order, and may skip some.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Loading,
+    Ready,
+    Stopping,
+    Failed,
+}
+
+pub struct Server {
+    pub model_name: String,
+    /// In seconds since 1970.
+    pub started: i64,
+    pub client_timeout: Duration,
+    pub metrics: Metrics,
+    /// Digests are compared, so that not even the key's length shows in the time taken.
+    key_digest: Option<[u8; 32]>,
+    phase: Mutex<Phase>,
+    model: OnceLock<Model>,
+}
+
+/// What is known once the model has loaded.
+pub struct Model {
+    pub config: Config,
+    pub tokenizer: Tokenizer,
+    /// The settings of a request that names none.
+    pub defaults: Request,
+    pub context_tokens: usize,
+    /// A request holds one of these places from its headers until the worker is done with it.
+    pub places: Semaphore,
+    pub most_requests: usize,
+    pub worker: mpsc::Sender<Message>,
+}
+
+impl Server {
+    pub fn new(args: &Serve) -> crate::Result<Self> {
+        // A header cannot begin or end with white space, and a key from a file may.
+        let key = args.api_key.as_deref().map(str::trim);
+        if key == Some("") {
+            return Err("the API key is empty; give one, or unset HIPGRAPH_API_KEY".into());
+        }
+        Ok(Self {
+            model_name: args.model.model.clone(),
+            started: jiff::Timestamp::now().as_second(),
+            client_timeout: Duration::from_secs(args.client_timeout as u64),
+            metrics: Metrics::new(),
+            key_digest: key.map(|key| Sha256::digest(key).into()),
+            phase: Mutex::new(Phase::Loading),
+            model: OnceLock::new(),
+        })
+    }
+
+    pub fn accepts(&self, key: &[u8]) -> bool {
+        (self.key_digest).is_none_or(|digest| digest.ct_eq(&Sha256::digest(key)).into())
+    }
+
+    /// Moves on to `phase`, unless the server is past it. Returns the phase that it was in.
+    pub fn enter(&self, phase: Phase) -> Phase {
+        let mut now = self.phase.lock();
+        let before = *now;
+        *now = before.max(phase);
+        before
+    }
+
+    /// Starts taking requests.
+    pub fn open(&self, model: Model) {
+        self.model.get_or_init(|| model);
+        self.enter(Phase::Ready);
+    }
+
+    pub fn loaded_model(&self) -> Option<&Model> {
+        self.model.get()
+    }
+
+    /// The model, if the server takes requests.
+    pub fn ready_model(&self) -> Result<&Model, Failure> {
+        match (*self.phase.lock(), self.model.get()) {
+            (Phase::Ready, Some(model)) => Ok(model),
+            (Phase::Stopping, _) => Err(Failure::stopping()),
+            (Phase::Failed, _) => Err(Failure::unavailable(
+                "failed",
+                "the model or its device has failed",
+            )),
+            _ => Err(Failure::unavailable(
+                "loading",
+                "the model is loading; try again soon",
+            )),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The kernels that turn logits into tokens.
+
+use bytemuck::{cast_slice, pod_collect_to_vec};
+
+use super::rig::{Value, compare, given, gpu, input, launch, noise};
+use super::{GREEDY, rows, sizes};
+use crate::Device;
+use crate::model::checkpoint::DType::{Bf16, F32};
+use crate::model::kernels::sample::{self, cutoff, pick, pick_blocks};
+use crate::model::kernels::top_logprobs::MOST_LISTED;
+use crate::model::kernels::*;
+
+fn record<T: bytemuck::Pod>(values: &[T]) -> Value {
+    Value::Record(cast_slice(values).to_vec())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cutoff_and_pick_match_their_twins() {
+    let (device, sizes) = (gpu().0, sizes(Bf16, 10));
+    let logits = noise(F32, 2 * sizes.vocab_pitch, (-9.0, 9.0));
+    let every = |step| (0..sizes.vocab as u32).step_by(step);
+    let chosen = Vec::from_iter(every(3).chain(every(5)));
+    let mut counts = vec![7; sizes.vocab];
+    counts.extend(sample::counts(
+        sizes.vocab,
+        &Vec::from_iter(every(2)),
+        &chosen,
+    ));
+    for (temperature, top_k, top_p, min_p, penalties) in [
+        (0.0, 0, 1.0, 0.0, [1.0, 0.0, 0.0]),
+        (1.0, 40, 1.0, 0.0, [1.0, 0.0, 0.0]),
+        (0.5, 0, 0.8, 0.0, [1.0, 0.0, 0.0]),
+        (4.0, 900, 0.3, 0.0, [1.0, 0.0, 0.0]),
+        (2.0, 900, 1.0, 0.9, [1.0, 0.0, 0.0]),
+        (0.0, 0, 1.0, 0.0, [1.0, -0.5, -0.3]),
+        (3.0, 1, 1.0, 0.0, [0.7, 0.1, 0.3]),
+        (1.0, 50, 0.9, 0.01, [1.3, 0.4, 0.2]),
+    ] {
+        let [repetition_penalty, presence_penalty, frequency_penalty] = penalties;
+        let sequence = Sequence {
+            temperature,
+            top_k,
+            top_p,
+            min_p_key: sample::min_p_key(min_p),
+            repetition_penalty,
+            presence_penalty,
+            frequency_penalty,
+            ..GREEDY
+        };
+        let args = cutoff::Named {
+            rows: rows(2, 1),
+            sequences: given(&[sequence; 2]),
+            logits: given(&logits),
+            counts: given(&counts),
+            cutoffs: record(&[0u32; 4]),
+        };
+        let values = args.into_list();
+        let [ours, cutoffs] = [&device, &Device::cpu()].map(|it| {
+            launch(it, sizes, Spec::Cutoff, [2, 1, 1], &values).remove(cutoff::AT.cutoffs)
+        });
+        assert_eq!(ours, cutoffs, "{sequence:?}");
+
+        let blocks = pick_blocks(sizes);
+        let args = pick::Named {
+            rows: rows(2, 1),
+            logits: given(&logits),
+            cutoffs: given(&cutoffs).only_if(temperature > 0.0),
+            sequences: record(&[sequence; 2]),
+            counts: record(&counts),
+            choices: record(&[0u32; 4]),
+            leaders: input(F32, 2 * 4 * blocks),
+            tickets: given(&[0u32; 2]),
+        };
+        compare(&device, sizes, Spec::Pick, [blocks, 2, 1], args.into_list());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn top_logprobs_matches_its_twin() {
+    let (device, sizes) = (gpu().0, sizes(Bf16, 10));
+    let distinct: Vec<f32> = pod_collect_to_vec(&noise(F32, 3 * sizes.vocab_pitch, (-9.0, 9.0)));
+    let tied = Vec::from_iter(distinct.iter().map(|it| (it * 16.0).round() / 16.0));
+    // The best tokens are then all in one thread's share.
+    let mut crowded = distinct.clone();
+    (crowded.iter_mut().step_by(1024)).for_each(|it| *it += 30.0);
+    for (logits, top_logprobs) in [(&distinct, 0), (&distinct, 20), (&tied, 20), (&crowded, 7)] {
+        let choice = Choice {
+            token: 5,
+            logprob: -40.0,
+        };
+        let args = top_logprobs::Named {
+            rows: rows(3, 2),
+            sequences: given(&[
+                GREEDY,
+                Sequence {
+                    top_logprobs,
+                    ..GREEDY
+                },
+            ]),
+            logits: given(logits),
+            choices: given(&[choice; 3]),
+            likeliest: record(&[choice; 3 * MOST_LISTED]),
+        };
+        compare(
+            &device,
+            sizes,
+            Spec::TopLogprobs,
+            [3, 1, 1],
+            args.into_list(),
+        );
+    }
+}
