@@ -35,12 +35,27 @@ struct Args {
     /// How many runs to take the median of
     #[arg(long, default_value_t = 5)]
     runs: usize,
+    /// Sample as Qwen2.5 recommends, with top-k, top-p and a penalty, and not greedily
+    #[arg(long)]
+    sample: bool,
     /// No run starts after this long
     #[arg(long, default_value_t = 300)]
     seconds: u64,
     /// Cargo passes it
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+impl Args {
+    fn request(&self, prompt: &[u32]) -> Request {
+        let mut request = Request::new(prompt, self.tokens);
+        request.stop_at_end_token = false;
+        if self.sample {
+            (request.temperature, request.top_k, request.top_p) = (0.7, 20, 0.8);
+            request.repetition_penalty = 1.05;
+        }
+        request
+    }
 }
 
 /// When a request was sent, and when each of its tokens came.
@@ -59,15 +74,14 @@ fn prompts(args: &Args, clients: usize, vocab: usize, count: &mut usize) -> Vec<
 fn through_library(
     decoder: &mut Decoder,
     clients: &[Vec<Vec<u32>>],
-    tokens: usize,
+    args: &Args,
 ) -> Result<Vec<Times>> {
     let (mut scheduler, mut open, mut all) = (decoder.scheduler(), HashMap::new(), Vec::new());
     let mut free = Vec::from_iter(clients.iter().map(|prompts| prompts.iter()));
     loop {
         for mut client in free.drain(..) {
             if let Some(prompt) = client.next() {
-                let mut request = Request::new(prompt.clone(), tokens);
-                request.stop_at_end_token = false;
+                let request = args.request(prompt);
                 open.insert(scheduler.submit(request)?, (client, vec![Instant::now()]));
             }
         }
@@ -90,13 +104,17 @@ fn through_library(
     }
 }
 
-fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], tokens: usize) -> Vec<Times> {
+fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], args: &Args) -> Vec<Times> {
     let stream = |agent: &ureq::Agent, prompt: &[u32]| {
         let text = String::from_iter(prompt.iter().copied().map(model::word));
+        let request = args.request(prompt);
         let body = json!({
             "messages": [{"role": "user", "content": text}],
-            "max_tokens": tokens,
-            "temperature": 0,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_k": request.top_k,
+            "top_p": request.top_p,
+            "repetition_penalty": request.repetition_penalty,
             "ignore_eos": true,
             "stream": true,
         });
@@ -108,7 +126,7 @@ fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], tokens: usize) -> 
                 .filter(|it| !text_of(it).is_empty())
                 .map(|_| Instant::now()),
         );
-        assert_eq!(times.len(), 1 + tokens, "each token is an event");
+        assert_eq!(times.len(), 1 + args.tokens, "each token is an event");
         times
     };
     let client = |prompts: &[Vec<u32>]| {
@@ -205,8 +223,8 @@ fn main() -> Result<()> {
                 return Err("the time is up; raise --seconds, or choose a smaller --shape".into());
             }
             let prompts = prompts(&args, clients, config.vocab_size, &mut count);
-            let direct = through_library(&mut decoder, &prompts, args.tokens)?;
-            let over_http = through_server(&server, &prompts, args.tokens);
+            let direct = through_library(&mut decoder, &prompts, &args)?;
+            let over_http = through_server(&server, &prompts, &args);
             if run > 0 {
                 library.add(&direct);
                 served.add(&over_http);

@@ -22,12 +22,8 @@ use crate::server::{PATIENCE, Response, Server, TEXT, events, json_of, text_of};
 
 const LLAMA: &str = "tests/fixtures/llama";
 
-fn backend() -> String {
-    std::env::var("HIPGRAPH_TEST_BACKEND").unwrap_or("cpu".into())
-}
-
 fn command(model: impl AsRef<std::path::Path>, flags: &[&str]) -> Command {
-    server::command(model, &[&["--backend", &backend()], flags].concat())
+    server::command(model, &[&["--backend", "cpu"], flags].concat())
 }
 
 fn start(flags: &[&str]) -> Server {

@@ -13,14 +13,23 @@ use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
-use crate::server::{Server, TEXT, events, eventually, text_of};
-use crate::{LLAMA, backend, chunks, command, error_of, head, send_raw, send_unread, whole};
+use crate::server::{self, Server, TEXT, events, eventually, text_of};
+use crate::{LLAMA, chunks, error_of, head, send_raw, send_unread, whole};
 
 const CLIENTS: usize = 16;
-/// Two tokens this close in log-probability may come out either way.
-const NEAR_TIE: f32 = 0.1;
 /// That is 128 pages, where the clients would take about 170.
 const KV_CACHE_MIB: &str = "1";
+
+/// The server's back end. The library's answers always come from the CPU.
+fn backend() -> String {
+    std::env::var("HIPGRAPH_TEST_BACKEND").unwrap_or("cpu".into())
+}
+
+/// Two tokens this close in log-probability may come out either way. On a GPU, each of the two may
+/// be off by the 0.1 that the decoder's tests allow.
+fn near_tie() -> f32 {
+    if backend() == "cpu" { 0.1 } else { 0.2 }
+}
 
 fn seeded(seed: usize) -> TestRng {
     TestRng::from_seed(RngAlgorithm::ChaCha, &[seed.to_le_bytes(); 4].concat())
@@ -51,7 +60,9 @@ fn cases(checkpoint: &Checkpoint, count: usize, longest: usize) -> Vec<Case> {
         while !scheduler.is_idle() {
             for update in scheduler.step().unwrap() {
                 match update {
-                    Update::TopLogprobs { tokens, .. } if tokens[0].1 - tokens[1].1 < NEAR_TIE => {
+                    Update::TopLogprobs { tokens, .. }
+                        if tokens[0].1 - tokens[1].1 < near_tie() =>
+                    {
                         scheduler.cancel(0);
                         break;
                     }
@@ -199,9 +210,16 @@ fn soak(requests: usize, prompts: usize, longest_prompt: usize) {
     let soak = Soak {
         tokenizer: checkpoint.tokenizer().unwrap(),
         cases: cases(&checkpoint, prompts, longest_prompt),
-        server: Server::start(command(
+        server: Server::start(server::command(
             LLAMA,
-            &["--kv-cache", KV_CACHE_MIB, "--batch", "16"],
+            &[
+                "--backend",
+                &backend(),
+                "--kv-cache",
+                KV_CACHE_MIB,
+                "--batch",
+                "16",
+            ],
         )),
         tally: Tally::default(),
     };
@@ -210,6 +228,10 @@ fn soak(requests: usize, prompts: usize, longest_prompt: usize) {
     // Threads, buffers and the cache's pages are first touched in this part.
     soak.run_until(requests / 5);
     let before = soak.resident_kibibytes();
+    // Other tests would disturb a GPU's free memory, so only the long soak looks at it.
+    let gpu = (backend() != "cpu" && requests >= 1000).then(|| Device::best().unwrap());
+    let free_bytes = || gpu.as_ref().map(|it| it.memory().unwrap().free_bytes);
+    let free_before = free_bytes();
 
     soak.run_until(requests);
 
@@ -233,6 +255,7 @@ fn soak(requests: usize, prompts: usize, longest_prompt: usize) {
     assert!(preemptions > 0.0 || requests < 1000);
     assert_eq!(server.metric("graph_captures_total"), captures);
     assert!(after < before + 4096, "{before} KiB, then {after}");
+    assert_eq!(free_bytes(), free_before);
     // The client keeps up to three connections for later.
     eventually(|| (soak.open_files() <= files + 3).then_some(()));
 }

@@ -101,7 +101,7 @@ fn decode(
         decoder.stats()?.counters.captures,
         start.elapsed().as_secs_f64(),
     );
-    notice!("Captured {graphs} graphs in {seconds:.1} s.");
+    notice!("Captured {graphs} graphs in {seconds:.2} s.");
 
     let (context_tokens, (sender, inbox)) = (decoder.context_tokens(), mpsc::channel());
     let worker = Worker::new(decoder.scheduler(), device, &server.metrics, inbox);
