@@ -4,8 +4,8 @@
 // and min-p become a limit on a token's rank key: its distance below the best logit, after penalties
 // and temperature, in fixed point. Tokens that tie at the limit are all kept.
 //
-// Penalties read the sequence's counts, which are [slot][VOCAB]: how often each token was chosen,
-// with IN_PROMPT set if the prompt has it. Only a sequence with penalties keeps them.
+// Penalties read the sequence's counts, which are [slot][VOCAB_PITCH]: how often each token was
+// chosen, with IN_PROMPT set if the prompt has it. Only a sequence with penalties keeps them.
 
 #define KEY_BITS 30
 #define KEY_SCALE 33554432.f  // 2^25, so keys span 32 nats: further than the noise can lift a token
@@ -20,10 +20,11 @@ INLINE bool has_penalties(const Sequence& sequence) {
 
 // Both kernels must get the same bits, so nothing is left for the compiler to contract.
 INLINE float penalised(float logit, u32 count, const Sequence& sequence) {
+  if (!count) return logit;
   u32 chosen = count & ~IN_PROMPT;
   float scale = logit > 0 ? 1 / sequence.repetition_penalty : sequence.repetition_penalty;
   float cost = chosen ? fmaf((float)chosen, sequence.frequency_penalty, sequence.presence_penalty) : 0;
-  return count ? fmaf(logit, scale, -cost) : logit;
+  return fmaf(logit, scale, -cost);
 }
 
 INLINE u32 rank_key(float logit, float best, float temperature) {
@@ -33,45 +34,92 @@ INLINE u32 rank_key(float logit, float best, float temperature) {
 
 #if CUTOFF
 
-// A row's logits, after its penalties if it has any.
-template <bool PENALTIES> struct Logits {
-  const float* raw;
-  const u32* counts;
+// The rank keys of a row. Once few of them can matter, those are kept in shared memory.
+struct Keys {
+  static constexpr u32 MOST_KEPT = 4096;
+  const float* logits;
+  const u32* counts;  // null if there are no penalties
   const Sequence& sequence;
+  u32* kept;
+  u32 kept_count;  // above MOST_KEPT while none are kept
+  float best;
 
-  INLINE float operator[](u32 token) const {
-    return PENALTIES ? penalised(raw[token], counts[token], sequence) : raw[token];
+  // Visits this thread's share of the logits, after their penalties.
+  template <typename Visit> INLINE void each_logit(Visit visit) const {
+    constexpr u32 LOADS = 4, STRIDE = 4 * THREADS;
+    for (u32 first = 4 * threadIdx.x; first < VOCAB; first += LOADS * STRIDE) {
+      Chunk values[LOADS], seen[LOADS];
+      UNROLL for (u32 i = 0; i < LOADS; i++) {
+        u32 at = min(first + i * STRIDE, VOCAB_PITCH - 4u);
+        values[i] = *(const Chunk*)(logits + at);
+        seen[i] = {};
+        if (counts) seen[i] = *(const Chunk*)(counts + at);
+      }
+      UNROLL for (u32 i = 0; i < LOADS; i++) {
+        UNROLL for (u32 k = 0; k < 4; k++) {
+          float logit = __uint_as_float(values[i].words[k]);
+          if (first + i * STRIDE + k < VOCAB) visit(penalised(logit, seen[i].words[k], sequence));
+        }
+      }
+    }
+  }
+
+  template <typename Visit> INLINE void each(Visit visit) const {
+    if (kept_count > MOST_KEPT) return each_logit([&](float logit) { visit(rank_key(logit, best, sequence.temperature)); });
+    for (u32 i = threadIdx.x; i < kept_count; i += THREADS) visit(kept[i]);
+  }
+
+  // Keeps only the keys from `low` to `high`, if they fit.
+  INLINE void narrow(u32 low, u32 high) {
+    __shared__ u32 found;
+    if (kept_count <= MOST_KEPT) return;
+    if (threadIdx.x == 0) found = 0;
+    __syncthreads();
+    each([&](u32 key) {
+      if (key < low || key > high) return;
+      u32 place = atomicAdd(&found, 1u);
+      if (place < MOST_KEPT) kept[place] = key;
+    });
+    __syncthreads();
+    kept_count = found;
   }
 };
 
+// NVIDIA's shared memory adds 64 bits only by a loop of swaps, so this adds two halves.
+INLINE void add_wide(u64* sum, u64 value) {
+  u32 low = value, before = atomicAdd((u32*)sum, low);
+  u32 high = (value >> 32) + (before + low < before);
+  if (high) atomicAdd((u32*)sum + 1, high);
+}
+
 // The least key at which the tokens up to `limit` reach a target: `count` of them, or, if that is
 // 0, `share` of their probability. A radix select, with integer sums so that order cannot matter.
-template <bool PENALTIES>
-INLINE u32 select(Logits<PENALTIES> logits, float best, float temperature, u32 limit, u32 count, float share) {
+INLINE u32 select(Keys& keys, u32 limit, u32 count, float share) {
   constexpr u32 DIGIT_BITS = 10, BINS = 1 << DIGIT_BITS, FAN = 32;
   __shared__ u64 bins[BINS], coarse[FAN], wanted;
   __shared__ u32 digit;
   u32 prefix = 0;
+#pragma unroll 1
   for (int shift = KEY_BITS - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+    bool is_first = shift == KEY_BITS - DIGIT_BITS;
     for (u32 i = threadIdx.x; i < BINS; i += THREADS) bins[i] = 0;
     __syncthreads();
-#pragma unroll 4
-    for (u32 token = threadIdx.x; token < VOCAB; token += THREADS) {
-      u32 key = rank_key(logits[token], best, temperature);
-      if (key <= limit && key >> shift >> DIGIT_BITS == prefix) {
-        u64 weight = count ? 1 : (u64)(__expf(key * (-1 / KEY_SCALE)) * 0x1p40f);
-        atomicAdd(&bins[(key >> shift) % BINS], weight);
-      }
-    }
+    keys.each([&](u32 key) {
+      if (key > limit || key >> shift >> DIGIT_BITS != prefix) return;
+      u64* bin = &bins[(key >> shift) % BINS];
+      if (count) atomicAdd((u32*)bin, 1u);
+      else add_wide(bin, (u64)(__expf(key * (-1 / KEY_SCALE)) * 0x1p40f));
+    });
     __syncthreads();
     if (threadIdx.x < FAN) {
       u64 sum = 0;
-      for (u32 i = 0; i < BINS / FAN; i++) sum += bins[threadIdx.x * (BINS / FAN) + i];
+      // Each thread starts at its own bank.
+      for (u32 i = 0; i < BINS / FAN; i++) sum += bins[threadIdx.x * (BINS / FAN) + (i + threadIdx.x) % (BINS / FAN)];
       coarse[threadIdx.x] = sum;
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-      if (shift == KEY_BITS - DIGIT_BITS) {
+      if (is_first) {
         u64 all = 0;
         for (u32 i = 0; i < FAN; i++) all += coarse[i];
         wanted = count ? count : (u64)(all * (double)share);
@@ -86,36 +134,31 @@ INLINE u32 select(Logits<PENALTIES> logits, float best, float temperature, u32 l
     }
     __syncthreads();
     prefix = prefix << DIGIT_BITS | digit;
+    // Later digits need only this bin, but a top-p that follows a top-k needs those before it too.
+    if (is_first) keys.narrow(count ? 0 : prefix << shift, ((prefix + 1) << shift) - 1);
   }
   return min(prefix, limit);
 }
 
-template <bool PENALTIES> INLINE Cutoff find_cutoff(Logits<PENALTIES> logits) {
-  __shared__ float shared[THREADS / WAVE];
-  const Sequence& sequence = logits.sequence;
-  float best = MINUS_INFINITY;
-#pragma unroll 4
-  for (u32 token = threadIdx.x; token < VOCAB; token += THREADS) best = fmaxf(best, logits[token]);
-  best = block_reduce<true>(best, shared);
-  u32 limit = LAST_KEY;
-  if (sequence.top_k) limit = select(logits, best, sequence.temperature, limit, sequence.top_k, 0);
-  if (sequence.top_p < 1) limit = select(logits, best, sequence.temperature, limit, 0, sequence.top_p);
-  return {best, min(limit, sequence.min_p_key)};
-}
-
-// Grid: one block a row. Reads the logits once, and three times more for each of top-k and top-p.
+// Grid: one block a row. Reads the logits once, and as a rule twice more for top-k, top-p or both.
 KERNEL cutoff(PARAMETERS) {
+  __shared__ float shared[THREADS / WAVE];
+  __shared__ u32 kept[Keys::MOST_KEPT];
   hipgraph_release();
   hipgraph_wait();
   Row row = rows[blockIdx.x];
   if (!row.length) return;
   Sequence sequence = sequences[row.slot];
   if (sequence.temperature == 0) return;
-  logits += (u64)blockIdx.x * VOCAB_PITCH;
-  counts += (u64)row.slot * VOCAB;
-  Cutoff found = has_penalties(sequence) ? find_cutoff(Logits<true>{logits, counts, sequence})
-                                         : find_cutoff(Logits<false>{logits, counts, sequence});
-  if (threadIdx.x == 0) cutoffs[blockIdx.x] = found;
+  counts = has_penalties(sequence) ? counts + (u64)row.slot * VOCAB_PITCH : nullptr;
+  Keys keys = {logits + (u64)blockIdx.x * VOCAB_PITCH, counts, sequence, kept, NONE, 0};
+  float best = MINUS_INFINITY;
+  keys.each_logit([&](float logit) { best = fmaxf(best, logit); });
+  keys.best = block_reduce<true>(best, shared);
+  u32 limit = LAST_KEY;
+  if (sequence.top_k) limit = select(keys, limit, sequence.top_k, 0);
+  if (sequence.top_p < 1) limit = select(keys, limit, 0, sequence.top_p);
+  if (threadIdx.x == 0) cutoffs[blockIdx.x] = {keys.best, min(limit, sequence.min_p_key)};
 }
 
 #else
@@ -165,7 +208,7 @@ KERNEL pick(PARAMETERS) {
   }
   Sequence sequence = sequences[row.slot];
   Cutoff cutoff = cutoffs ? cutoffs[index] : Cutoff{};
-  counts += (u64)row.slot * VOCAB;
+  counts += (u64)row.slot * VOCAB_PITCH;
   float scores[PER_THREAD];
   UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] = mine[i];
   if (has_penalties(sequence)) {

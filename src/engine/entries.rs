@@ -192,14 +192,18 @@ impl Entries {
         }
     }
 
-    pub fn stats(&self) -> Stats {
+    pub fn counters(&self) -> Counters {
         let mut counters = self.forgotten.clone();
         self.all()
             .for_each(|entry| counters.add(&entry.history.stats.counters));
+        counters
+    }
+
+    pub fn stats(&self) -> Stats {
         let blocks = blocks_of(self.oldest_first().flat_map(Entry::graphs));
         let orphan_bytes: usize = blocks.filter(|it| it.is_orphan()).map(|it| it.bytes).sum();
         Stats {
-            counters,
+            counters: self.counters(),
             entries: self.cached.len(),
             evictable_bytes: orphan_bytes + self.arena.evictable_bytes(),
             scratch_bytes: self.arena.bytes(),

@@ -319,7 +319,15 @@ impl<K: Hash + Eq> Engine<K> {
         self.edit(|turn| turn.runner.enabled = enabled)
     }
 
-    /// Totals for the whole engine.
+    /// The running totals of [`stats`](Self::stats) alone, which are cheap enough for every step.
+    ///
+    /// # Errors
+    /// [`Error::InsideStep`].
+    pub fn counters(&self) -> Result<Counters> {
+        self.edit(|_| self.cache.lock().counters())
+    }
+
+    /// Totals for the whole engine. It looks at every buffer of every graph.
     ///
     /// # Errors
     /// [`Error::InsideStep`].

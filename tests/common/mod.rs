@@ -80,7 +80,7 @@ pub fn faults(device: &Device) -> &cpu::Faults {
 }
 
 pub fn counters(engine: &Engine<u32>) -> Counters {
-    engine.stats().expect("no step is open").counters
+    engine.counters().expect("no step is open")
 }
 
 pub fn eager_runs(engine: &Engine<u32>, reason: EagerReason) -> u64 {

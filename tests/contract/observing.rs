@@ -24,6 +24,7 @@ fn statistics_are_kept_by_bucket_and_outlive_eviction(device: &Device) -> Outcom
     for (bucket, term) in [(7, 1), (7, 1), (7, 2), (8, 1)] {
         engine.run(bucket, || ops.add_via(&word, term, 1024))?;
     }
+    assert_eq!(engine.counters()?, engine.stats()?.counters);
     let (old, new) = (stats_of(&engine, 7), stats_of(&engine, 8));
     let Counters {
         replays,

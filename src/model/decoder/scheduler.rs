@@ -6,9 +6,9 @@ use std::fmt;
 use super::batcher::Batcher;
 use super::runner::Reads;
 use super::{Decoder, Request, Token, Usage};
-use crate::Stats;
 use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::{Error, Result};
+use crate::{Counters, Stats};
 
 const STEPS_IN_FLIGHT: usize = 2;
 
@@ -125,6 +125,14 @@ impl<'a> Scheduler<'a> {
     /// As for that function.
     pub fn stats(&self) -> Result<Stats> {
         self.decoder.stats()
+    }
+
+    /// The counters of [`stats`](Self::stats) alone, which are cheap enough for every step.
+    ///
+    /// # Errors
+    /// As for that function.
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.decoder.runner.engine.counters()?)
     }
 
     /// As [`step`](Self::step), but queues nothing once `is_stopped`. Returns `None` if there was

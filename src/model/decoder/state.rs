@@ -27,7 +27,7 @@ pub(super) struct State {
     /// By slot, as are the penalties' counts and the page tables.
     pub sequences: Buffer<Sequence>,
     pub counts: Buffer<u32>,
-    vocab: usize,
+    vocab_pitch: usize,
     pub tables: Buffer<u32>,
     pub table_pitch: u32,
     /// By layer.
@@ -63,8 +63,9 @@ impl State {
             tile_tokens: plans.tile_tokens,
             sampled: engine.param_array(rows, NONE)?,
             sequences: stream.zeros(limits.batch)?.labelled("sequences"),
-            counts: (stream.zeros_unpooled(limits.batch * sizes.vocab)?).labelled("token counts"),
-            vocab: sizes.vocab,
+            counts: (stream.zeros_unpooled(limits.batch * sizes.vocab_pitch)?)
+                .labelled("token counts"),
+            vocab_pitch: sizes.vocab_pitch,
             tables: (stream.zeros(limits.batch * table_pitch)?).labelled("page tables"),
             table_pitch: table_pitch as u32,
             caches: (0..layers).map(cache).collect::<Result<_>>()?,
@@ -90,8 +91,9 @@ impl State {
         }
         for it in &batch.admitted {
             if let Some((prompt, chosen)) = &it.history {
-                let place = (self.counts).view(it.slot * self.vocab..(it.slot + 1) * self.vocab)?;
-                stream.write(&place, &sample::counts(self.vocab, prompt, chosen))?;
+                let place = (self.counts)
+                    .view(it.slot * self.vocab_pitch..(it.slot + 1) * self.vocab_pitch)?;
+                stream.write(&place, &sample::counts(self.vocab_pitch, prompt, chosen))?;
             }
         }
         Ok(())

@@ -41,8 +41,8 @@ pub(in crate::model) fn min_p_key(min_p: f32) -> u32 {
 }
 
 /// The counts that penalties read, for a sequence that has `chosen` these tokens after `prompt`.
-pub(in crate::model) fn counts(vocab: usize, prompt: &[u32], chosen: &[u32]) -> Vec<u32> {
-    let mut counts = vec![0; vocab];
+pub(in crate::model) fn counts(vocab_pitch: usize, prompt: &[u32], chosen: &[u32]) -> Vec<u32> {
+    let mut counts = vec![0; vocab_pitch];
     for &token in prompt {
         counts[token as usize] = IN_PROMPT;
     }
@@ -165,7 +165,7 @@ fn cutoff(sizes: Sizes, call: &Call) {
         if sequence.temperature == 0.0 {
             continue;
         }
-        let first = row.slot as usize * sizes.vocab;
+        let first = row.slot as usize * sizes.vocab_pitch;
         // SAFETY: each sequence has a count for every token.
         let counts = unsafe { call.slice::<u32>(AT.counts, first + sizes.vocab) };
         let logits = penalised(logits, &counts[first..], &sequence);
@@ -215,7 +215,7 @@ fn pick(sizes: Sizes, call: &Call) {
                 .add(row.slot as usize)
         };
         let (temperature, cutoff) = (sequence.temperature, cutoffs.map(|all| all[index]));
-        let first = row.slot as usize * sizes.vocab;
+        let first = row.slot as usize * sizes.vocab_pitch;
         // SAFETY: each sequence has a count for every token, and nothing else borrows them.
         let counts = unsafe { call.slice_mut::<u32>(AT.counts, first + sizes.vocab) };
         let scores = penalised(logits, &counts[first..], sequence);

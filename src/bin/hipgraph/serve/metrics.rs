@@ -70,8 +70,8 @@ impl Metrics {
 
     pub fn publish(&self, scheduler: &Scheduler<'_>) {
         // That fails only inside a step.
-        if let Ok(stats) = scheduler.stats() {
-            *self.decoder.lock() = (scheduler.usage(), stats.counters);
+        if let Ok(counters) = scheduler.counters() {
+            *self.decoder.lock() = (scheduler.usage(), counters);
         }
     }
 

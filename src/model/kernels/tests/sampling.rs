@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
 use super::rig::{Value, compare, given, gpu, input, launch, noise};
-use super::{GREEDY, rows, sizes};
+use super::{GREEDY, config, rows, sizes};
 use crate::Device;
 use crate::model::checkpoint::DType::{Bf16, F32};
 use crate::model::kernels::sample::{self, cutoff, pick, pick_blocks};
@@ -17,13 +17,16 @@ fn record<T: bytemuck::Pod>(values: &[T]) -> Value {
 #[test]
 #[ignore = "needs a GPU"]
 fn cutoff_and_pick_match_their_twins() {
-    let (device, sizes) = (gpu().0, sizes(Bf16, 10));
+    let mut config = config(10);
+    // More than the cutoff can keep in shared memory, and no whole number of its loads.
+    config.vocab_size = 17_001;
+    let (device, sizes) = (gpu().0, Sizes::new(&config, Bf16));
     let logits = noise(F32, 2 * sizes.vocab_pitch, (-9.0, 9.0));
     let every = |step| (0..sizes.vocab as u32).step_by(step);
     let chosen = Vec::from_iter(every(3).chain(every(5)));
-    let mut counts = vec![7; sizes.vocab];
+    let mut counts = vec![7; sizes.vocab_pitch];
     counts.extend(sample::counts(
-        sizes.vocab,
+        sizes.vocab_pitch,
         &Vec::from_iter(every(2)),
         &chosen,
     ));
@@ -32,6 +35,9 @@ fn cutoff_and_pick_match_their_twins() {
         (1.0, 40, 1.0, 0.0, [1.0, 0.0, 0.0]),
         (0.5, 0, 0.8, 0.0, [1.0, 0.0, 0.0]),
         (4.0, 900, 0.3, 0.0, [1.0, 0.0, 0.0]),
+        (4.0, 5000, 0.9, 0.0, [1.0, 0.0, 0.0]),
+        (0.1, 20_000, 1.0, 0.0, [1.0, 0.0, 0.0]),
+        (1e4, 7, 0.5, 0.0, [1.0, 0.0, 0.0]),
         (2.0, 900, 1.0, 0.9, [1.0, 0.0, 0.0]),
         (0.0, 0, 1.0, 0.0, [1.0, -0.5, -0.3]),
         (3.0, 1, 1.0, 0.0, [0.7, 0.1, 0.3]),
