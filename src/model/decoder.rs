@@ -188,7 +188,8 @@ impl Decoder {
                 ..Progress::of_bytes(0, 0)
             });
         }
-        Ok(())
+        // A large KV cache may still be filling with zeros.
+        Ok(self.runner.engine.stream().synchronize()?)
     }
 
     /// The most tokens in a prompt: [`DecoderOptions::max_context_tokens`], cut to what the model

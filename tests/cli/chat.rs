@@ -1,5 +1,7 @@
 //! `hipgraph chat`, with its lines on standard input.
 
+use std::ffi::OsStr;
+use std::fs;
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 
@@ -9,9 +11,10 @@ use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Message, Request};
 use crate::refusals::assert_refused;
 use crate::{MODEL, hipgraph, notices};
 
-fn chat(flags: &[&str], lines: &str) -> Child {
-    let mut command = hipgraph(&["chat", "--backend", "cpu", "--model", MODEL]);
+fn chat(model: impl AsRef<OsStr>, flags: &[&str], lines: &str) -> Child {
+    let mut command = hipgraph(&["chat", "--backend", "cpu", "--model"]);
     command
+        .arg(model)
         .args(flags)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -24,6 +27,14 @@ fn chat(flags: &[&str], lines: &str) -> Child {
         .write_all(lines.as_bytes())
         .unwrap();
     child
+}
+
+fn copy_of(files: &[&str]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in files {
+        fs::copy(format!("{MODEL}/{file}"), folder.path().join(file)).unwrap();
+    }
+    folder
 }
 
 /// The library's greedy reply of six tokens.
@@ -49,9 +60,13 @@ fn each_reply_follows_the_whole_conversation_until_it_is_cleared() {
     assert_ne!(second, afresh);
 
     let lines = "\u{feff}The sea\r\n\r\nAnd then?\r\n/clear\r\nAnd then?";
-    let output = chat(&["--system", "Be brief.", "--max-tokens", "6"], lines)
-        .wait_with_output()
-        .unwrap();
+    let output = chat(
+        MODEL,
+        &["--system", "Be brief.", "--max-tokens", "6"],
+        lines,
+    )
+    .wait_with_output()
+    .unwrap();
 
     assert!(output.status.success(), "{}", notices(&output));
     assert_eq!(
@@ -63,7 +78,7 @@ fn each_reply_follows_the_whole_conversation_until_it_is_cleared() {
 #[test]
 fn a_full_context_forgets_the_oldest_turns_and_a_long_message_is_refused_alone() {
     let lines = format!("The sea\n{}\nAnd then?\n", "x q ".repeat(40));
-    let output = chat(&["--context", "48", "--max-tokens", "6"], &lines)
+    let output = chat(MODEL, &["--context", "48", "--max-tokens", "6"], &lines)
         .wait_with_output()
         .unwrap();
 
@@ -82,9 +97,21 @@ fn a_full_context_forgets_the_oldest_turns_and_a_long_message_is_refused_alone()
 #[test]
 #[cfg(unix)]
 fn ctrl_c_stops_a_reply_and_the_chat_goes_on() {
+    let model = copy_of(&[
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]);
+    let config = fs::read_to_string(format!("{MODEL}/config.json")).unwrap();
+    let longer = config.replace("embeddings\": 1024", "embeddings\": 8192");
+    fs::write(model.path().join("config.json"), longer).unwrap();
     // The penalty makes it repeat one token until the context is full.
     let flags = ["--frequency-penalty", "-2", "--presence-penalty", "-2"];
-    let mut child = chat(&flags, &format!("The sea\n{}\n", "x q ".repeat(600)));
+    let mut child = chat(
+        model.path(),
+        &flags,
+        &format!("The sea\n{}\n", "x q ".repeat(5000)),
+    );
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
 
     let interrupt = format!("kill -INT {}", child.id());
@@ -100,17 +127,14 @@ fn ctrl_c_stops_a_reply_and_the_chat_goes_on() {
     let log = notices(&output);
     assert_eq!(output.status.code(), Some(0), "{log}");
     assert!(
-        !log.contains("filled the context") && log.contains("shorten it"),
+        !log.contains("filled the context") && log.contains("holds 8192"),
         "{log}"
     );
 }
 
 #[test]
 fn a_model_with_no_template_is_refused() {
-    let base = tempfile::tempdir().unwrap();
-    for file in ["config.json", "model.safetensors", "tokenizer.json"] {
-        std::fs::copy(format!("{MODEL}/{file}"), base.path().join(file)).unwrap();
-    }
+    let base = copy_of(&["config.json", "model.safetensors", "tokenizer.json"]);
     let mut command = hipgraph(&["chat", "--backend", "cpu", "--model"]);
     command.arg(base.path());
     assert_refused(command, 1, &["no default chat template"]);

@@ -52,8 +52,10 @@ fn late_headers_or_a_late_body_are_a_408_and_an_idle_connection_just_closes() {
         ["", "POST /v1/comp", &(head(100) + "{")].map(|it| send_raw(&server, it));
     // A byte now and then buys no more time.
     let mut trickle = send_raw(&server, &head(1000));
-    for _ in 0..8 {
-        std::thread::sleep(Duration::from_millis(200));
+    trickle
+        .set_read_timeout(Some(Duration::from_millis(200)))
+        .unwrap();
+    while trickle.peek(&mut [0]).is_err() {
         trickle.write_all(b" ").unwrap();
     }
 

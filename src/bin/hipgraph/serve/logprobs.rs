@@ -90,3 +90,28 @@ pub fn of_text(logprobs: &[Logprob], offset: &mut usize) -> Value {
         "text_offset": Value::from_iter(logprobs.iter().map(advance)),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stop_string_is_taken_out_of_the_tokens_that_spell_it() {
+        let left = |cut: &str| {
+            let entry = |token: &str| Logprob {
+                chosen: Scored {
+                    bytes: token.into(),
+                    logprob: 0.0,
+                },
+                likeliest: Vec::new(),
+            };
+            let mut logprobs = Vec::from(["Yes", ".\n", "<s>", "User"].map(entry));
+            remove_from_end(&mut logprobs, cut.as_bytes());
+            of_text(&logprobs, &mut 0)["tokens"].take()
+        };
+        assert_eq!(left(""), json!(["Yes", ".\n", "<s>", "User"]));
+        assert_eq!(left("ser"), json!(["Yes", ".\n", "<s>", "U"]));
+        assert_eq!(left("\nUser"), json!(["Yes", "."]));
+        assert_eq!(left(".\nUser"), json!(["Yes"]));
+    }
+}

@@ -64,7 +64,8 @@ impl Running {
 }
 
 fn lose(device: &Device) {
-    let program = Program::new("").cpu("fault", |_| panic!("a kernel faults"));
+    // Unlike `panic!`, this spends no time on a backtrace.
+    let program = Program::new("").cpu("fault", |_| std::panic::resume_unwind(Box::new("a fault")));
     let kernel = device.compile(program).unwrap().kernel("fault").unwrap();
     let stream = device.stream().unwrap();
     // SAFETY: the kernel takes no arguments and touches no memory.
