@@ -171,7 +171,7 @@ impl Decoder {
     }
 
     /// Captures now the graph of every step that this decoder can take, so that no request waits for
-    /// a capture. It stops at [`DecoderOptions::max_graphs`], so raise that: there may be 200.
+    /// a capture. It stops at [`DecoderOptions::max_graphs`], so raise that for a large batch.
     ///
     /// # Errors
     /// The engine's.

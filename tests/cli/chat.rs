@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{Read, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
 use hipgraph::Device;
 use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Message, Request};
@@ -114,14 +114,7 @@ fn ctrl_c_stops_a_reply_and_the_chat_goes_on() {
     );
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
 
-    let interrupt = format!("kill -INT {}", child.id());
-    assert!(
-        Command::new("sh")
-            .args(["-c", &interrupt])
-            .status()
-            .unwrap()
-            .success()
-    );
+    crate::signal::send(&child, "INT");
 
     let output = child.wait_with_output().unwrap();
     let log = notices(&output);

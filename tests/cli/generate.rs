@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Read;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
 use serde_json::{Value, json};
 
@@ -194,9 +194,7 @@ fn a_closed_pipe_ends_it_quietly() {
 #[cfg(unix)]
 fn ctrl_c_ends_it_after_a_whole_line() {
     let child = busy_child();
-    let interrupt = format!("kill -INT {}", child.id());
-    let sent = Command::new("sh").args(["-c", &interrupt]).status();
-    assert!(sent.unwrap().success());
+    crate::signal::send(&child, "INT");
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(130));
     assert!(output.stdout.ends_with(b"\n") && notices(&output).contains("tokens"));

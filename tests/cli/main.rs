@@ -7,6 +7,9 @@ mod prompts;
 mod refusals;
 mod reports;
 #[cfg(unix)]
+#[path = "../common/signal.rs"]
+mod signal;
+#[cfg(unix)]
 mod streaming;
 
 use std::process::{Command, Output};

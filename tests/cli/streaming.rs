@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -75,9 +75,8 @@ impl Running {
 
     /// Sends Ctrl-C, once the long prompt's prefill has had time to start.
     fn interrupt(&self) {
-        let script = format!("sleep 0.3; kill -INT {}", self.child.id());
-        let sent = Command::new("sh").args(["-c", &script]).status();
-        assert!(sent.unwrap().success());
+        thread::sleep(Duration::from_millis(300));
+        crate::signal::send(&self.child, "INT");
     }
 }
 

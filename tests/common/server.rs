@@ -1,6 +1,9 @@
 //! Starts `hipgraph serve` on a free port of the loopback interface, and talks to it.
 #![allow(dead_code, reason = "each target uses a part of this")]
 
+#[path = "signal.rs"]
+mod signal;
+
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::Path;
@@ -88,14 +91,7 @@ impl Server {
     }
 
     pub fn signal(&self, name: &str) {
-        let script = format!("kill -{name} {}", self.child.id());
-        assert!(
-            Command::new("sh")
-                .args(["-c", &script])
-                .status()
-                .unwrap()
-                .success()
-        );
+        signal::send(&self.child, name);
     }
 
     /// Waits for the process to end, and returns all that it wrote to standard error.

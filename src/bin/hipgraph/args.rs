@@ -69,12 +69,8 @@ pub struct Generate {
     /// A file with one prompt a line, or - for standard input; empty lines are skipped
     #[arg(long, group = "input", value_name = "FILE")]
     pub prompts: Option<PathBuf>,
-    /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
-    #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
-    pub model: String,
-    /// Quantise the weights as they load
-    #[arg(long, value_enum, value_name = "TYPE")]
-    pub quantize: Option<Quantize>,
+    #[command(flatten)]
+    pub weights: Weights,
     /// Skip the chat template
     #[arg(long)]
     pub raw: bool,
@@ -177,12 +173,18 @@ pub struct Compile {
 
 #[derive(clap::Args)]
 pub struct ModelChoice {
-    /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
-    #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
-    pub model: String,
+    #[command(flatten)]
+    pub weights: Weights,
     /// Random weights of this shape, in place of a model
     #[arg(long, conflicts_with = "model", value_parser = PossibleValuesParser::new(Config::SHAPES))]
     pub shape: Option<String>,
+}
+
+#[derive(clap::Args, Clone)]
+pub struct Weights {
+    /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
+    #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
+    pub model: String,
     /// Quantise the weights as they load
     #[arg(long, value_enum, value_name = "TYPE")]
     pub quantize: Option<Quantize>,

@@ -72,9 +72,13 @@ pub fn run(args: &Bench) -> Result {
     (options.max_step_tokens, options.blas) = (Some(step_tokens), !args.no_blas);
 
     let read_bytes_per_second = bandwidth::measure(&device)?;
-    let (source, quantize) = (model.source(), args.model.quantize);
+    let (source, quantize) = (model.source(), args.model.weights.quantize);
     let mut decoder = open::decoder(&device, open::quantized(&source, quantize), &options)?;
-    let name = args.model.shape.as_ref().unwrap_or(&args.model.model);
+    let name = args
+        .model
+        .shape
+        .as_ref()
+        .unwrap_or(&args.model.weights.model);
     let mut out = std::io::stdout();
     if !args.json {
         let (context, tokens, runs) = (args.context, args.tokens, args.runs);

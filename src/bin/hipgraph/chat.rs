@@ -13,7 +13,7 @@ use crate::{Result, open};
 
 pub fn run(args: &Chat) -> Result {
     let device = open::device(&args.model.device)?;
-    let checkpoint = open::checkpoint(&args.model.model)?;
+    let checkpoint = open::checkpoint(&args.model.weights.model)?;
     let tokenizer = checkpoint.tokenizer()?;
     let mut conversation = Conversation {
         tokenizer: &tokenizer,
@@ -25,9 +25,6 @@ pub fn run(args: &Chat) -> Result {
     let mut request = Request::new([], args.max_tokens.unwrap_or(usize::MAX));
     checkpoint.apply_sampling(&mut request)?;
     args.sampling.apply(&mut request);
-    if let Some(notice) = args.sampling.notice(&request) {
-        notice!("{notice}");
-    }
 
     let mut decoder = open::resident_decoder(&device, &checkpoint, &args.model, 1)?;
     let context_tokens = decoder.context_tokens();

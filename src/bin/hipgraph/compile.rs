@@ -28,7 +28,7 @@ pub fn run(args: &Compile) -> Result {
 
     let model = Model::open(&args.model)?;
     let source = model.source();
-    let source = open::quantized(&source, args.model.quantize);
+    let source = open::quantized(&source, args.model.weights.quantize);
     for compiler in &compilers {
         let report = |kernel: &str, code: CodeObject| {
             let (arch, bytes, spills) = (

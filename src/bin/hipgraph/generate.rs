@@ -19,7 +19,7 @@ pub fn run(args: &Generate) -> Result {
     let prompts = Prompts::read(args)?;
     let device = open::device(&args.device)?;
     let driver_up = Instant::now();
-    let checkpoint = open::checkpoint(&args.model)?;
+    let checkpoint = open::checkpoint(&args.weights.model)?;
     let needs_no_text = args.prompt_tokens.is_some() && args.stop.is_empty();
     let tokenizer = match checkpoint.tokenizer() {
         Err(Error::MissingFile { .. } | Error::NoVocabulary { .. }) if needs_no_text => None,
@@ -43,7 +43,11 @@ pub fn run(args: &Generate) -> Result {
         options.max_step_tokens = Some(SMALL_STEP_TOKENS);
     }
     let source = (&checkpoint).into();
-    let mut decoder = open::decoder(&device, open::quantized(&source, args.quantize), &options)?;
+    let mut decoder = open::decoder(
+        &device,
+        open::quantized(&source, args.weights.quantize),
+        &options,
+    )?;
     decoder.set_mode(args.mode.into());
 
     let info = device.info();
@@ -95,9 +99,6 @@ fn requests(
 ) -> Result<Vec<Request>> {
     let mut settings = Request::new([], args.max_tokens);
     args.sampling.apply(&mut settings);
-    if let Some(notice) = args.sampling.notice(&settings) {
-        notice!("{notice}");
-    }
     let request = |tokens: Vec<u32>| {
         let mut request = settings.clone();
         request.prompt = tokens;

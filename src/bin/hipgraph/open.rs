@@ -79,7 +79,7 @@ pub fn resident_decoder(
     options.blas = !choice.no_blas;
     let decoder = decoder(
         device,
-        quantized(&checkpoint.into(), choice.quantize),
+        quantized(&checkpoint.into(), choice.weights.quantize),
         &options,
     )?;
     let tokens = decoder.context_tokens();
@@ -101,7 +101,7 @@ impl Model {
     pub fn open(choice: &ModelChoice) -> Result<Self> {
         Ok(match &choice.shape {
             Some(name) => Self::Shape(Config::shape(name)?),
-            None => Self::Checkpoint(checkpoint(&choice.model)?),
+            None => Self::Checkpoint(checkpoint(&choice.weights.model)?),
         })
     }
 

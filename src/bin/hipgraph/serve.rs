@@ -85,7 +85,7 @@ fn decode(
     batch: Option<usize>,
     queue: usize,
 ) -> Result {
-    let checkpoint = open::checkpoint(&choice.model)?;
+    let checkpoint = open::checkpoint(&choice.weights.model)?;
     let tokenizer = checkpoint.tokenizer()?;
     let mut defaults = Request::new([], usize::MAX);
     // OpenAI's default, for a checkpoint that names none.

@@ -2,7 +2,7 @@
 
 use hipgraph::model::Decoder;
 
-use super::{DEFAULT_MODEL, DeviceChoice, MOST_TOKENS, Quantize, Sampling, count};
+use super::{DeviceChoice, MOST_TOKENS, Sampling, Weights, count};
 
 const DAY_SECONDS: usize = 24 * 60 * 60;
 
@@ -69,12 +69,8 @@ pub struct Chat {
 
 #[derive(clap::Args, Clone)]
 pub struct ResidentModel {
-    /// A folder, a GGUF file, or a Hugging Face id: owner/name, or owner/name:Q4_K_M for GGUF
-    #[arg(long, value_name = "ID|PATH", default_value = DEFAULT_MODEL)]
-    pub model: String,
-    /// Quantise the weights as they load
-    #[arg(long, value_enum, value_name = "TYPE")]
-    pub quantize: Option<Quantize>,
+    #[command(flatten)]
+    pub weights: Weights,
     /// The most tokens in a prompt and its reply [default: all that the model and the KV cache allow]
     #[arg(long, value_name = "N", value_parser = count(1, MOST_TOKENS))]
     pub context: Option<usize>,

@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 
 use hipgraph::model::Request;
 
+use crate::console::notice;
+
 #[derive(clap::Args)]
 pub struct Sampling {
     /// Sample at this temperature; 0 takes the likeliest token
@@ -33,7 +35,7 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    /// Changes the settings of `request` that are given.
+    /// Changes the settings of `request` that are given. Reports a random seed, or an idle flag.
     pub fn apply(&self, request: &mut Request) {
         for (field, given) in [
             (&mut request.temperature, self.temperature),
@@ -47,23 +49,19 @@ impl Sampling {
         }
         request.top_k = self.top_k.unwrap_or(request.top_k);
         request.seed = self.seed.unwrap_or_else(|| crate::random() >> 32);
-    }
 
-    /// What the user should know of a `request` that these flags were applied to.
-    pub fn notice(&self, request: &Request) -> Option<String> {
-        let filters = self.top_k > Some(0) || self.top_p.is_some_and(|it| it < 1.0);
-        let idle = match (filters, self.min_p > Some(0.0)) {
-            _ if request.temperature > 0.0 => {
-                let notice = format!("Sampling with --seed {}.", request.seed);
-                return self.seed.is_none().then_some(notice);
-            }
-            (true, _) => "--top-k and --top-p do",
-            (false, true) => "--min-p does",
-            (false, false) => return None,
+        let idle = |flags| {
+            notice!("Decoding is greedy, so {flags} nothing; give --temperature to sample.")
         };
-        Some(format!(
-            "Decoding is greedy, so {idle} nothing; give --temperature to sample."
-        ))
+        if request.temperature > 0.0 {
+            if self.seed.is_none() {
+                notice!("Sampling with --seed {}.", request.seed);
+            }
+        } else if self.top_k > Some(0) || self.top_p.is_some_and(|it| it < 1.0) {
+            idle("--top-k and --top-p do");
+        } else if self.min_p > Some(0.0) {
+            idle("--min-p does");
+        }
     }
 }
 

@@ -56,7 +56,7 @@ impl Server {
             return Err("the API key is empty; give one, or unset HIPGRAPH_API_KEY".into());
         }
         Ok(Self {
-            model_name: args.model.model.clone(),
+            model_name: args.model.weights.model.clone(),
             started: jiff::Timestamp::now().as_second(),
             client_timeout: Duration::from_secs(args.client_timeout as u64),
             metrics: Metrics::new(),
