@@ -57,7 +57,7 @@ pub fn interrupted() -> bool {
 
 /// A bar on a terminal, until it is dropped. `counts` is the template of what follows it.
 fn bar(action: &'static str, counts: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{msg}} [{{bar:30}}] {counts}"));
+    let style = ProgressStyle::with_template(&format!("{{msg}} [{{wide_bar}}] {counts}"));
     ProgressBar::no_length()
         .with_style(style.expect("the template is valid").progress_chars("=> "))
         .with_message(action)
