@@ -54,8 +54,8 @@ pub use backend::{Backend, DeviceInfo, Dim3, Probe, cpu};
 pub use collective::{Communicator, Float};
 pub use device::{Device, DeviceOptions};
 pub use engine::{
-    Bucket, BucketStats, Counters, EagerReason, Engine, EngineOptions, Ladder, Ladders, Plan,
-    Stats, StepTime,
+    Bucket, BucketStats, CaptureHooks, Counters, EagerReason, Engine, EngineOptions, Ladder,
+    Ladders, Operand, Operation, Plan, Stats, StepTime,
 };
 pub use error::{Difference, Error, Result, StepError};
 pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};

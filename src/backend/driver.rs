@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 
 use super::cpu::{Faults, Twin};
-use super::{DeviceInfo, Dims, FoundFunction, Node};
+use super::{DeviceInfo, Dims, FoundFunction, Node, Pages};
 use crate::Result;
 
 /// Status codes that HIP and CUDA number alike. They stay integers, since new ones keep appearing.
@@ -61,6 +61,9 @@ pub(crate) struct Rules {
     pub failed_capture_sticks: bool,
     /// Even a small copy costs the host less than a launch (CUDA 13, timed on an H200).
     pub copies_beat_launches: bool,
+    /// The driver's memory nodes are sound, and share pages among the graphs of a stream (CUDA).
+    /// HIP's block the host before 7.14, and leak on 7.2.
+    pub launches_memory_nodes: bool,
 }
 
 /// What a kernel allows a launch to ask for.
@@ -95,7 +98,7 @@ pub(crate) struct RawLaunch<'a> {
 /// Every [`Raw`] passed in must have come from the same driver, be of the kind that the method
 /// names, and not have been destroyed; each has one owner in the layers above. Methods that can
 /// also make the device touch arbitrary memory are `unsafe`.
-pub(crate) trait Driver: Send + Sync {
+pub(crate) trait Driver: Pages + Send + Sync {
     fn info(&self) -> &DeviceInfo;
     fn rules(&self) -> Rules;
     /// Held for writing during a capture, and for reading while an event is polled.
@@ -119,6 +122,8 @@ pub(crate) trait Driver: Send + Sync {
     fn identify(&self, address: usize) -> Result<Option<u64>>;
     /// The address by which this device's kernels reach that memory, if they can.
     fn device_address(&self, address: usize) -> Result<Option<usize>>;
+    /// The address by which the host reaches that memory, if it is pinned host memory.
+    fn host_address(&self, address: usize) -> Result<Option<usize>>;
     /// # Safety
     /// `address` came from `allocate`, and nothing uses it or will.
     unsafe fn free(&self, space: Space, address: usize) -> Result<()>;

@@ -6,6 +6,7 @@ mod dim3;
 mod driver;
 mod gpu;
 mod node;
+mod pages;
 mod probe;
 mod strongest;
 
@@ -18,6 +19,7 @@ pub(crate) use driver::{Driver, EventUse, Function, Limits, Raw, RawLaunch, Rule
 pub(crate) use gpu::metadata;
 pub(crate) use gpu::rtc::{Compiled, Rtc, Unit};
 pub(crate) use node::{FoundFunction, Node, Pitched};
+pub(crate) use pages::{Behind, PAGE_BYTES, Pages};
 pub use probe::Probe;
 pub(crate) use strongest::strongest_gpu;
 

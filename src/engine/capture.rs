@@ -7,9 +7,10 @@ use super::cache::Cache;
 use super::entry::{BucketId, Entry};
 use super::history::{GraphSize, History};
 use super::runner::{Runner, fall_back};
-use crate::graph::{Bound, Framework, Graph};
+use crate::backend::status;
+use crate::graph::{Adopted, Bound, BuildError, Graph};
 use crate::memory::{Block, Ledger};
-use crate::record::{Guide, Placed, Placement, Purpose, Recording};
+use crate::record::{Guide, Packing, Placed, Placement, Purpose, Recording};
 use crate::stream::{OpenStep, Recorded};
 use crate::{Error, Result};
 
@@ -33,6 +34,31 @@ pub(super) fn record(
     }
 }
 
+/// Fails if a graph of `recording` alone would pass the byte limit. Returns that limit's ledger.
+pub(super) fn check_budget(
+    cache: &Cache,
+    recording: &Recording,
+    packing: &Packing,
+    history: &mut History,
+) -> Result<Option<Arc<Ledger>>> {
+    let entries = cache.lock();
+    let Some((limit_bytes, ledger)) = entries.byte_limit.clone() else {
+        return Ok(None);
+    };
+    let arena_bytes = entries.arena.cost_of(packing.bytes);
+    drop(entries);
+    let own_bytes = recording.own_bytes();
+    let bytes = own_bytes.saturating_add(arena_bytes);
+    if bytes > limit_bytes {
+        return Err(Error::OverBudget { bytes, limit_bytes });
+    }
+    history.graph_size = GraphSize {
+        own_bytes,
+        scratch_bytes: packing.bytes,
+    };
+    Ok(Some(ledger))
+}
+
 impl Runner {
     /// Makes `recording` the graph of a bucket. After an error the older graph stays.
     pub fn capture(
@@ -40,7 +66,7 @@ impl Runner {
         cache: &Cache,
         id: BucketId,
         recording: Recording,
-        framework: Option<Box<Framework>>,
+        framework: Option<Box<dyn Adopted>>,
     ) -> Result<()> {
         let added = self.add_captured(cache, id, recording, framework);
         // Whatever happened, the graphs are left ready to replay with no allocation.
@@ -58,7 +84,7 @@ impl Runner {
         cache: &Cache,
         id: BucketId,
         recording: Recording,
-        framework: Option<Box<Framework>>,
+        framework: Option<Box<dyn Adopted>>,
     ) -> Result<()> {
         let mut entry = cache.entry(id);
         self.touch(&mut entry.history);
@@ -66,7 +92,9 @@ impl Runner {
         let memory = self.find_memory(cache, &recording, &mut entry.history)?;
         let (step, scratch) = self.place(recording, memory);
         let mut graph = Graph::captured(step, framework);
-        if self.enabled
+        if graph.is_whole() {
+            self.build_whole(&mut graph.bind(scratch), &mut entry.history)?;
+        } else if self.enabled
             && let Err(error) = self.build(&mut graph.bind(scratch), &mut entry.history)
         {
             fall_back(error, &mut entry.history)?;
@@ -74,6 +102,22 @@ impl Runner {
         entry.drop_graphs();
         (entry.latest, entry.has_new_graph) = (Some(graph), true);
         Ok(())
+    }
+
+    /// Builds a graph that has no eager launches to fall back on.
+    pub fn build_whole(&mut self, bound: &mut Bound<'_>, history: &mut History) -> Result<()> {
+        self.build(bound, history).map_err(|error| {
+            let (BuildError::Refused(error) | BuildError::Foreign(_, error)) = error;
+            let pages = bound
+                .graph()
+                .step()
+                .blocks()
+                .filter(|it| it.is_shared_page());
+            match error.is_status(status::OUT_OF_MEMORY) {
+                true => (self.queue.context()).out_of_memory(pages.map(|it| it.bytes).sum()),
+                false => error,
+            }
+        })
     }
 
     /// Allocates what a graph of `recording` needs, if the byte limit allows it.
@@ -85,21 +129,7 @@ impl Runner {
     ) -> Result<GraphMemory> {
         self.queue.context().collect();
         let packing = recording.pack();
-        let entries = cache.lock();
-        let (limit, ledger) = entries.byte_limit.clone().unzip();
-        let arena_bytes = entries.arena.cost_of(packing.bytes);
-        drop(entries);
-        if let Some(limit_bytes) = limit {
-            let own_bytes = recording.own_bytes();
-            let bytes = own_bytes.saturating_add(arena_bytes);
-            if bytes > limit_bytes {
-                return Err(Error::OverBudget { bytes, limit_bytes });
-            }
-            history.graph_size = GraphSize {
-                own_bytes,
-                scratch_bytes: packing.bytes,
-            };
-        }
+        let ledger = check_budget(cache, recording, &packing, history)?;
         // The arena comes last, so that it can be given up to make room for the rest.
         let placement = recording.find_memory(packing, &self.queue)?;
         let scratch = cache.scratch(&self.queue, placement.scratch_bytes)?;

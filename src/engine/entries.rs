@@ -200,13 +200,16 @@ impl Entries {
     }
 
     pub fn stats(&self) -> Stats {
-        let blocks = blocks_of(self.oldest_first().flat_map(Entry::graphs));
-        let orphan_bytes: usize = blocks.filter(|it| it.is_orphan()).map(|it| it.bytes).sum();
+        let blocks = Vec::from_iter(blocks_of(self.oldest_first().flat_map(Entry::graphs)));
+        let bytes = |is_counted: fn(&Block) -> bool| -> usize {
+            let counted = blocks.iter().filter(|block| is_counted(block));
+            counted.map(|block| block.bytes).sum()
+        };
         Stats {
             counters: self.counters(),
             entries: self.cached.len(),
-            evictable_bytes: orphan_bytes + self.arena.evictable_bytes(),
-            scratch_bytes: self.arena.bytes(),
+            evictable_bytes: bytes(Block::is_orphan) + self.arena.evictable_bytes(),
+            scratch_bytes: bytes(Block::is_shared_page) + self.arena.bytes(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::framework::Schedule;
 use super::{BucketStats, EagerReason, StepTime};
 
 /// A bucket backs off for this many steps at first, and twice as long after each relapse.
@@ -29,6 +30,10 @@ pub(super) struct History {
     pub graph_size: GraphSize,
     /// Whether a framework's step has run for it, so that its libraries are set up.
     pub is_warm: bool,
+    /// When its framework's step is next compared with its graph.
+    pub checks: Schedule,
+    /// Whether such a check has found that no graph can stand for the step.
+    pub has_host_value: bool,
     /// While it is backing off: why, and for how many more steps.
     eager_for: Option<(EagerReason, u32)>,
     back_off_steps: u32,
@@ -47,6 +52,9 @@ impl History {
     /// Why the next step should be eager although it could have a graph.
     #[inline]
     pub fn holds_back(&self) -> Option<EagerReason> {
+        if self.has_host_value {
+            return Some(EagerReason::HostValue);
+        }
         if let Some((reason, _)) = self.eager_for {
             return Some(reason);
         }

@@ -26,12 +26,14 @@ use bytemuck::Pod;
 
 pub use bucket::{Bucket, Ladder, Ladders};
 use cache::Cache;
+pub use framework::{CaptureHooks, Operand, Operation};
 use keys::{Keys, UnusedKeys};
 use runner::Runner;
 pub use stats::{BucketStats, Counters, EagerReason, Plan, Stats, StepTime};
 
+use crate::graph::Graph;
 use crate::queue::Queue;
-use crate::record::{Placed, Purpose};
+use crate::record::Purpose;
 use crate::stream::OpenStep;
 use crate::sync::thread::{in_capture, noted, outside_capture};
 use crate::sync::{Mutex, Rank, Section, drop_later};
@@ -56,6 +58,10 @@ pub struct EngineOptions {
     /// On HIP and the CPU, an exec is replaced after this many patches, beyond one for each patched
     /// node, to take back their memory. The default is 2,048: at most about 12 MiB an exec.
     pub patch_budget: usize,
+    /// [`Engine::step_framework`] now and then captures a step again and compares it with its graph,
+    /// to find host values that the graph has frozen. On by default; turn it off for a step that you
+    /// trust.
+    pub check_framework_steps: bool,
 }
 
 impl Default for EngineOptions {
@@ -66,6 +72,7 @@ impl Default for EngineOptions {
             scratch_bytes: 0,
             keep_faster: false,
             patch_budget: 2048,
+            check_framework_steps: true,
         }
     }
 }
@@ -357,7 +364,7 @@ impl<K: Hash + Eq> Engine<K> {
     /// # Errors
     /// [`Error::NotCaptured`].
     pub fn to_dot(&self, bucket: K) -> Result<String> {
-        (self.with_latest(&bucket, Placed::to_dot)?).ok_or(Error::NotCaptured)
+        (self.with_latest(&bucket, Graph::to_dot)?).ok_or(Error::NotCaptured)
     }
 
     /// Waits for this thread's turn. Users' values that `body` lets go of are dropped after it.
@@ -380,11 +387,11 @@ impl<K: Hash + Eq> Engine<K> {
         self.in_turn(|turn| Ok(body(turn)))
     }
 
-    /// Looks at the step that `bucket` would replay, if it has one.
-    fn with_latest<T>(&self, bucket: &K, look: impl FnOnce(&Placed) -> T) -> Result<Option<T>> {
+    /// Looks at the graph that `bucket` would replay, if it has one.
+    fn with_latest<T>(&self, bucket: &K, look: impl FnOnce(&Graph) -> T) -> Result<Option<T>> {
         self.edit(|turn| {
             let (id, entries) = (turn.keys.find(bucket)?, self.cache.lock());
-            Some(look(entries.peek(id)?.latest.as_ref()?.step()))
+            Some(look(entries.peek(id)?.latest.as_ref()?))
         })
     }
 }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::cache::Cache;
 use super::entries::Entries;
 use super::entry::{BucketId, Entry};
+use super::framework::Wrapping;
 use super::history::History;
 use super::{EagerReason, EngineOptions, Plan, StepTime};
 use crate::graph::{Bound, BuildError, Capturer, Graph, Patching, Ready};
@@ -18,6 +19,7 @@ use crate::{Error, Result};
 pub(super) struct Runner {
     pub queue: Arc<Queue>,
     pub enabled: bool,
+    pub framework: Wrapping,
     keep_faster: bool,
     patch_budget: usize,
     capturer: Capturer,
@@ -29,6 +31,7 @@ impl Runner {
         Self {
             queue: queue.clone(),
             enabled: true,
+            framework: Wrapping::new(queue, options),
             keep_faster: options.keep_faster,
             patch_budget: options.patch_budget,
             capturer: Capturer::default(),
@@ -53,6 +56,11 @@ impl Runner {
     /// The one decision behind `plan`, `run` and `replay`.
     #[inline]
     fn decide(&self, cache: &Cache, graph: Option<&Graph>, history: Option<&History>) -> Plan {
+        match graph.filter(|graph| graph.is_whole()) {
+            Some(graph) if graph.is_built() => return Plan::Replay,
+            Some(_) => return Plan::Capture,
+            None => {}
+        }
         if !self.enabled {
             return Plan::Eager(EagerReason::Disabled);
         }
@@ -86,10 +94,11 @@ impl Runner {
             &mut entry.history,
         );
         self.touch(history);
+        graph.check_watches()?;
         let bytes = graph.step().scratch_bytes();
         let scratch = (bytes > 0).then(|| arena.fitting(bytes).cloned());
         if self.decide(cache, Some(graph), Some(history)) == Plan::Replay
-            && !self.is_timing(history)
+            && (!self.is_timing(history) || graph.is_whole())
             && !matches!(scratch, Some(None))
         {
             let mut ready = graph.ready(scratch.flatten())?;
@@ -104,7 +113,7 @@ impl Runner {
     /// A replay that allocates, builds, patches, breaks, is timed or is eager.
     #[cold]
     #[inline(never)]
-    fn replay_as_step(&mut self, cache: &Cache, id: BucketId) -> Result<()> {
+    pub fn replay_as_step(&mut self, cache: &Cache, id: BucketId) -> Result<()> {
         let _step = OpenStep::open(&self.queue)?;
         let mut entry = cache
             .lend(|it| it.take_quietly(id))
@@ -116,7 +125,10 @@ impl Runner {
         let scratch = cache.scratch(&self.queue, graph.step().scratch_bytes())?;
         let mut ready = graph.ready(scratch)?;
         let plan = self.decide(cache, Some(ready.bound().graph()), Some(history));
-        let start = self.start_timing(plan, history)?;
+        let start = match ready.bound().graph().is_whole() {
+            true => None,
+            false => self.start_timing(plan, history)?,
+        };
         self.execute(cache, &mut ready, history)?;
         self.stop_timing(start, history);
         Ok(())

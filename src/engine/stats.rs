@@ -30,7 +30,8 @@ pub enum EagerReason {
     Overflow,
     /// Its graph alone would pass the byte limit.
     OverBudget,
-    /// The step's structure keeps changing. See [`BucketStats::last_change`].
+    /// The step's structure keeps changing, or a framework keeps freeing the memory that it uses. See
+    /// [`BucketStats::last_change`].
     Unstable,
     /// The step keeps changing so many nodes that patching them is slower on HIP.
     ManyPatches,
@@ -49,6 +50,9 @@ pub enum EagerReason {
     Timing,
     /// That timing found eager faster.
     Slower,
+    /// A framework's step differed from its graph, as when it passes a position from the host, or
+    /// could not be compared with it. See [`BucketStats::last_change`].
+    HostValue,
 }
 
 impl fmt::Display for EagerReason {
@@ -67,6 +71,7 @@ impl fmt::Display for EagerReason {
             Self::LowMemory => "too little device memory",
             Self::Timing => "being timed",
             Self::Slower => "the graph is slower",
+            Self::HostValue => "the step takes a changing value from the host",
         })
     }
 }
@@ -83,6 +88,8 @@ pub struct Counters {
     pub captures: u64,
     /// The time spent building them, not counting the step's closure.
     pub capture_time: Duration,
+    /// Times that `step_framework` captured a step again to compare it with its graph.
+    pub checks: u64,
     /// Times that a limit or a full device pushed the graph out of the cache.
     pub evictions: u64,
     /// Nodes patched.
@@ -104,6 +111,7 @@ impl Counters {
         self.hits += other.hits;
         self.captures += other.captures;
         self.capture_time += other.capture_time;
+        self.checks += other.checks;
         self.evictions += other.evictions;
         self.patches += other.patches;
         self.renewals += other.renewals;
@@ -135,7 +143,7 @@ pub struct BucketStats {
     pub launches: usize,
     /// All the memory that it pins, shared weights and scratch included.
     pub pinned_bytes: usize,
-    /// The latest thing that made `run` patch or capture again.
+    /// The latest thing that made `run` or `step_framework` patch, capture again or go eager.
     pub last_change: Option<Difference>,
     /// Why the latest capture or patch failed: the driver's error, or a foreign call's.
     pub last_failure: Option<String>,
@@ -155,6 +163,6 @@ pub struct Stats {
     pub entries: usize,
     /// The memory that nothing but their graphs keeps, which is what `max_bytes` limits.
     pub evictable_bytes: usize,
-    /// The size of the scratch arena.
+    /// The scratch that the graphs share: the arena, and the pages of frameworks' temporaries.
     pub scratch_bytes: usize,
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::exec::{DriverGraph, Exec, Execs, Piece};
-use super::{Bound, Graph, Ready};
+use super::{Bound, Graph, Ready, Whole};
 use crate::backend::{Driver, Raw, RawLaunch};
 use crate::queue::Queue;
 use crate::record::{Action, Op, Placed, Purpose, with_raw};
@@ -57,7 +57,7 @@ impl Capturer {
 }
 
 /// An open capture. Dropping it ends the capture, exactly once and on its own thread.
-pub(super) struct OpenCapture<'a> {
+pub(crate) struct OpenCapture<'a> {
     driver: &'a Arc<dyn Driver>,
     stream: Option<Raw>,
     _in_capture: InCapture,
@@ -118,9 +118,13 @@ impl Bound<'_> {
             execs,
             step,
             warmed_on,
-            ..
+            framework,
         } = &mut *self.graph;
         *execs = None;
+        if let Some(whole) = framework.as_ref().and_then(|it| it.whole()) {
+            *execs = Some(instantiate_whole(step, whole)?);
+            return Ok(());
+        }
         let private = capturer.private_stream(&step.queue)?;
         if step.origin == Purpose::Capture && *warmed_on != Some(capturer.generation) {
             for op in 0..step.ops().len() {
@@ -138,6 +142,20 @@ impl Bound<'_> {
         *capturer = in_use;
         Ok(())
     }
+}
+
+fn instantiate_whole(step: &Placed, whole: &Whole) -> Result<Execs> {
+    let mut ops = 0..step.ops().len();
+    let exec = Exec::new(
+        &step.queue,
+        whole.graph.clone(),
+        ops.clone(),
+        whole.markers.clone(),
+    )?;
+    ops.try_for_each(|op| whole.markers[op].map_or(Ok(()), |_| exec.patch(step, op)))?;
+    let mut execs = Execs::default();
+    execs.pieces.push(Piece::Exec(exec));
+    Ok(execs)
 }
 
 fn capture_pieces(step: &mut Placed, stream: Raw) -> Result<Execs, BuildError> {
@@ -163,6 +181,9 @@ fn capture(step: &mut Placed, ops: Range<usize>, stream: Raw) -> Result<Exec, Bu
     let queue = step.queue.clone();
     let (driver, timeline) = (queue.driver(), &queue.timeline);
     let mut nodes = Vec::with_capacity(ops.len());
+    if timeline.is_borrowed() {
+        before_capturing(&queue)?;
+    }
     let graph = {
         let _no_events = timeline.is_borrowed().then(|| timeline.hold_events());
         let _order = Held::in_order(Rank::CaptureGate);
@@ -192,7 +213,7 @@ fn capture(step: &mut Placed, ops: Range<usize>, stream: Raw) -> Result<Exec, Bu
         }
         open.end()?
     };
-    Ok(Exec::new(&queue, graph, ops, nodes)?)
+    Ok(Exec::new(&queue, Arc::new(graph), ops, nodes)?)
 }
 
 /// A foreign call's error is its own, unless the capture forbade what it tried or was invalidated.
@@ -216,8 +237,17 @@ fn diagnose(queue: &Queue, error: BuildError) -> BuildError {
     }
 }
 
+/// Call before capturing the engine's own stream. If a failure could leave that stuck, nothing could
+/// wait for its work any more, nor tell when that work's memory is free. So it must have none.
+pub(crate) fn before_capturing(queue: &Queue) -> Result<()> {
+    match queue.driver().rules().failed_capture_sticks {
+        true => queue.timeline.mark().wait(),
+        false => Ok(()),
+    }
+}
+
 /// The error to report after a capture of the engine's own stream has failed for `cause`.
-pub(super) fn stuck_or(queue: &Queue, cause: Error) -> Error {
+pub(crate) fn stuck_or(queue: &Queue, cause: Error) -> Error {
     let driver = queue.driver();
     if driver.rules().failed_capture_sticks
         && let Err(Error::Driver { .. }) = driver.stream_synchronize(queue.timeline.raw)

@@ -47,7 +47,7 @@ pub(super) enum Piece {
 }
 
 /// The graph that a capture made. It must outlive every patch of its execs.
-pub(super) struct DriverGraph {
+pub(crate) struct DriverGraph {
     pub driver: Arc<dyn Driver>,
     pub raw: Raw,
 }
@@ -97,12 +97,12 @@ pub(super) struct Exec {
 impl Exec {
     pub fn new(
         queue: &Queue,
-        graph: DriverGraph,
+        graph: Arc<DriverGraph>,
         ops: Range<usize>,
         nodes: Vec<Option<Raw>>,
     ) -> Result<Self> {
         Ok(Self {
-            instance: Instance::new(queue, Arc::new(graph), nodes.len())?,
+            instance: Instance::new(queue, graph, nodes.len())?,
             ops,
             nodes,
             ever_patched: BTreeSet::new(),
@@ -133,7 +133,7 @@ impl Exec {
         Ok(true)
     }
 
-    fn patch(&self, step: &Placed, op: usize) -> Result<()> {
+    pub fn patch(&self, step: &Placed, op: usize) -> Result<()> {
         let (Op { action, args }, node) = (&step.ops()[op], self.nodes[op - self.ops.start]);
         let (Action::Launch(kernel, dims), Some(node)) = (action, node) else {
             unreachable!("only launches go stale")

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::Graph;
 use super::exec::Piece;
-use crate::Result;
 use crate::backend::Raw;
 use crate::memory::Block;
+use crate::{Error, Result};
 
 /// A graph whose temporaries are in an arena that stays alive as long as this does.
 pub(crate) struct Bound<'a> {
@@ -33,7 +33,6 @@ impl Graph {
     /// Binds it, holds its inputs, and takes in the patched parameters.
     #[inline]
     pub fn ready(&mut self, scratch: Option<Arc<Block>>) -> Result<Ready<'_>> {
-        self.check_watches()?;
         let ready = Ready(self.bind(scratch));
         let graph = &mut *ready.0.graph;
         if graph.step.can_change() {
@@ -98,6 +97,10 @@ impl<'a> Ready<'a> {
 
     /// Runs the step launch by launch. With a `capture_stream`, its foreign calls go there.
     pub(super) fn issue(&mut self, capture_stream: Option<Raw>) -> Result<()> {
+        if self.0.graph.is_whole() {
+            let message = "the driver has refused this bucket's graph; capture the step again";
+            return Err(Error::other(message));
+        }
         let step = &mut self.0.graph.step;
         // SAFETY: `self` holds the arena and the inputs.
         unsafe { step.issue(0..step.ops().len(), &mut 0, capture_stream) }?;

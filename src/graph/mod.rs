@@ -13,19 +13,19 @@
 
 mod capture;
 mod exec;
-mod framework;
 mod launch;
 
+use std::any::Any;
 use std::sync::Arc;
 
-pub(crate) use capture::{BuildError, Capturer};
+pub(crate) use capture::{BuildError, Capturer, OpenCapture, before_capturing, stuck_or};
 use exec::Execs;
-pub(crate) use exec::Patching;
-pub(crate) use framework::{Framework, Outputs};
+pub(crate) use exec::{DriverGraph, Patching};
 pub(crate) use launch::{Bound, Ready};
 
+use crate::backend::Raw;
 use crate::memory::Block;
-use crate::record::{Placed, Recording, Update};
+use crate::record::{Placed, Recording, Region, Update};
 use crate::{Error, Result};
 
 pub(crate) struct Graph {
@@ -35,7 +35,24 @@ pub(crate) struct Graph {
     step: Placed,
     /// The generation of the capture stream on which its foreign calls have run.
     warmed_on: Option<u64>,
-    framework: Option<Box<Framework>>,
+    framework: Option<Box<dyn Adopted>>,
+}
+
+/// What a graph of a framework's step has besides its operations.
+pub(crate) trait Adopted: Any + Send {
+    /// Fails if the framework seems to have let go of memory that `step` names.
+    fn check_watches(&self, step: &Placed) -> Result<()>;
+    /// The memory that `address` points into, for a picture.
+    fn region_at(&self, address: usize) -> Option<Region>;
+    fn whole(&self) -> Option<&Whole>;
+}
+
+/// The driver's own graph of a step that has memory nodes. Its temporaries have memory only while
+/// that graph runs, so the step can be neither issued eagerly nor captured from its operations.
+pub(crate) struct Whole {
+    pub graph: Arc<DriverGraph>,
+    /// For each operation that the step made on the engine's stream, the marker that it replaces.
+    pub markers: Vec<Option<Raw>>,
 }
 
 impl Graph {
@@ -50,23 +67,29 @@ impl Graph {
     }
 
     /// A graph for `capture`, of the engine's own step or of a framework's.
-    pub fn captured(step: Placed, framework: Option<Box<Framework>>) -> Box<Self> {
+    pub fn captured(step: Placed, framework: Option<Box<dyn Adopted>>) -> Box<Self> {
         let mut graph = Self::new(step, None);
         graph.framework = framework;
         graph
     }
 
-    pub fn framework(&self) -> Option<&Framework> {
+    pub fn framework(&self) -> Option<&dyn Adopted> {
         self.framework.as_deref()
+    }
+
+    #[inline]
+    pub fn is_whole(&self) -> bool {
+        self.framework().and_then(Adopted::whole).is_some()
+    }
+
+    pub fn to_dot(&self) -> String {
+        (self.step).to_dot(|address| self.framework()?.region_at(address))
     }
 
     /// Fails if the framework has let go of memory that the step names.
     #[inline]
     pub fn check_watches(&self) -> Result<()> {
-        let Some(framework) = &self.framework else {
-            return Ok(());
-        };
-        (framework.watches).check(&**self.step.queue.driver(), self.step.ops())
+        (self.framework()).map_or(Ok(()), |it| it.check_watches(&self.step))
     }
 
     /// Fails unless a replay would do what `recording` does.

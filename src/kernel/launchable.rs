@@ -125,8 +125,12 @@ impl Kernel {
         self.is(other)
             || match (&self.0.function, &other.0.function) {
                 (Function::Found(a), Function::Found(b)) => a == b,
-                _ => self.0.code.owner.is_none() && other.0.code.owner.is_none(),
+                _ => self.is_found() && other.is_found(),
             }
+    }
+
+    pub(crate) fn is_found(&self) -> bool {
+        self.0.code.owner.is_none()
     }
 
     pub(crate) fn function(&self) -> &Function {

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use super::pages::{Page, UnusedPage};
 use super::pool::MAX_BYTES;
 use super::sharing::Sharing;
 use super::{ALIGNMENT, Context, Owner, Timeline, Users, size_class};
@@ -15,6 +16,7 @@ pub(crate) enum Origin {
     Pool(Space),
     Driver,
     Borrowed(Option<Owner>),
+    Page(Page),
 }
 
 pub(crate) struct Block {
@@ -78,6 +80,17 @@ impl Block {
         matches!(self.origin, Origin::Borrowed(_))
     }
 
+    pub(super) fn page(&self) -> Option<Page> {
+        match self.origin {
+            Origin::Page(page) => Some(page),
+            _ => None,
+        }
+    }
+
+    pub fn is_shared_page(&self) -> bool {
+        self.page().is_some_and(|page| page.is_shared)
+    }
+
     /// The distinct blocks among `blocks`.
     pub fn distinct<'a>(
         blocks: impl Iterator<Item = &'a Arc<Self>>,
@@ -110,6 +123,10 @@ impl Drop for Block {
                 context.retired.add(marks, memory);
             }
             Origin::Borrowed(owner) => context.retired.add(marks, owner.take()),
+            Origin::Page(page) => {
+                let page = UnusedPage(context.clone(), *page, self.bytes);
+                context.retired.add(marks, page);
+            }
         }
     }
 }

@@ -86,7 +86,17 @@ impl Context {
 
     /// Takes memory from the driver.
     pub(super) fn take_new(&self, space: Space, bytes: usize) -> Result<usize> {
-        let attempt = || match self.pool(space).allocate(bytes) {
+        self.take_with(space, bytes, || self.pool(space).allocate(bytes))
+    }
+
+    /// Calls `allocate`, and again after each remedy for as long as it finds no memory.
+    pub(super) fn take_with<T>(
+        &self,
+        space: Space,
+        bytes: usize,
+        allocate: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        let attempt = || match allocate() {
             Err(error) if error.is_status(status::OUT_OF_MEMORY) => Ok(None),
             outcome => outcome.map(Some),
         };

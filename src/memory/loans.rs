@@ -1,7 +1,9 @@
-//! The blocks that a framework has taken by address, with the pool as its allocator.
+//! The blocks that frameworks have taken from the pool by address, and the frees that they report
+//! from pools of their own.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::{Block, Span, Timeline};
 use crate::sync::{Mutex, Rank};
@@ -20,9 +22,33 @@ type ByAddress<T> = BTreeMap<usize, Arc<T>>;
 #[derive(Default)]
 struct Books {
     live: ByAddress<Loan>,
-    /// The streams on which a framework's step is being captured, each with the blocks that it has
-    /// used and that any thread has freed since. They are not reused until its graph has been read.
-    freed: Vec<(Arc<Timeline>, ByAddress<Block>)>,
+    captures: Vec<Capture>,
+    listeners: Vec<Weak<Listener>>,
+}
+
+/// What any thread has freed while a framework's step is being captured on a stream.
+struct Capture {
+    stream: Arc<Timeline>,
+    /// The blocks that this stream has used. They are not reused until its graph has been read.
+    freed: ByAddress<Block>,
+    reported: Vec<Range<usize>>,
+}
+
+/// Hears when a framework reports that it has freed any of some addresses.
+pub(crate) struct Listener {
+    /// In order.
+    addresses: Vec<usize>,
+    /// The first of them that was freed.
+    pub freed: OnceLock<usize>,
+}
+
+impl Listener {
+    fn hear(&self, freed: &Range<usize>) {
+        let first = self.addresses.partition_point(|it| *it < freed.start);
+        if let Some(address) = self.addresses.get(first).filter(|it| freed.contains(it)) {
+            self.freed.get_or_init(|| *address);
+        }
+    }
 }
 
 impl Loans {
@@ -30,13 +56,11 @@ impl Loans {
         Self(Mutex::new(Rank::Loans, Books::default()))
     }
 
-    /// Returns the block's address.
-    pub fn begin(&self, block: Arc<Block>, is_made_in_step: bool) -> usize {
+    pub fn begin(&self, block: Arc<Block>, is_made_in_step: bool) -> Arc<Loan> {
         let _handle = (!is_made_in_step).then(|| Span::of(block.clone(), block.bytes));
-        let address = block.address;
         let loan = Arc::new(Loan { block, _handle });
-        self.0.lock().live.insert(address, loan);
-        address
+        self.0.lock().live.insert(loan.block.address, loan.clone());
+        loan
     }
 
     /// Ends a loan in the order of `stream`. `None` if none starts at `address`.
@@ -44,30 +68,54 @@ impl Loans {
         let mut books = self.0.lock();
         let block = books.live.remove(&address)?.block.clone();
         block.users.note(stream);
-        for (captured, freed) in &mut books.freed {
-            if block.users.includes(captured) {
-                freed.insert(address, block.clone());
+        for capture in &mut books.captures {
+            if block.users.includes(&capture.stream) {
+                capture.freed.insert(address, block.clone());
             }
         }
         Some(block)
     }
 
+    /// Notes that a framework has given these addresses back to a pool of its own.
+    pub fn report(&self, freed: Range<usize>) {
+        let mut books = self.0.lock();
+        let listeners = books.listeners.iter().filter_map(Weak::upgrade);
+        listeners.for_each(|listener| listener.hear(&freed));
+        (books.captures.iter_mut()).for_each(|capture| capture.reported.push(freed.clone()));
+    }
+
+    /// Listens for reports on `addresses`, which are in order, from the start of `stream`'s capture.
+    pub fn listen(&self, stream: &Timeline, addresses: Vec<usize>) -> Arc<Listener> {
+        let freed = OnceLock::new();
+        let listener = Arc::new(Listener { addresses, freed });
+        let mut books = self.0.lock();
+        let capture = books.captures.iter().filter(|it| it.stream.id == stream.id);
+        (capture.flat_map(|it| &it.reported)).for_each(|freed| listener.hear(freed));
+        books.listeners.retain(|it| it.strong_count() > 0);
+        books.listeners.push(Arc::downgrade(&listener));
+        listener
+    }
+
     pub fn begin_capture(&self, stream: &Arc<Timeline>) {
-        self.0.lock().freed.push((stream.clone(), BTreeMap::new()));
+        self.0.lock().captures.push(Capture {
+            stream: stream.clone(),
+            freed: BTreeMap::new(),
+            reported: Vec::new(),
+        });
     }
 
     pub fn end_capture(&self, stream: &Timeline) {
         let mut books = self.0.lock();
-        let ended = Vec::from_iter(books.freed.extract_if(.., |(it, _)| it.id == stream.id));
+        let ended = Vec::from_iter((books.captures).extract_if(.., |it| it.stream.id == stream.id));
         drop((books, ended));
     }
 
-    /// Whether `address` points into a loan that ended during a capture which is still going on.
-    pub fn was_just_freed(&self, address: usize) -> bool {
-        self.0.lock().freed.iter().any(|(_, freed)| {
-            let before = freed.range(..=address).next_back();
-            before.is_some_and(|(start, block)| address - start < block.bytes)
-        })
+    /// The block that `address` points into, if its loan has ended during `stream`'s capture.
+    pub fn just_freed(&self, stream: &Timeline, address: usize) -> Option<Arc<Block>> {
+        let books = self.0.lock();
+        let capture = books.captures.iter().find(|it| it.stream.id == stream.id)?;
+        let (start, block) = capture.freed.range(..=address).next_back()?;
+        (address - start < block.bytes).then(|| block.clone())
     }
 
     /// The loan that `address` points into.

@@ -88,6 +88,15 @@ impl Pool {
         Ok(address)
     }
 
+    /// Counts a page, which is no allocation of this pool, among the bytes in use.
+    pub fn count_page(&self, bytes: usize) {
+        self.inventory.lock().used_bytes += bytes;
+    }
+
+    pub fn forget_page(&self, bytes: usize) {
+        self.inventory.lock().used_bytes -= bytes;
+    }
+
     /// Caches an allocation of this pool, which work up to `marks` may still be using.
     pub fn give_back(&self, address: usize, bytes: usize, marks: Marks) {
         let mut inventory = self.inventory.lock();

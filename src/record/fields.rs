@@ -16,7 +16,7 @@ pub(crate) fn arguments(mut values: &[Value]) -> &[Value] {
 }
 
 /// The argument that the value at `position` is, or is a part of.
-pub(super) fn argument_at(values: &[Value], position: usize) -> usize {
+pub(crate) fn argument_at(values: &[Value], position: usize) -> usize {
     match values[..=position] {
         [.., Value::Field(argument, _)] | [.., Value::Field(argument, _), _] => argument,
         _ => position,

@@ -10,11 +10,8 @@
 //!
 //! Memory is found first, as a [`Placement`], which may fail and changes nothing. Only then is the
 //! recording consumed.
-//!
-//! A framework's step reaches the second stage by way of the driver's graph: see [`adopt`].
 #![allow(unsafe_code)]
 
-mod adopt;
 mod argument;
 mod binding;
 mod compare;
@@ -24,23 +21,20 @@ mod foreign;
 mod op;
 mod packing;
 mod placed;
-mod pointers;
 mod recorder;
 mod recording;
-mod scope;
 mod update;
-mod watch;
 
 pub(crate) use argument::ArgKind;
 pub use argument::{Arg, ArgView, ByValue};
 pub(crate) use compare::Changes;
-pub(crate) use fields::arguments;
+pub(crate) use dot::Region;
+pub(crate) use fields::{argument_at, arguments};
 pub(crate) use foreign::{BreakFn, ForeignClosures, invoke};
 pub use foreign::{Foreign, ForeignCall};
-pub(crate) use op::{Action, Op, Value, Values, with_raw};
+pub(crate) use op::{Action, Op, OpList, Value, Values, with_raw};
+pub(crate) use packing::Packing;
 pub(crate) use placed::{Placed, Placement};
 pub(crate) use recorder::{Guide, Purpose, Recorder};
-pub(crate) use recording::Recording;
-pub(crate) use scope::Scope;
+pub(crate) use recording::{Local, LocalKind, Recording};
 pub(crate) use update::Update;
-pub(crate) use watch::Watches;

@@ -56,11 +56,23 @@ impl Value {
         }
     }
 
-    pub(super) fn block(&self) -> Option<&Arc<Block>> {
+    pub fn block(&self) -> Option<&Arc<Block>> {
         match self {
             Self::Memory(block, _) => Some(block),
             _ => None,
         }
+    }
+
+    /// What a kernel could take for an address: a borrowed buffer's, or any aligned 8 plain bytes.
+    pub fn words(&self) -> impl Iterator<Item = usize> {
+        let (plain, borrowed) = match self {
+            Self::Plain(bytes) => (bytes.as_chunks().0, None),
+            Self::Memory(block, offset) if block.is_borrowed() => {
+                (&[][..], Some(block.address + offset))
+            }
+            _ => (&[][..], None),
+        };
+        (plain.iter().copied().map(usize::from_ne_bytes)).chain(borrowed)
     }
 
     pub(super) fn local(&self) -> Option<usize> {
@@ -221,11 +233,19 @@ pub(crate) fn with_raw<T>(
 /// Under `run` nearly every launch repeats the one in its place in the *baseline*. Such a launch is
 /// only counted: it takes no share of its kernel or buffers, and needs no check and no comparison.
 #[derive(Default)]
-pub(super) struct OpList {
+pub(crate) struct OpList {
     pub baseline: Arc<Vec<Op>>,
     /// The operations that do not repeat the baseline, each with its index, in order.
     pub written: Vec<(usize, Op)>,
     pub len: usize,
+}
+
+impl FromIterator<Op> for OpList {
+    fn from_iter<I: IntoIterator<Item = Op>>(ops: I) -> Self {
+        let mut list = Self::default();
+        ops.into_iter().for_each(|op| list.push(op));
+        list
+    }
 }
 
 impl OpList {

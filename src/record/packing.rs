@@ -1,11 +1,11 @@
 //! Packs a step's temporaries into one range of scratch, by when they are in use.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::BinaryHeap;
 
 use super::Recording;
 use super::recording::LocalKind;
-use crate::memory::ALIGNMENT;
+use crate::memory::{ALIGNMENT, Gaps};
 
 pub(crate) struct Packing {
     /// For each local. Zero for those that are not temporaries.
@@ -25,7 +25,8 @@ impl Recording {
         by_first_use.sort_unstable();
 
         let (mut offsets, mut bytes) = (vec![0; self.locals.len()], 0);
-        let (mut gaps, mut live) = (Gaps::new(), BinaryHeap::new());
+        let (mut gaps, mut live) = (Gaps::default(), BinaryHeap::new());
+        gaps.give_back(0, isize::MAX as usize);
         for ((first, last), index) in by_first_use {
             while let Some(&Reverse((last_use, start, len))) = live.peek()
                 && last_use < first
@@ -47,52 +48,5 @@ impl Recording {
             live.push(Reverse((last, start, len)));
         }
         Packing { offsets, bytes }
-    }
-}
-
-/// The free ranges of an address space. Both operations take logarithmic time.
-#[derive(Default)]
-struct Gaps {
-    len_by_start: BTreeMap<usize, usize>,
-    by_len: BTreeSet<(usize, usize)>,
-}
-
-impl Gaps {
-    fn new() -> Self {
-        let mut gaps = Self::default();
-        gaps.insert(0, isize::MAX as usize);
-        gaps
-    }
-
-    fn insert(&mut self, start: usize, len: usize) {
-        self.len_by_start.insert(start, len);
-        self.by_len.insert((len, start));
-    }
-
-    /// Returns the length of the gap at `start`, or 0 if there is none.
-    fn remove(&mut self, start: usize) -> usize {
-        let len = self.len_by_start.remove(&start).unwrap_or(0);
-        self.by_len.remove(&(len, start));
-        len
-    }
-
-    /// Takes the start of the smallest gap that holds `len`.
-    fn take(&mut self, len: usize) -> Option<usize> {
-        let (gap_len, start) = *self.by_len.range((len, 0)..).next()?;
-        self.remove(start);
-        if gap_len > len {
-            self.insert(start + len, gap_len - len);
-        }
-        Some(start)
-    }
-
-    fn give_back(&mut self, mut start: usize, mut len: usize) {
-        len += self.remove(start + len);
-        if let Some((&before, &before_len)) = self.len_by_start.range(..start).next_back()
-            && before + before_len == start
-        {
-            (start, len) = (before, len + self.remove(before));
-        }
-        self.insert(start, len);
     }
 }

@@ -66,6 +66,7 @@ pub(crate) struct Placed {
     scratch_address: usize,
     scratch_bytes: usize,
     pub(super) kept: Vec<Arc<Block>>,
+    counts_borrowed: bool,
     /// The outputs of other steps that it names.
     pub(super) inputs: Vec<Lease>,
     /// On all of `inputs`, or none. A captured step holds them for life, because nothing would tell
@@ -137,6 +138,7 @@ impl Recording {
             scratch_address: 0,
             scratch_bytes: placement.scratch_bytes,
             kept: self.kept,
+            counts_borrowed: self.counts_borrowed,
             inputs: self
                 .inputs
                 .iter()
@@ -207,7 +209,16 @@ impl Placed {
             .flat_map(|op| &op.args)
             .filter_map(Value::block);
         let homes = self.locals.iter().filter_map(|local| local.home.block());
-        named.chain(homes).chain(&self.kept)
+        let all = named.chain(homes).chain(&self.kept);
+        all.filter(|block| self.counts_borrowed || !block.is_borrowed())
+    }
+
+    /// The bytes that a local holds from the host, if it is an upload.
+    pub fn upload(&self, local: usize) -> Option<&[u8]> {
+        match &self.locals.get(local)?.home {
+            Home::Upload(_, bytes) => Some(bytes),
+            _ => None,
+        }
     }
 
     pub fn guide(&self, purpose: Purpose) -> Guide {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::binding::Binding;
-use super::op::{Closures, ForeignId, Op, OpList};
+use super::op::{ForeignId, Op, OpList};
 use super::recording::{Local, LocalKind};
-use super::{Action, Arg, ArgKind, BreakFn, Foreign, Recording, Scope, Value, Values};
-use crate::backend::Dims;
+use super::{Action, Arg, ArgKind, BreakFn, Foreign, Recording, Value, Values};
+use crate::backend::{Dims, Raw, RawLaunch};
+use crate::kernel::{Builtins, WRITE_BYTES};
 use crate::memory::{Block, Handle, LocalId, Moment, Span};
 use crate::param::{PatchedCell, PatchedValue};
 use crate::queue::Queue;
@@ -39,8 +40,8 @@ pub(crate) struct Recorder {
     id: Moment,
     addressed_in_graph: Vec<(usize, Arc<Block>)>,
     so_far: Recording,
-    /// Set while the step is a framework's.
-    pub scope: Option<Box<Scope>>,
+    /// While the driver captures the stream for a framework: the node of each operation's marker.
+    pub markers: Option<Vec<Raw>>,
 }
 
 impl Recorder {
@@ -50,24 +51,17 @@ impl Recorder {
             Some(guide) => (guide.ops, purpose, Vec::new()),
             None => (Arc::default(), purpose, Vec::new()),
         };
+        let ops = OpList {
+            baseline,
+            ..OpList::default()
+        };
         Self {
             queue: queue.clone(),
             purpose,
             id: Moment::now(),
             addressed_in_graph,
-            scope: None,
-            so_far: Recording {
-                origin,
-                ops: OpList {
-                    baseline,
-                    ..OpList::default()
-                },
-                locals: Vec::new(),
-                closures: Closures::default(),
-                kept: Vec::new(),
-                inputs: Vec::new(),
-                bindings: Vec::new(),
-            },
+            markers: None,
+            so_far: Recording::new(origin, ops),
         }
     }
 
@@ -169,8 +163,8 @@ impl Recorder {
 
     fn push(&mut self, op: Op) {
         self.so_far.ops.push(op);
-        if let Some(Err(error)) = self.scope.as_mut().map(|scope| scope.mark()) {
-            noted(error);
+        if let Some(markers) = &mut self.markers {
+            markers.extend(add_marker(&self.queue).map_err(noted));
         }
     }
 
@@ -281,4 +275,18 @@ impl Recorder {
         }
         recording
     }
+}
+
+/// Adds a node that does nothing to the graph that the driver is capturing on `queue`.
+fn add_marker(queue: &Queue) -> Result<Raw> {
+    let zero = 0_usize.to_ne_bytes();
+    let launch = RawLaunch {
+        function: queue.builtins.write.function(),
+        dims: Builtins::dims(0),
+        args: &[&zero, &zero, &[0; WRITE_BYTES]],
+        overlap: false,
+    };
+    // SAFETY: these are the kernel's arguments for writing no bytes.
+    unsafe { queue.driver().launch(queue.timeline.raw, &launch) }?;
+    queue.driver().capture_last_node(queue.timeline.raw)
 }

@@ -13,18 +13,21 @@ use crate::{Error, Result};
 pub(crate) struct Recording {
     /// The call whose rules it was recorded under.
     pub(super) origin: Purpose,
-    pub(super) ops: OpList,
-    pub(super) locals: Vec<Local>,
+    pub ops: OpList,
+    pub locals: Vec<Local>,
     pub(super) closures: Closures,
     /// Memory that kernels reach through pointers.
-    pub(super) kept: Vec<Arc<Block>>,
+    pub kept: Vec<Arc<Block>>,
+    /// Whether borrowed buffers count as its memory. In a framework's step they are mere views.
+    pub counts_borrowed: bool,
     /// The outputs of other steps that it names.
     pub(super) inputs: Vec<Hold>,
     pub(super) bindings: Vec<Binding>,
 }
 
 /// A buffer that the step made.
-pub(super) struct Local {
+#[derive(Clone)]
+pub(crate) struct Local {
     pub kind: LocalKind,
     pub bytes: usize,
     pub label: Option<Arc<str>>,
@@ -35,7 +38,8 @@ pub(super) struct Local {
     pub uses: Option<(usize, usize)>,
 }
 
-pub(super) enum LocalKind {
+#[derive(Clone)]
+pub(crate) enum LocalKind {
     /// It outlives the step. While the step is being recorded, any local may yet.
     Output(Arc<Handle>),
     /// It ended with the step.
@@ -55,6 +59,34 @@ impl Local {
 }
 
 impl Recording {
+    pub fn new(origin: Purpose, ops: OpList) -> Self {
+        Self {
+            origin,
+            ops,
+            locals: Vec::new(),
+            closures: Closures::default(),
+            kept: Vec::new(),
+            counts_borrowed: true,
+            inputs: Vec::new(),
+            bindings: Vec::new(),
+        }
+    }
+
+    /// Takes a longer list of operations, in which its present ones are at `places`.
+    pub fn spread(&mut self, ops: OpList, places: &[usize]) {
+        self.ops = ops;
+        for local in &mut self.locals {
+            let before = local.made_before.checked_sub(1);
+            local.made_before = before.map_or(0, |before| places[before] + 1);
+            // A buffer whose address was taken may be named by no operation.
+            let moved = |op: usize| places.get(op).copied().unwrap_or(usize::MAX);
+            local.uses = local.uses.map(|(first, last)| (moved(first), moved(last)));
+        }
+        for binding in &mut self.bindings {
+            binding.op = places[binding.op];
+        }
+    }
+
     /// Lets go of the graph that guided it.
     pub fn detach(&mut self) {
         self.ops.detach();
@@ -72,7 +104,8 @@ impl Recording {
             .flat_map(|op| &op.args)
             .filter_map(Value::block);
         let blocks = Block::distinct(named.chain(&self.kept));
-        let orphans = blocks.filter(|block| block.is_orphan());
+        let orphans =
+            blocks.filter(|it| it.is_orphan() && (self.counts_borrowed || !it.is_borrowed()));
         (uploads
             .map(|local| size_class(local.bytes))
             .chain(orphans.map(|block| block.bytes)))

@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 mod allocate;
-mod allocator;
 mod event;
 mod foreign;
 mod fork;
@@ -21,7 +20,7 @@ pub use event::{Event, Ticket};
 pub use fork::Fork;
 pub use launch::Launch;
 pub use pinned::PinnedBuffer;
-pub(crate) use step::{OpenStep, Recorded};
+pub(crate) use step::{OpenStep, Recorded, host_action};
 pub use transfer::Rect;
 
 use crate::backend::Raw;

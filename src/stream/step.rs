@@ -7,10 +7,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::Stream;
+use crate::backend::Raw;
 use crate::memory::Span;
 use crate::param::{PatchedCell, PatchedValue};
 use crate::queue::{Claim, Issuer, Queue};
-use crate::record::{Arg, ArgKind, Guide, Purpose, Recorder, Recording, Scope, Value, Values};
+use crate::record::{Arg, ArgKind, Guide, Purpose, Recorder, Recording, Value, Values};
 use crate::sync::drop_later;
 use crate::sync::thread::{InStep, in_step, noted, outside_capture, outside_step, step_failure};
 use crate::{Error, Result};
@@ -64,20 +65,12 @@ fn stop_after_failure() -> Result<()> {
     step_failure().map_or(Ok(()), |cause| stop_recording(|| cause))
 }
 
-/// Reaches the scope of the framework's step that this thread is recording, if it is.
-pub(super) fn with_scope<T>(body: impl FnOnce(&mut Scope) -> T) -> Option<T> {
-    with_mode(|mode| match mode {
-        Mode::Recording(recorder) => recorder.scope.as_deref_mut().map(body),
-        _ => None,
-    })?
-}
-
 /// The cure for most actions that a captured step is refused.
 pub(super) const AFTER_REPLAY: &str =
     "a captured step has not run yet, so do it after `replay` or in `Stream::eager`";
 
 /// Makes way for an action that needs everything before it to have been queued.
-pub(super) fn host_action(action: &'static str, cure: &'static str) -> Result<()> {
+pub(crate) fn host_action(action: &'static str, cure: &'static str) -> Result<()> {
     if purpose().is_none() {
         outside_capture(action)?;
     }
@@ -275,19 +268,19 @@ impl OpenStep {
         })
     }
 
-    /// As `record` under `capture`, while the driver captures the stream.
+    /// As `record` under `capture`, while the driver captures the stream. Also returns the node that
+    /// marks each operation's place in the driver's graph.
     pub fn record_framework(
         &self,
-        scope: Scope,
         step: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<(Recording, Box<Scope>)> {
+    ) -> Result<(Recording, Vec<Raw>)> {
         let mut recorder = Box::new(Recorder::new(self.claim.queue(), Purpose::Capture, None));
-        recorder.scope = Some(Box::new(scope));
+        recorder.markers = Some(Vec::new());
         let Ok(mut recorder) = Self::call(recorder, step)? else {
             unreachable!("only a step under `run` goes eager")
         };
-        let scope = recorder.scope.take().expect("it was set above");
-        Ok((recorder.finish(), scope))
+        let markers = recorder.markers.take().unwrap_or_default();
+        Ok((recorder.finish(), markers))
     }
 
     /// Returns the recorder, or else why the step ran eagerly.

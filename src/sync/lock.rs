@@ -39,6 +39,10 @@ pub(crate) enum Rank {
     Module,
     /// The blocks that frameworks hold by address.
     Loans,
+    /// The pages that an engine's graphs share.
+    SharedPages,
+    /// The page behind some addresses.
+    Mapping,
     /// A caching pool.
     Pool,
     /// The resources that wait for the device to finish with them.

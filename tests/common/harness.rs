@@ -37,6 +37,8 @@ pub enum Reach {
     Cpu,
     /// It needs a compiler or a vendor's runtime.
     Gpus,
+    /// It needs one of NVIDIA's libraries.
+    Nvidia,
     /// Everywhere, but so long on a GPU that it is ignored there unless asked for.
     GpusOnRequest,
     /// It needs a download, so it is ignored everywhere unless asked for.
@@ -84,6 +86,7 @@ pub fn run(lists: &[&[Case]]) -> ExitCode {
         for &case in lists.iter().copied().flatten() {
             let ignored = match (case.reach, backend == Backend::Cpu) {
                 (Reach::Cpu, false) | (Reach::Gpus, true) => continue,
+                (Reach::Nvidia, _) if backend != Backend::Cuda => continue,
                 (Reach::GpusOnRequest, false) | (Reach::OnRequest, _) => true,
                 _ => absent,
             };

@@ -23,7 +23,7 @@ pub use hipgraph::*;
 pub use kernels::{Ops, program};
 pub use library::Library;
 pub use on_drop::OnDrop;
-pub use tensor::{Framework, Style, Tensor, Wrap};
+pub use tensor::{Framework, Style, Tensor, Words, Wrap};
 
 /// Asserts that a result is an error of this pattern.
 macro_rules! assert_fails {

@@ -13,6 +13,13 @@ struct Operands { unsigned len, factor; unsigned* to; const unsigned* from; };
 extern "C" __global__ void combine(Operands it, const unsigned* other, unsigned term) {
     for (unsigned i = threadIdx.x; i < it.len; i += blockDim.x)
         it.to[i] = it.from[i] * it.factor + other[i] + term;
+}
+
+struct Words { unsigned long long padding, a, b, mask; unsigned* to; };
+
+extern "C" __global__ void fold_words(Words it) {
+    unsigned long long difference = it.a - (it.b ^ it.mask);
+    if (threadIdx.x == 0) *it.to = *it.to * 31 + (unsigned)difference + 7 * (unsigned)(difference >> 32);
 }"#;
 
 /// Two of the kernel's three addresses are fields of a struct.
@@ -38,6 +45,60 @@ fn combine(call: &hipgraph::cpu::Call) {
     }
 }
 
+/// Numbers that may look like addresses. The kernel computes with them, and never reads `padding`.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Words {
+    pub padding: usize,
+    pub a: usize,
+    pub b: usize,
+    pub mask: usize,
+}
+
+impl Words {
+    /// The kernel's result is `number`.
+    pub fn of(number: usize) -> Self {
+        Self {
+            a: number,
+            ..Self::default()
+        }
+    }
+
+    /// The kernel's result is the tensor's size in bytes, from its end and its beginning.
+    pub fn ends_of(tensor: &Tensor) -> Self {
+        Self {
+            b: tensor.address,
+            ..Self::of(tensor.address + 4 * tensor.len)
+        }
+    }
+
+    /// The kernel's result is zero, unless something has changed the one word that is `address`.
+    pub fn guarding(address: usize) -> Self {
+        Self {
+            b: !address,
+            mask: usize::MAX,
+            ..Self::of(address)
+        }
+    }
+
+    /// What the kernel folds into its tensor.
+    pub fn result(self) -> u32 {
+        let difference = self.a.wrapping_sub(self.b ^ self.mask);
+        (difference as u32).wrapping_add(7u32.wrapping_mul((difference >> 32) as u32))
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct WordsTo(Words, usize);
+
+fn fold_words(call: &hipgraph::cpu::Call) {
+    let WordsTo(words, to) = call.value(0);
+    let to = to as *mut u32;
+    // SAFETY: the launch passes a tensor of at least one word.
+    unsafe { *to = Ops::folded([*to, words.result()]) };
+}
+
 /// Where a framework's memory comes from, and how its launches reach the device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Style {
@@ -57,11 +118,13 @@ pub struct Framework {
     pub library: Library,
     pub style: Style,
     kernel: Kernel,
+    fold_words: Kernel,
 }
 
 pub struct Tensor {
     pub address: usize,
     pub len: usize,
+    is_view: bool,
     framework: Framework,
 }
 
@@ -80,12 +143,14 @@ impl Style {
 
 impl Framework {
     pub fn new(ops: &Ops, style: Style) -> Result<Self> {
-        let module = (ops.device()).compile(Program::new(SOURCE).cpu("combine", combine))?;
+        let program = Program::new(SOURCE).cpu("combine", combine);
+        let module = (ops.device()).compile(program.cpu("fold_words", fold_words))?;
         Ok(Self {
             ops: ops.clone(),
             library: Library::new(ops),
             style,
             kernel: module.kernel("combine")?,
+            fold_words: module.kernel("fold_words")?,
         })
     }
 
@@ -94,12 +159,9 @@ impl Framework {
             true => self.ops.allocate(4 * len)? as usize,
             false => self.library.allocate(self.ops.as_raw(), 4 * len)?,
         };
-        let framework = self.clone();
-        Ok(Tensor {
-            address,
-            len,
-            framework,
-        })
+        let mut tensor = self.view(address, len);
+        tensor.is_view = false;
+        Ok(tensor)
     }
 
     pub fn tensor(&self, words: &[u32]) -> Result<Tensor> {
@@ -134,6 +196,31 @@ impl Framework {
         unsafe { (self.library).launch(self.ops.as_raw(), kernel, &args, packed) }
     }
 
+    /// `to[0] = to[0] * 31 + words.result()`.
+    pub fn fold_words(&self, to: &Tensor, words: Words) -> Result<()> {
+        let (kernel, argument) = (&self.fold_words, WordsTo(words, to.address));
+        let packed = self.style == Style::DriverAndPackedLaunches;
+        // SAFETY: this is the kernel's type, and it writes one word of `to`.
+        unsafe {
+            match self.style {
+                Style::Pool => self.ops.launch(kernel, (1, 1), &[&ByValue(argument)]),
+                _ => {
+                    (self.library).launch(self.ops.as_raw(), kernel, &[bytes_of(&argument)], packed)
+                }
+            }
+        }
+    }
+
+    /// A tensor in memory that something else owns, and keeps for as long as this is used.
+    pub fn view(&self, address: usize, len: usize) -> Tensor {
+        Tensor {
+            address,
+            len,
+            is_view: true,
+            framework: self.clone(),
+        }
+    }
+
     /// A new tensor that holds `a + b + term`.
     pub fn sum(&self, a: &Tensor, b: &Tensor, term: u32) -> Result<Tensor> {
         let to = self.empty(a.len.min(b.len))?;
@@ -163,6 +250,9 @@ impl Tensor {
 impl Drop for Tensor {
     /// A free can fail after a refused capture, which a framework cannot report either.
     fn drop(&mut self) {
+        if self.is_view {
+            return;
+        }
         let Framework { ops, library, .. } = &self.framework;
         // SAFETY: all work on the tensor was queued on this stream.
         let _ = unsafe {

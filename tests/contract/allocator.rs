@@ -1,7 +1,7 @@
 //! The pool as a framework's allocator, and the memory of a framework's graphs.
 
 use crate::common::*;
-use crate::framework::{for_each_style, on_the_pool};
+use crate::framework::{PAGE, for_each_style, on_the_pool};
 
 pub const CASES: &[Case] = cases![
     Everywhere:
@@ -10,6 +10,7 @@ pub const CASES: &[Case] = cases![
         allocating_by_address_is_refused_under_capture_and_makes_run_eager,
         a_frameworks_temporaries_are_reused_within_a_step,
         buckets_share_a_frameworks_scratch_and_eviction_returns_it,
+        thirty_two_buckets_need_little_more_scratch_than_the_largest,
         a_graph_whose_memory_was_freed_is_not_built_again,
         a_frameworks_output_is_never_another_buckets_scratch,
         memory_that_a_graph_names_is_not_reused_until_eviction,
@@ -72,36 +73,81 @@ fn allocating_by_address_is_refused_under_capture_and_makes_run_eager(device: &D
     Ok(())
 }
 
+/// `state = state * 31 + 3 * weight`, by way of the last word of a temporary of `bytes`.
+fn advance_via(it: &Framework, [state, weight]: [&Tensor; 2], bytes: usize) -> Result<()> {
+    let large = it.empty(bytes / 4)?;
+    let last = it.view(large.address + bytes - 4, 1);
+    it.combine_into(&last, (weight, 0), weight, 0)?;
+    it.advance(state, &last, 0)
+}
+
 fn a_frameworks_temporaries_are_reused_within_a_step(device: &Device) -> Outcome {
     for_each_style(device, |engine, it| {
-        let (state, weight) = (it.tensor(&[0; 256])?, it.tensor(&[1; 256])?);
+        let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
         engine.wrap(0, || {
-            (0..20).try_for_each(|term| it.advance(&state, &weight, term))
+            (0..20).try_for_each(|_| advance_via(&it, [&state, &weight], PAGE))
         })?;
         engine.replay(0)?;
-        assert_eq!(state.get()?, [Ops::folded(3..23); 256]);
-        assert_eq!(engine.stats()?.scratch_bytes, 2 * 1024);
+        assert_eq!(state.get()?, [Ops::folded([3; 20])]);
+        assert!((PAGE..=2 * PAGE).contains(&engine.stats()?.scratch_bytes));
         Ok(())
     })
 }
 
 fn buckets_share_a_frameworks_scratch_and_eviction_returns_it(device: &Device) -> Outcome {
     for_each_style(device, |engine, it| {
-        let state = it.tensor(&[0])?;
-        let weights = [64, 256, 1024].map(|len| it.tensor(&vec![len; len as usize]).unwrap());
+        let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
         let before = settled_bytes(device)?;
-        // Each capture makes the arena grow, and so move under the graphs before it.
-        for (bucket, weight) in (0..).zip(&weights) {
-            engine.wrap(bucket, || it.advance(&state, weight, 0))?;
+        for pages in [2, 8, 4] {
+            engine.wrap(pages, || {
+                advance_via(&it, [&state, &weight], pages as usize * PAGE)
+            })?;
         }
-        assert_eq!(settled_bytes(device)? - before, 2 * 4096);
-        [0, 2, 1]
-            .into_iter()
-            .try_for_each(|bucket| engine.replay(bucket))?;
-        assert_eq!(state.get()?, [Ops::folded([192, 3072, 768])]);
-        assert_eq!(counters(&engine).replays, 3);
+        let pages_held = || settled_bytes(device).map(|bytes| (bytes - before).div_ceil(PAGE));
+        // The small temporaries take one more.
+        assert_eq!(pages_held()?, 8 + 1);
+        [2, 4, 8].into_iter().try_for_each(|it| engine.replay(it))?;
+        engine.invalidate(8)?;
+        assert_eq!(pages_held()?, 4 + 1);
+        engine.replay(4)?;
+        assert_eq!(state.get()?, [Ops::folded([3; 4])]);
         engine.clear()?;
-        assert_eq!(settled_bytes(device)?, before);
+        assert_eq!(pages_held()?, 0);
+        Ok(())
+    })
+}
+
+/// By the driver's own count, outputs and graphs included.
+fn thirty_two_buckets_need_little_more_scratch_than_the_largest(device: &Device) -> Outcome {
+    for_each_style(device, |engine, it| {
+        let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
+        let free_after = |buckets: std::ops::RangeInclusive<u32>| {
+            for bucket in buckets.flat_map(|bucket| [bucket; 4]) {
+                engine.step(bucket, || {
+                    advance_via(&it, [&state, &weight], bucket as usize * PAGE)?;
+                    (it.style.uses_the_pool().then(|| it.sum(&state, &state, 0))).transpose()
+                })?;
+            }
+            it.ops.synchronize().and_then(|()| device.trim())?;
+            device.memory().map(|it| it.free_bytes as f64)
+        };
+        // Whatever the driver sets up once is not scratch.
+        free_after(1..=1)?;
+        engine.clear()?;
+        let before = free_after(std::ops::RangeInclusive::new(1, 0))?;
+        let all = before - free_after(1..=32)?;
+        assert_eq!(
+            (engine.stats()?.entries, counters(&engine).replays),
+            (32, 99)
+        );
+        engine.clear()?;
+        let ratio = all / (32 * PAGE) as f64;
+        println!(
+            "{:?}: 32 buckets take {ratio:.2} times the largest",
+            it.style
+        );
+        assert!((0.9..=1.5).contains(&ratio));
+        assert_eq!(state.get()?, [Ops::folded([3; 132])]);
         Ok(())
     })
 }
@@ -113,13 +159,16 @@ fn a_graph_whose_memory_was_freed_is_not_built_again(device: &Device) -> Outcome
     } else {
         Style::PoolAndRawLaunches
     };
-    let (old, new) = (Framework::new(&ops, style)?, Framework::new(&ops, style)?);
-    let (small, large) = (old.tensor(&[1])?, new.tensor(&[1; 1024])?);
-    engine.wrap(0, || old.advance(&small, &small, 0))?;
+    let old = Framework::new(&ops, style)?;
+    let (small, other) = (old.tensor(&[1])?, ops.word(1)?);
+    engine.wrap(0, || {
+        old.advance(&small, &small, 0)?;
+        ops.add_via(&small.buffer()?, 1, 1)
+    })?;
     drop((old, small));
     device.trim()?;
     // The arena grows, and so moves.
-    engine.wrap(1, || new.advance(&large, &large, 0))?;
+    engine.wrap(1, || ops.add_via(&other, 1, 1024))?;
     let stale = stats_of(&engine, 0).counters;
     assert_eq!((stale.captures, stale.patches), (1, 0));
     assert_fails!(engine.replay(0), Error::MemoryFreed(_));
@@ -176,7 +225,7 @@ fn the_byte_limit_counts_a_frameworks_outputs_and_not_its_weights(device: &Devic
     assert_eq!(engine.stats()?.evictable_bytes, 0);
     assert_fails!(
         engine.wrap(1, || it.sum(&weight, &weight, 0)),
-        Error::OverBudget { bytes: 4096, .. }
+        Error::OverBudget { bytes: PAGE, .. }
     );
     engine.replay(0)?;
     assert_eq!(weight.get()?, [2; 1024]);
@@ -196,13 +245,21 @@ fn a_frameworks_memory_is_level_over_replays_and_evictions(device: &Device) -> O
         let free_after = |rounds: u32| {
             for round in 0..rounds {
                 engine.wrap(round % 2, step)?;
-                (0..10)
-                    .try_for_each(|_| engine.replay(round % 2).and_then(|()| ops.synchronize()))?;
+                (0..50).try_for_each(|_| {
+                    (engine.step(round % 2, step)).and_then(|_| ops.synchronize())
+                })?;
             }
             device.trim().and_then(|()| device.memory())
         };
-        let (early, late) = (free_after(4)?, free_after(20)?);
-        assert_eq!((state.get()?[0], counters(&engine).evictions), (480, 23));
+        let rounds = 2 * scaled(100);
+        let (early, late) = (free_after(4)?, free_after(rounds)?);
+        let Counters {
+            replays, evictions, ..
+        } = counters(&engine);
+        let steps = 50 * (4 + rounds);
+        assert_eq!((state.get()?[0], replays), (2 * steps, steps.into()));
+        assert_eq!(evictions, (3 + rounds).into());
+        println!("{style:?}: {early:?}, then {late:?}");
         assert_eq!(late.used_bytes, early.used_bytes, "{style:?}");
         // HIP 6.4 takes and returns one block of 2 MiB by turns. A leak here would be 1 MiB each time.
         assert!(

@@ -1,6 +1,7 @@
 //! Streams, memory and functions that belong to another library.
 
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use crate::common::*;
 
@@ -10,6 +11,8 @@ pub const CASES: &[Case] = cases![
         a_borrowed_buffers_owner_is_held_until_the_last_replay_ends,
         null_and_misaligned_handles_are_refused,
         a_failed_capture_on_a_borrowed_stream_is_reported;
+    Cpu:
+        a_stuck_stream_frees_nothing_that_its_queued_work_uses;
     Gpus:
         a_borrowed_function_is_captured_patched_and_held;
 ];
@@ -88,6 +91,47 @@ fn null_and_misaligned_handles_are_refused(device: &Device) -> Outcome {
         // SAFETY: the engine refuses these pointers, so they are never used.
         let buffer = unsafe { device.borrow_buffer(address as *mut u32, 2, ()) };
         assert_fails!(buffer, Error::InvalidArgument(_));
+    }
+    Ok(())
+}
+
+fn a_stuck_stream_frees_nothing_that_its_queued_work_uses(device: &Device) -> Outcome {
+    for is_frameworks in [false, true] {
+        let (kernels, token) = (Ops::new(device)?, Token::default());
+        let (stream, lender) = borrowed_stream(device, &token)?;
+        let (ops, library) = (kernels.on(&stream), Library::new(&kernels));
+        let engine = Engine::<u32>::with_options(&stream, &EngineOptions::default())?;
+        let (word, seen) = (ops.word(1)?, kernels.word(0)?);
+        engine.capture(0, || ops.fold(&seen, &word))?;
+        let gate = Gate::close(&ops)?;
+        engine.replay(0)?;
+        // A capture that waits for the stream needs the gate to open by itself.
+        let (done, wait_for_done) = std::sync::mpsc::channel::<()>();
+        let opener = std::thread::spawn(move || {
+            let _ = wait_for_done.recv_timeout(Duration::from_millis(500));
+            drop(gate);
+        });
+        let spoiler = device.clone();
+        let spoil = move |_: &ForeignCall| {
+            faults(&spoiler).invalidate_captures();
+            Ok(())
+        };
+        let stuck = match is_frameworks {
+            true => (engine.wrap(1, || Ok(faults(device).invalidate_captures()))).map(drop),
+            false => engine.capture(1, || library.add_with(&ops, (&word, 1), spoil, |it| it)),
+        };
+        assert_fails!(stuck, Error::StreamStuck { .. });
+        drop((engine, ops, stream, word));
+        let successor = kernels.word(1000)?;
+        kernels.synchronize()?;
+        drop(done);
+        opener.join().unwrap();
+        // The stuck stream can be waited for in no way.
+        while kernels.get(&seen)? == [0] {
+            std::thread::yield_now();
+        }
+        assert_eq!(kernels.get(&seen)?, [1]);
+        drop((successor, lender));
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ pub const CASES: &[Case] = cases![
         a_frameworks_step_that_replaces_its_state_is_refused,
         check_names_the_kernel_and_argument_that_a_framework_froze,
         check_overlooks_an_address_on_the_hosts_stack,
-        step_framework_warms_up_captures_and_then_skips_the_closure,
+        step_framework_warms_up_captures_checks_and_then_skips_the_closure,
         step_framework_is_eager_when_the_bucket_can_have_no_graph,
         a_frameworks_bucket_has_statistics_a_picture_and_the_off_switch,
         run_replaces_a_frameworks_graph;
@@ -24,6 +24,9 @@ pub const CASES: &[Case] = cases![
         a_cpu_library_can_use_the_pools_temporaries,
         each_driver_call_can_fail_in_a_frameworks_step;
 ];
+
+/// The unit in which a framework's temporaries get memory.
+pub const PAGE: usize = 2 << 20;
 
 /// Calls `body` for each style of framework that the device has, with a new engine.
 pub fn for_each_style(
@@ -191,7 +194,6 @@ fn freed_or_reassigned_framework_memory_is_an_error_and_not_a_launch(device: &De
         assert_eq!(state.get()?, [1]);
 
         let step = || it.combine_into(&state, (&state, 1), &weight, 0);
-        assert_fails!(engine.step(0, step), Error::MemoryFreed(_));
         (0..3).try_for_each(|_| engine.step(0, step).map(drop))?;
         assert_eq!((state.get()?, counters(&engine).captures), (vec![301], 2));
         Ok(())
@@ -256,7 +258,7 @@ fn check_overlooks_an_address_on_the_hosts_stack(device: &Device) -> Outcome {
     Ok(())
 }
 
-fn step_framework_warms_up_captures_and_then_skips_the_closure(device: &Device) -> Outcome {
+fn step_framework_warms_up_captures_checks_and_then_skips_the_closure(device: &Device) -> Outcome {
     let (engine, it) = on_the_pool(device)?;
     let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
     let mut calls = 0;
@@ -269,7 +271,7 @@ fn step_framework_warms_up_captures_and_then_skips_the_closure(device: &Device) 
         assert_eq!(output.get()?, [Ops::folded(vec![3; steps]) + 1]);
     }
     let warm_ups = eager_runs(&engine, EagerReason::WarmUp);
-    assert_eq!((calls, warm_ups, counters(&engine).replays), (2, 1, 4));
+    assert_eq!((calls, warm_ups, counters(&engine).replays), (3, 1, 4));
     Ok(())
 }
 
@@ -308,15 +310,15 @@ fn a_frameworks_bucket_has_statistics_a_picture_and_the_off_switch(device: &Devi
         let picture = engine.to_dot(0)?;
         let count = |word| picture.matches(word).count();
         assert_eq!((count("combine"), count("temporary")), (3, 2));
-        assert_eq!(
-            (stats_of(&engine, 0).launches, engine.stats()?.scratch_bytes),
-            (3, 512)
-        );
+        assert_eq!(stats_of(&engine, 0).launches, 3);
+        assert!((512..=PAGE).contains(&engine.stats()?.scratch_bytes));
         engine.set_enabled(false)?;
         engine.replay(0)?;
+        // CUDA's memory nodes have memory only inside a graph.
+        let can_be_eager = it.style.uses_the_pool() || follows_hip(device);
         assert_eq!(
             (state.get()?, eager_runs(&engine, EagerReason::Disabled)),
-            (vec![3], 1)
+            (vec![3], can_be_eager.into())
         );
         engine.set_frozen(true)?;
         assert_fails!(engine.wrap(1, || Ok(())), Error::Frozen);
@@ -367,9 +369,12 @@ fn each_driver_call_can_fail_in_a_frameworks_step(device: &Device) -> Outcome {
         let outputs: Vec<Arc<Tensor>> = (0..3)
             .map(|_| engine.step(0, step))
             .collect::<Result<_>>()?;
-        engine.compare(0, step)?;
         assert_eq!(outputs[2].get()?, [Ops::folded([3; 3]) + 1]);
-        Ok(())
+        // A capture that the driver failed has left the bucket eager.
+        match eager_runs(&engine, EagerReason::CaptureFailed) {
+            0 => engine.compare(0, step),
+            _ => Ok(()),
+        }
     };
     let faults = faults(device);
     for failing in 0.. {

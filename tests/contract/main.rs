@@ -6,18 +6,22 @@ mod benchmark;
 mod borrowing;
 mod buffers;
 mod capture;
+mod checking;
 #[path = "../common/mod.rs"]
 mod common;
 mod compiling;
+mod cublas;
 mod failures;
 mod framework;
+mod graph_nodes;
+mod guesses;
 mod headers;
+mod hooks;
 mod launching;
 mod observing;
 mod parameters;
 mod policy;
 mod pool;
-mod reading;
 mod run;
 mod steps;
 mod symbols;
@@ -45,8 +49,12 @@ fn main() -> std::process::ExitCode {
         run::CASES,
         policy::CASES,
         framework::CASES,
+        guesses::CASES,
+        checking::CASES,
+        hooks::CASES,
         allocator::CASES,
-        reading::CASES,
+        graph_nodes::CASES,
+        cublas::CASES,
         steps::CASES,
         benchmark::CASES,
         observing::CASES,

@@ -151,7 +151,7 @@ pub fn listen() {
 }
 
 /// The fields of the events that `body` emits on this thread.
-fn events_of(body: impl FnOnce() -> Result<()>) -> Result<String> {
+pub fn events_of(body: impl FnOnce() -> Result<()>) -> Result<String> {
     EVENTS.set(Some(String::new()));
     let outcome = body();
     let events = EVENTS.take().unwrap_or_default();

@@ -61,19 +61,22 @@ impl<K: Hash + Eq> Graphs<K> {
 
     /// Queues `step` exactly once, and returns its output in a new tensor.
     ///
-    /// A bucket's first step is eager, and its second is captured. Later ones replay the graph and
-    /// do not call the closure, so its host values are frozen; [`check`](Self::check) finds those
-    /// that should not be. Where the engine has no graph to offer, the step is eager.
+    /// A bucket's first step is eager, and its second is captured. Later ones replay the graph, and
+    /// call the closure only now and then, to check it as [`Engine::step_framework`] does. A host
+    /// value that changes at every step makes the bucket eager, with a warning. So does a lack of room
+    /// for its graph. If a tensor that the graph uses was dropped, the bucket starts afresh.
     ///
     /// # Safety
     /// - A tensor that the closure makes and keeps, as a growing KV cache does, has no memory after
     ///   an error. Do not use it: pass its owner to [`discard`](Self::discard).
-    /// - No other thread uses the device, or drops a tensor of it, during the call.
+    /// - No other thread uses the device during the call.
+    /// - No other thread drops a tensor of the device during the call, nor one that the step uses
+    ///   during any later call that replays it, [`replay`](Self::replay) included.
     /// - A custom operation in the step meets the contract of [`Engine::step_framework`].
     ///
     /// # Errors
-    /// The step's own; [`Error::Uncapturable`]; [`hipgraph::Error::MemoryFreed`] if a tensor that
-    /// the graph uses was dropped, after which the bucket starts afresh.
+    /// The step's own; [`Error::Uncapturable`]; [`hipgraph::Error::Mismatch`] if a check finds a
+    /// host value that has changed since replays began, after which the bucket is eager.
     pub unsafe fn step(
         &mut self,
         bucket: K,

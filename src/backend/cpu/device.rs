@@ -39,9 +39,9 @@ struct Exec {
 
 pub(crate) struct Cpu {
     info: DeviceInfo,
-    faults: Arc<Faults>,
+    pub(super) faults: Arc<Faults>,
     gate: RwLock<()>,
-    heap: Mutex<Heap>,
+    pub(super) heap: Mutex<Heap>,
     events: Table<Event>,
     graphs: Table<Arc<Vec<Node>>>,
     execs: Table<Exec>,
@@ -119,11 +119,11 @@ impl Cpu {
         Ok(())
     }
 
-    fn poisoned(&self) -> bool {
+    pub(super) fn poisoned(&self) -> bool {
         self.faults.poison.load(SeqCst)
     }
 
-    fn free_bytes(&self, heap: &Heap) -> usize {
+    pub(super) fn free_bytes(&self, heap: &Heap) -> usize {
         let limit = self.faults.memory_limit.load(SeqCst);
         limit.saturating_sub(heap.used_bytes)
     }
@@ -137,9 +137,8 @@ impl Driver for Cpu {
     fn rules(&self) -> Rules {
         Rules {
             patches_leak: true,
-            patch_when_idle: false,
             failed_capture_sticks: true,
-            copies_beat_launches: false,
+            ..Rules::default()
         }
     }
 
@@ -189,6 +188,10 @@ impl Driver for Cpu {
 
     fn device_address(&self, address: usize) -> Result<Option<usize>> {
         Ok(Some(address))
+    }
+
+    fn host_address(&self, _address: usize) -> Result<Option<usize>> {
+        Ok(None)
     }
 
     unsafe fn free(&self, space: Space, address: usize) -> Result<()> {

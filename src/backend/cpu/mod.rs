@@ -9,6 +9,7 @@ mod device;
 mod faults;
 mod globals;
 mod heap;
+mod pages;
 mod worker;
 
 use std::ffi::c_void;

@@ -2,8 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
+use super::graph_reader::AllocationParams;
 use super::library::function_table;
-use super::reading::AllocationParams;
+use super::pages::{PageAccess, PageProperties};
 use crate::backend::{DeviceInfo, Raw, RawLaunch, Rules};
 
 /// `hipStreamNonBlocking`: no implicit ordering with the null stream.
@@ -26,8 +27,14 @@ pub const FUNCTION_MAX_THREADS: c_int = 0;
 pub const FUNCTION_STATIC_SHARED: c_int = 1;
 /// `HIP_FUNC_ATTRIBUTE_NUM_REGS`.
 pub const FUNCTION_REGISTERS: c_int = 4;
+/// `HIP_POINTER_ATTRIBUTE_MEMORY_TYPE`.
+pub const POINTER_MEMORY_TYPE: c_int = 2;
+/// `hipMemoryTypeHost`.
+pub const MEMORY_HOST: c_uint = 1;
 /// `HIP_POINTER_ATTRIBUTE_DEVICE_POINTER`.
 pub const POINTER_DEVICE_ADDRESS: c_int = 3;
+/// `HIP_POINTER_ATTRIBUTE_HOST_POINTER`.
+pub const POINTER_HOST_ADDRESS: c_int = 4;
 /// `HIP_POINTER_ATTRIBUTE_BUFFER_ID`, which has 32 bits on HIP and 64 on CUDA.
 pub const POINTER_BUFFER_ID: c_int = 7;
 /// `HIP_LAUNCH_PARAM_BUFFER_POINTER`.
@@ -53,6 +60,15 @@ function_table! {
         host_free: [hipHostFree, cuMemFreeHost] (usize) -> c_int;
         pointer_attribute: [hipPointerGetAttribute, cuPointerGetAttribute]
             (*mut u64, c_int, usize) -> c_int;
+        address_reserve: [hipMemAddressReserve, cuMemAddressReserve]
+            (*mut usize, usize, usize, usize, u64) -> c_int;
+        address_free: [hipMemAddressFree, cuMemAddressFree] (usize, usize) -> c_int;
+        page_create: [hipMemCreate, cuMemCreate] (*mut Raw, usize, *const PageProperties, u64) -> c_int;
+        page_release: [hipMemRelease, cuMemRelease] (Raw) -> c_int;
+        page_map: [hipMemMap, cuMemMap] (usize, usize, usize, Raw, u64) -> c_int;
+        page_access: [hipMemSetAccess, cuMemSetAccess] (usize, usize, *const PageAccess, usize) -> c_int;
+        page_unmap: [hipMemUnmap, cuMemUnmap] (usize, usize) -> c_int;
+        trim_graph_memory: [hipDeviceGraphMemTrim, cuDeviceGraphMemTrim] (c_int) -> c_int;
         stream_create: [hipStreamCreateWithFlags, cuStreamCreate] (*mut Raw, c_uint) -> c_int;
         stream_destroy: [hipStreamDestroy, cuStreamDestroy_v2] (Raw) -> c_int;
         stream_synchronize: [hipStreamSynchronize, cuStreamSynchronize] (Raw) -> c_int;

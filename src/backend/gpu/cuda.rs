@@ -6,8 +6,8 @@ use std::ptr::{null, null_mut};
 use smallvec::SmallVec;
 
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
+use super::graph_reader::CudaReader;
 use super::library::{Problem, Search, function_table};
-use super::reading::CudaReader;
 use super::{AnyVendor, Runtime};
 use crate::backend::{Backend, DeviceInfo, Dim3, Function, Raw, RawLaunch, Rules, status};
 
@@ -126,6 +126,7 @@ impl Vendor for Cuda {
     fn rules(&self) -> Rules {
         Rules {
             copies_beat_launches: true,
+            launches_memory_nodes: true,
             ..Rules::default()
         }
     }

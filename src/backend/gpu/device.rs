@@ -13,7 +13,8 @@ use parking_lot::RwLock;
 use smallvec::SmallVec;
 
 use super::api::{self, Api, Failure, Status, Vendor, call};
-use super::reading::{self, Reader};
+use super::graph_reader::{self, Reader};
+use super::rocr_pages::RocrPages;
 use super::{Card, Runtime, UNLOADING};
 use crate::backend::{
     Backend, DeviceInfo, Driver, EventUse, Function, Limits, Node, Raw, RawLaunch, Rules, Space,
@@ -37,6 +38,7 @@ pub(super) struct Gpu<V> {
     info: DeviceInfo,
     lost: OnceLock<String>,
     reader: Arc<dyn Reader>,
+    pub rocr: OnceLock<RocrPages>,
 }
 
 /// Makes the thread's previous context current again, also when a foreign call panics.
@@ -61,11 +63,12 @@ impl<V: Vendor> Gpu<V> {
             info,
             lost: OnceLock::new(),
             reader: runtime.reader.clone(),
+            rocr: OnceLock::new(),
         })
     }
 
     #[inline]
-    fn enter<T>(&self, body: impl FnOnce(&Api) -> Status<T>) -> Result<T> {
+    pub fn enter<T>(&self, body: impl FnOnce(&Api) -> Status<T>) -> Result<T> {
         let is_ours = |current| current == Some(self.context);
         if self.lost.get().is_some() || !self.vendor.current().is_ok_and(is_ours) {
             return self.switch_for(body);
@@ -87,10 +90,21 @@ impl<V: Vendor> Gpu<V> {
     }
 
     /// As `enter`, for a call with one output.
-    fn fetch<T: Default>(&self, body: impl FnOnce(&Api, &mut T) -> Status) -> Result<T> {
+    pub fn fetch<T: Default>(&self, body: impl FnOnce(&Api, &mut T) -> Status) -> Result<T> {
         let mut output = T::default();
         self.enter(|api| body(api, &mut output))?;
         Ok(output)
+    }
+
+    /// Lets `body` allocate on a thread that may have a capture open, and leaves that intact.
+    pub fn beside_capture<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = api::CAPTURE_RELAXED;
+        // SAFETY: the call reads and writes one integer.
+        let mut swap_modes =
+            || self.enter(|api| unsafe { call!(api.swap_capture_mode, &mut mode) });
+        swap_modes()?;
+        let outcome = body();
+        swap_modes().and(outcome)
     }
 
     #[cold]
@@ -187,13 +201,7 @@ impl<V: Vendor> Driver for Gpu<V> {
     }
 
     fn allocate_beside_capture(&self, space: Space, bytes: usize) -> Result<usize> {
-        let mut mode = api::CAPTURE_RELAXED;
-        // SAFETY: the call reads and writes one integer.
-        let mut swap_modes =
-            || self.enter(|api| unsafe { call!(api.swap_capture_mode, &mut mode) });
-        swap_modes()?;
-        let address = self.allocate(space, bytes);
-        swap_modes().and(address)
+        self.beside_capture(|| self.allocate(space, bytes))
     }
 
     fn identify(&self, address: usize) -> Result<Option<u64>> {
@@ -202,6 +210,16 @@ impl<V: Vendor> Driver for Gpu<V> {
 
     fn device_address(&self, address: usize) -> Result<Option<usize>> {
         let found = self.pointer_attribute(api::POINTER_DEVICE_ADDRESS, address)?;
+        Ok(found.map(|address| address as usize))
+    }
+
+    fn host_address(&self, address: usize) -> Result<Option<usize>> {
+        if self.pointer_attribute(api::POINTER_MEMORY_TYPE, address)?
+            != Some(api::MEMORY_HOST.into())
+        {
+            return Ok(None);
+        }
+        let found = self.pointer_attribute(api::POINTER_HOST_ADDRESS, address)?;
         Ok(found.map(|address| address as usize))
     }
 
@@ -398,7 +416,7 @@ impl<V: Vendor> Driver for Gpu<V> {
     }
 
     fn graph_read(&self, graph: Raw, markers: &HashSet<Raw>) -> Result<Vec<Node>> {
-        self.enter(|api| reading::read(api, &*self.reader, graph, markers))
+        self.enter(|api| graph_reader::read(api, &*self.reader, graph, markers))
     }
 
     fn graph_destroy(&self, graph: Raw) -> Result<()> {

@@ -5,8 +5,8 @@ use std::io::ErrorKind;
 use std::ptr::null_mut;
 
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
+use super::graph_reader::HipReader;
 use super::library::{Lookup, Problem, Search, Toolkit, function_table};
-use super::reading::HipReader;
 use super::{AnyVendor, Runtime};
 use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules};
 
@@ -144,7 +144,7 @@ impl Vendor for Hip {
             patches_leak: true,
             patch_when_idle: true,
             failed_capture_sticks: true,
-            copies_beat_launches: false,
+            ..Rules::default()
         }
     }
 

@@ -37,7 +37,9 @@ pub fn address(name: &str) -> Option<*const c_void> {
         hipGraphExecDestroy hipGraphExecKernelNodeSetParams
         hipPointerGetAttribute hipThreadExchangeStreamCaptureMode hipKernelNameRef
         hipGraphGetNodes hipGraphGetEdges hipGraphNodeGetType hipGraphKernelNodeGetParams
-        hipGraphMemcpyNodeGetParams hipGraphMemsetNodeGetParams;
+        hipGraphMemcpyNodeGetParams hipGraphMemsetNodeGetParams hipDeviceGraphMemTrim
+        hipMemAddressReserve hipMemAddressFree hipMemCreate hipMemRelease hipMemMap hipMemSetAccess
+        hipMemUnmap;
         hipGetDevicePropertiesR0600 hipGetFuncBySymbol hipGraphMemAllocNodeGetParams
         hipGraphMemFreeNodeGetParams hipGraphDebugDotPrint
     }

@@ -15,6 +15,7 @@ macro_rules! same_layout {
 mod api;
 mod cuda;
 mod device;
+mod graph_reader;
 mod hip;
 mod hiprtc;
 mod library;
@@ -23,7 +24,8 @@ mod linked;
 mod loader;
 pub(crate) mod metadata;
 mod nvrtc;
-mod reading;
+mod pages;
+mod rocr_pages;
 pub(super) mod rtc;
 
 use std::ffi::{CStr, c_char, c_int};
@@ -32,8 +34,8 @@ use std::sync::{Arc, LazyLock};
 
 use api::{Api, Failure, Vendor, call};
 use device::{Gpu, driver_error};
+use graph_reader::Reader;
 use library::{Lookup, Search};
-use reading::Reader;
 
 use super::{Backend, DeviceInfo, Driver, status};
 use crate::Result;

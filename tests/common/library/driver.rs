@@ -116,6 +116,20 @@ impl Library {
         args: &[&[u8]],
         packed: bool,
     ) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.launch_blocks(stream, kernel, 1, args, packed) }
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_blocks(
+        &self,
+        stream: Handle,
+        kernel: &Kernel,
+        blocks: c_uint,
+        args: &[&[u8]],
+        packed: bool,
+    ) -> Result<()> {
         let pointers = Vec::from_iter(args.iter().map(|arg| arg.as_ptr() as usize));
         let buffer = args.concat();
         let (size, is_hip) = (buffer.len(), self.device.info().backend == Backend::Hip);
@@ -135,7 +149,7 @@ impl Library {
         unsafe {
             call!(self, hipModuleLaunchKernel | cuLaunchKernel(
                 kernel.as_raw() => Handle,
-                1 => c_uint, 1 => c_uint, 1 => c_uint,
+                blocks => c_uint, 1 => c_uint, 1 => c_uint,
                 64 => c_uint, 1 => c_uint, 1 => c_uint,
                 0 => c_uint, stream => Handle,
                 separate => *const usize, extra => *const usize

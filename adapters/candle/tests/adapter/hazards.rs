@@ -1,9 +1,10 @@
-//! Each mistake gives an error that names its cause, and the engine decodes correctly afterwards.
+//! Each mistake gives eager's result or an error that names its cause, and the engine decodes correctly afterwards.
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::RmsNorm;
 use candle_transformers::models::llama as stock;
+use hipgraph::EagerReason;
 use hipgraph::Error::{MemoryFreed, Mismatch};
 use hipgraph_candle::{Error, KvCache};
 
@@ -106,7 +107,7 @@ fn a_dropped_weight_stops_the_replay() -> Result<()> {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_replaced_kv_cache_stops_the_replay() -> Result<()> {
+fn a_replaced_kv_cache_stops_replay_and_makes_step_capture_again() -> Result<()> {
     let mut test = Fixture::new()?;
     test.decode(4)?;
     let (shape, device) = (test.decoder.model.kv_shape, test.graphs.device());
@@ -116,7 +117,8 @@ fn a_replaced_kv_cache_stops_the_replay() -> Result<()> {
     }
     test.decoder.prefill(&PROMPT)?;
 
-    let error = test.decoder.decode(Some(&mut test.graphs)).unwrap_err();
+    let bucket = test.decoder.write_inputs()?;
+    let error = test.graphs.replay(bucket).unwrap_err();
     assert!(matches!(error, Error::Engine(MemoryFreed(_))), "{error}");
     assert_says(&error, &["KV cache", "replaced"]);
 
@@ -140,6 +142,23 @@ fn check_names_a_frozen_position() -> Result<()> {
     let error = check(graphs, OTHER, || model.forward(&token, 4, &mut cache)).unwrap_err();
     assert!(matches!(error, Error::Engine(Mismatch(_))), "{error}");
     assert_says(&error, &["rope", "argument 1", "position"]);
+    test.assert_usable()
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_position_that_is_left_on_the_host_makes_the_bucket_eager() -> Result<()> {
+    let mut test = Fixture::new()?;
+    let table = Tensor::randn(0f32, 1.0, (8, 16), test.graphs.device())?;
+    for position in 0..8 {
+        let row = || table.narrow(0, position, 1)?.exp();
+        let stepped = step(&mut test.graphs, OTHER, row)?;
+        assert_eq!(stepped.to_vec2::<f32>()?, row()?.to_vec2::<f32>()?);
+    }
+    let (_, stats) = test.graphs.engine().stats_by_bucket()?.remove(0);
+    assert_eq!(stats.counters.eager[&EagerReason::HostValue], 6);
+    let at = stats.last_change.expect("the check has found it");
+    assert_eq!((&*at.kernel, at.argument), ("uexp_f32", Some(3)));
     test.assert_usable()
 }
 

@@ -106,3 +106,24 @@ fn with_graphs_off_every_step_is_eager() -> Result<()> {
     test.graphs.engine().set_enabled(true)?;
     test.assert_usable()
 }
+
+/// Each graph's temporaries lie at other addresses, and in some bucket the inner size is the upper
+/// half of one of them.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn an_inner_size_that_looks_like_an_address_changes_no_product() -> Result<()> {
+    let mut test = Fixture::new()?;
+    let device = &test.graphs.device().clone();
+    for k in 62..=128 {
+        let a = Tensor::randn(0f32, 1.0, (256, k), device)?;
+        let b = Tensor::randn(0f32, 1.0, (k, 256), device)?;
+        let product = || (&a * 2.0)?.matmul(&b);
+        let eager = product()?.to_vec2::<f32>()?;
+        for _ in 0..4 {
+            let stepped = step(&mut test.graphs, k as u32, product)?;
+            assert!(stepped.to_vec2::<f32>()? == eager, "k = {k}");
+        }
+    }
+    assert_eq!(test.counters()?.replays, 3 * 67);
+    Ok(())
+}

@@ -1,11 +1,11 @@
-//! The pool as a framework's allocator.
+//! The pool as a framework's allocator, and the frees of a framework that has its own.
 
 use std::ffi::c_void;
 
-use super::Stream;
-use super::step::{host_action, with_scope};
+use super::step_memory::with_open;
+use crate::stream::host_action;
 use crate::sync::thread::noted;
-use crate::{Error, Result};
+use crate::{Error, Result, Stream};
 
 impl Stream {
     /// Takes `bytes` from the pool, as `hipMallocAsync` would: aligned to 256 bytes, with
@@ -22,20 +22,20 @@ impl Stream {
         let queue = &self.0;
         // The framework may queue work on the memory that the engine does not see.
         queue.timeline.expose();
-        let in_step = with_scope(|scope| scope.is_on(queue).then(|| scope.allocate(bytes)));
-        let (is_made_in_step, block) = match in_step.flatten() {
-            Some(block) => (true, block),
+        let in_step = with_open(|step| step.is_on(queue).then(|| step.allocate(bytes)));
+        let address = match in_step.flatten() {
+            Some(address) => address,
             None => {
                 host_action("allocate by address", CURE)?;
-                (false, queue.allocate(bytes))
+                let lend = |block| queue.device.loans().begin(block, false).block.address;
+                queue.allocate(bytes).map(lend)
             }
         };
-        let loans = queue.device.loans();
-        Ok(loans.begin(block.map_err(noted)?, is_made_in_step) as *mut c_void)
+        Ok(address.map_err(noted)? as *mut c_void)
     }
 
     /// Gives back memory from [`allocate`](Self::allocate), in this stream's order and without
-    /// waiting. A graph that names it then fails with [`Error::MemoryFreed`]. Null is ignored.
+    /// waiting. A graph that names it is not replayed again. Null is ignored.
     ///
     /// # Safety
     /// All work that uses the memory has been queued on this stream or on the one that allocated
@@ -48,7 +48,7 @@ impl Stream {
         if address.is_null() {
             return Ok(());
         }
-        let allowed = match with_scope(|_| ()) {
+        let allowed = match with_open(|_| ()) {
             Some(()) => Ok(()),
             None => host_action("free by address", CURE),
         };
@@ -60,8 +60,18 @@ impl Stream {
                  free each address that `allocate` returned once"
             )))
         })?;
-        with_scope(|scope| scope.free(block));
+        with_open(|step| step.free(block));
         allowed
+    }
+
+    /// Tells the device's engines that a framework has given `bytes` at `address` back to a
+    /// [pool of its own](crate::CaptureHooks). Their graphs that name any of it are not replayed
+    /// again. Any thread may call this at any time, in a step too.
+    ///
+    /// Leave out what a step both allocates and frees while it is being captured.
+    pub fn report_free(&self, address: *const c_void, bytes: usize) {
+        let start = address as usize;
+        (self.0.device.loans()).report(start..start.saturating_add(bytes));
     }
 }
 

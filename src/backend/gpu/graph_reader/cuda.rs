@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use std::ptr::{null, null_mut};
 
 use super::{Reader, Side, copy_node, fill_node, packed_arguments, separate_arguments};
-use crate::backend::gpu::api::{Api, Status, call};
+use crate::backend::gpu::api::{Api, MEMORY_HOST, Status, call};
 use crate::backend::gpu::c_text;
 use crate::backend::gpu::cuda::{
     Cuda, KernelNodeParams, LAUNCH_CLUSTER, LAUNCH_COOPERATIVE, LaunchValue,
@@ -12,7 +12,6 @@ use crate::backend::gpu::cuda::{
 use crate::backend::gpu::library::{Lookup, Problem, function_table};
 use crate::backend::{Dim3, Dims, FoundFunction, Function, Node, Pitched, Raw};
 
-const MEMORY_HOST: c_uint = 1;
 const MEMORY_ARRAY: c_uint = 3;
 
 /// Half of `CUDA_MEMCPY3D`.

@@ -6,7 +6,7 @@ use std::ffi::{CString, c_char, c_int, c_uint};
 use std::ptr::null_mut;
 
 use super::hip_copies::{self, CopyParams};
-use super::rocr::{self, Signature};
+use super::hip_signatures::{self, Signature};
 use super::{Reader, fill_node, packed_arguments, separate_arguments};
 use crate::backend::gpu::api::{Api, FUNCTION_MAX_THREADS, FUNCTION_REGISTERS, Status, call};
 use crate::backend::gpu::c_text;
@@ -108,7 +108,7 @@ impl Reader for HipReader {
     }
 
     fn launches(&self, api: &Api, nodes: &[Raw]) -> Status<Vec<Node>> {
-        let signatures: LazyCell<HashMap<_, _>> = LazyCell::new(rocr::loaded_kernels);
+        let signatures: LazyCell<HashMap<_, _>> = LazyCell::new(hip_signatures::loaded_kernels);
         let launch = |node: &Raw| {
             // SAFETY: it holds only integers and raw pointers.
             let mut params: KernelNodeParams = unsafe { std::mem::zeroed() };

@@ -3,7 +3,7 @@
 mod cuda;
 mod hip;
 mod hip_copies;
-mod rocr;
+mod hip_signatures;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};

@@ -1,20 +1,20 @@
 //! The engine's calls for a step that is written in another framework.
-#![allow(unsafe_code)]
 
 use std::any::type_name;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use super::cache::Cache;
-use super::entry::BucketId;
-use super::keys::UnusedKeys;
-use super::runner::Runner;
-use super::{EagerReason, Engine, Plan, Turn};
-use crate::graph::{Framework, Outputs};
+use super::capture::Leftovers;
+use super::compare::Doubt;
+use super::stepping::{Attempt, Stepped, Stepper, difference, kept_outputs};
+use super::{CaptureHooks, Outputs, Step};
+use crate::engine::entry::BucketId;
+use crate::engine::keys::UnusedKeys;
+use crate::engine::runner::Runner;
+use crate::engine::{Engine, Turn};
 use crate::stream::OpenStep;
+use crate::sync::UserValue;
 use crate::{Error, Result, StepError};
-
-type Step<'a> = &'a mut dyn FnMut() -> Result<Outputs>;
 
 /// Calls `body` with `step` in a form that is not generic.
 ///
@@ -71,14 +71,12 @@ impl<K: Hash + Eq> Engine<K> {
     /// - The step's work can be repeated any number of times, as for
     ///   [`Stream::launch`](crate::Stream::launch). During the call nothing else queues work on the
     ///   stream, and no other thread unloads a module.
-    /// - Memory that the step allocates and frees is moved. So kernels reach it only through
-    ///   addresses inside it, which are arguments or aligned fields of arguments. No other 8
-    ///   aligned bytes of an argument equal such an address.
     /// - The engine notices when memory that an argument points to has been freed to the driver or
-    ///   to its own pool. Whatever else the step uses stays valid for as long as the bucket has
-    ///   this graph: its kernels, memory reached through other memory, memory that the framework
-    ///   caches in a pool of its own, and on HIP memory from `hipMallocAsync`. Returning a share of
-    ///   it among the outputs sees to that. Nothing is freed during a call that replays it.
+    ///   to the engine's pool, or [reported](crate::Stream::report_free). Whatever else the step
+    ///   uses stays valid for as long as the bucket has this graph: its kernels, memory reached
+    ///   through other memory, and on HIP older memory from `hipMallocAsync`. Returning a share of
+    ///   it among the outputs sees to that. None of it is freed during a call that replays it.
+    /// - A framework with a caching pool of its own has [hooks](Self::set_capture_hooks).
     /// - On HIP, it makes no cooperative launch and no launch of a partial block.
     /// - After an error, memory that the step took from the driver's allocator is not used.
     ///
@@ -95,11 +93,14 @@ impl<K: Hash + Eq> Engine<K> {
                 if self.cache.is_frozen() {
                     return Err(Error::Frozen);
                 }
-                let (recording, framework) = Framework::record(&runner.queue, step)?;
-                let outputs = typed(framework.outputs().clone());
+                let (open, wrapping) = (OpenStep::open(&runner.queue)?, &mut runner.framework);
+                let captured = wrapping.capture(&open, step, &mut Leftovers::default())?;
+                let outputs = typed(captured.outputs.clone())?;
+                let (recording, framework) =
+                    (captured.repeatable()?).settle(&runner.queue, &wrapping.pages)?;
                 self.cache.entry(id).history.forget_verdicts();
                 runner.capture(&self.cache, id, recording, Some(framework))?;
-                outputs
+                Ok(outputs)
             })
         })
     }
@@ -124,36 +125,52 @@ impl<K: Hash + Eq> Engine<K> {
     /// [`capture_framework`](Self::capture_framework), and later ones are replays. The step is also
     /// eager while graphs are off, and when the bucket can get no graph: the engine is frozen, the
     /// cache is full, or there is no memory for one. If the capture is what finds that out, the
-    /// closure is called a second time.
+    /// closure is called a second time. When memory that the graph names looks freed, the bucket
+    /// starts afresh.
     ///
     /// A replay skips the closure, so whatever changes from step to step must be in device memory.
-    /// [`check_framework`](Self::check_framework) finds what is not.
+    /// To find what is not, the third step is captured too and compared with the graph. If they
+    /// differ it runs as just captured, a warning names the kernel and the argument, and the bucket
+    /// is eager until it is invalidated. Further checks follow at growing intervals, unless
+    /// [they are off](crate::EngineOptions::check_framework_steps).
     ///
     /// # Safety
     /// As for `capture_framework`.
     ///
     /// # Errors
-    /// The step's own; [`Error::Uncapturable`]; [`Error::StreamStuck`]; and those of
-    /// [`replay_framework`](Self::replay_framework). After [`Error::MemoryFreed`] the bucket starts
-    /// afresh.
+    /// [`Error::Mismatch`] if one of those further checks finds a difference: the steps since the
+    /// check before may have been stale, this one has not run, and later ones are eager. Also the
+    /// step's own; [`Error::Uncapturable`]; [`Error::StreamStuck`]; and those of
+    /// [`replay_framework`](Self::replay_framework), but for `MemoryFreed`.
     pub unsafe fn step_framework<T: Send + Sync + 'static, E>(
         &self,
         bucket: K,
-        step: impl FnMut() -> Result<T, E>,
+        mut step: impl FnMut() -> Result<T, E>,
     ) -> Result<Arc<T>, StepError<E>> {
-        with_step(step, |step| {
-            self.with_bucket(bucket, |runner, id| {
-                if let Some(reason) = runner.prepare_framework(&self.cache, id, step)? {
-                    return typed(runner.call_eagerly(&self.cache, id, reason, step)?);
-                }
-                let outputs = typed(kept_outputs(&self.cache, id).ok_or(Error::NotCaptured)?)?;
-                let outcome = runner.replay(&self.cache, id);
-                if let Err(Error::MemoryFreed(_)) = outcome {
-                    self.cache.lock().invalidate(id);
-                }
-                outcome.map(|()| outputs)
-            })
-        })
+        let id = (self.with_bucket(bucket, |_, id| Ok(id))).map_err(StepError::Engine)?;
+        let accept = |outputs: &Outputs| typed::<T>(outputs.clone()).map(drop);
+        let mut attempt = Attempt::First;
+        loop {
+            let mut leftovers = Leftovers::default();
+            let stepped = with_step(&mut step, |step| {
+                self.in_turn(|Turn { runner, .. }| {
+                    let stepper = Stepper {
+                        runner,
+                        cache: &self.cache,
+                        id,
+                        step,
+                        leftovers: &mut leftovers,
+                    };
+                    stepper.take_turn(attempt, accept)
+                })
+            })?;
+            attempt = match stepped {
+                Stepped::Ran(outputs) => return typed(outputs).map_err(StepError::Engine),
+                Stepped::Discarded(_) if !leftovers.are_held() => Attempt::Again,
+                Stepped::Discarded(None) => Attempt::Recapture,
+                Stepped::Discarded(Some(error)) => return Err(StepError::Engine(error)),
+            };
+        }
     }
 
     /// Captures a framework's step again, runs none of it, and compares it with what `replay` would
@@ -164,7 +181,7 @@ impl<K: Hash + Eq> Engine<K> {
     ///
     /// # Errors
     /// [`Error::Mismatch`], which names the first kernel and argument that differ;
-    /// [`Error::NotCaptured`]; [`Error::MemoryFreed`]; [`Error::Uncapturable`]; the step's own.
+    /// [`Error::NotCaptured`]; [`Error::Uncapturable`]; the step's own.
     pub unsafe fn check_framework<T: Send + Sync + 'static, E>(
         &self,
         bucket: K,
@@ -176,11 +193,27 @@ impl<K: Hash + Eq> Engine<K> {
                     .and_then(|id| self.cache.lend(|entries| entries.take_quietly(id)));
                 let mut entry = lent.ok_or(Error::NotCaptured)?;
                 let graph = entry.latest.as_mut().ok_or(Error::NotCaptured)?;
-                let (mut recording, _framework) = Framework::record(&runner.queue, step)?;
-                recording.overlook_stack_addresses(graph.step())?;
-                graph.check(&recording)
+                let open = OpenStep::open(&runner.queue)?;
+                let captured =
+                    (runner.framework).capture(&open, step, &mut Leftovers::default())?;
+                let found = difference(graph, &captured.repeatable()?, Doubt::Passes)?;
+                found.map_or(Ok(()), |found| Err(Error::Mismatch(Box::new(found))))
             })
         })
+    }
+
+    /// Has `begin` called before each capture of a framework's step, checks included. A framework
+    /// with a caching pool of its own needs this, or a replay would write into whichever tensors have
+    /// the memory of its temporaries next. `begin` may not call the engine, and its error fails the
+    /// capture.
+    ///
+    /// # Errors
+    /// [`Error::InsideStep`].
+    pub fn set_capture_hooks(
+        &self,
+        begin: impl FnMut() -> Result<Box<dyn CaptureHooks>> + Send + 'static,
+    ) -> Result<()> {
+        self.edit(|turn| turn.runner.framework.hooks = Some(UserValue::new(Box::new(begin))))
     }
 
     /// Takes a turn, with the number of `bucket`.
@@ -194,64 +227,5 @@ impl<K: Hash + Eq> Engine<K> {
             let bucket = bucket.take().expect("it is taken once");
             body(runner, keys.add(bucket, &self.cache, &mut unused))
         })
-    }
-}
-
-/// `None` unless the bucket has a graph of a framework's step.
-fn kept_outputs(cache: &Cache, id: BucketId) -> Option<Outputs> {
-    let entries = cache.lock();
-    let framework = entries.peek(id)?.latest.as_ref()?.framework()?;
-    Some(framework.outputs().clone())
-}
-
-impl Runner {
-    /// Sees to it that the bucket has a graph of `step`, or else says why the step is to be eager.
-    fn prepare_framework(
-        &mut self,
-        cache: &Cache,
-        id: BucketId,
-        step: Step<'_>,
-    ) -> Result<Option<EagerReason>> {
-        if self.enabled && kept_outputs(cache, id).is_some() {
-            return Ok(None);
-        }
-        let entries = cache.lock();
-        let entry = entries.peek(id);
-        match self.plan(cache, &entries, entry) {
-            Plan::Eager(reason) => return Ok(Some(reason)),
-            _ if cache.is_frozen() => return Ok(Some(EagerReason::Frozen)),
-            _ if !entry.is_some_and(|it| it.history.is_warm) => {
-                return Ok(Some(EagerReason::WarmUp));
-            }
-            _ => drop(entries),
-        }
-        let captured = Framework::record(&self.queue, step)
-            .and_then(|(recording, framework)| self.capture(cache, id, recording, Some(framework)));
-        let reason = match captured {
-            Err(Error::OverBudget { .. }) => EagerReason::OverBudget,
-            Err(Error::OutOfMemory { .. }) => EagerReason::LowMemory,
-            outcome => return outcome.map(|()| None),
-        };
-        cache.entry(id).history.back_off(reason);
-        Ok(Some(reason))
-    }
-
-    fn call_eagerly(
-        &mut self,
-        cache: &Cache,
-        id: BucketId,
-        reason: EagerReason,
-        step: Step<'_>,
-    ) -> Result<Outputs> {
-        let _open = OpenStep::open(&self.queue)?;
-        let mut entry = cache.entry(id);
-        self.touch(&mut entry.history);
-        entry.history.count_eager(reason);
-        drop(entry);
-        self.queue.timeline.expose();
-        let mut outputs = None;
-        (self.queue.driver()).with_current(&mut || step().map(|it| outputs = Some(it)))?;
-        cache.entry(id).history.is_warm = true;
-        Ok(outputs.expect("the step has returned"))
     }
 }

@@ -14,6 +14,7 @@ use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, ProgramHeader};
 
 use crate::backend::gpu::library::{Loaded, function_table};
+use crate::backend::gpu::rocr_pages::ROCR;
 use crate::backend::gpu::{UNLOADING, metadata};
 
 /// `HSA_EXTENSION_AMD_LOADER`.
@@ -51,7 +52,7 @@ function_table! {
 }
 
 static LOADER: LazyLock<Option<Loader>> = LazyLock::new(|| {
-    let library = Loaded::open(Path::new("libhsa-runtime64.so.1")).ok()?;
+    let library = Loaded::open(Path::new(ROCR)).ok()?;
     let extension = Rocr::load(&|name| library.address(name), 0).ok()?.extension;
     let mut table = [0_usize; size_of::<Loader>() / size_of::<usize>()];
     let (size, to) = (size_of::<Loader>(), table.as_mut_ptr().cast());
