@@ -119,16 +119,22 @@ fn buckets_share_a_frameworks_scratch_and_eviction_returns_it(device: &Device) -
 
 /// By the driver's own count, outputs and graphs included.
 fn thirty_two_buckets_need_little_more_scratch_than_the_largest(device: &Device) -> Outcome {
+    // On HIP 6.4 each exec takes 1 MiB, which is not scratch.
+    const UNIT: usize = 4 << 20;
     for_each_style(device, |engine, it| {
         let (state, weight) = (it.tensor(&[0])?, it.tensor(&[1])?);
         let free_after = |buckets: std::ops::RangeInclusive<u32>| {
             for bucket in buckets.flat_map(|bucket| [bucket; 4]) {
                 engine.step(bucket, || {
-                    advance_via(&it, [&state, &weight], bucket as usize * PAGE)?;
+                    advance_via(&it, [&state, &weight], bucket as usize * UNIT)?;
                     (it.style.uses_the_pool().then(|| it.sum(&state, &state, 0))).transpose()
                 })?;
             }
-            it.ops.synchronize().and_then(|()| device.trim())?;
+            if !it.style.uses_the_pool() {
+                // Only this makes the driver's pool let go of what the warm-ups took.
+                it.library.wait(it.ops.as_raw())?;
+            }
+            device.trim()?;
             device.memory().map(|it| it.free_bytes as f64)
         };
         // Whatever the driver sets up once is not scratch.
@@ -141,7 +147,7 @@ fn thirty_two_buckets_need_little_more_scratch_than_the_largest(device: &Device)
             (32, 99)
         );
         engine.clear()?;
-        let ratio = all / (32 * PAGE) as f64;
+        let ratio = all / (32 * UNIT) as f64;
         println!(
             "{:?}: 32 buckets take {ratio:.2} times the largest",
             it.style

@@ -18,7 +18,7 @@ fn a_number_that_equals_a_temporarys_address_stays_as_it_is(device: &Device) -> 
         let (state, number) = (it.tensor(&[0])?, Cell::new(0));
         for bucket in 0..3 {
             engine.wrap(bucket, || {
-                let temporary = it.empty(256 << bucket)?;
+                let (_before, temporary) = (it.empty(1000)?, it.empty(256 << bucket)?);
                 number.set(temporary.address + 4);
                 it.fold_words(&state, Words::of(number.get()))
             })?;
