@@ -66,8 +66,9 @@ pub struct ParamArray<T: Pod> {
 }
 
 impl<T: Pod> ParamArray<T> {
-    /// `slot` is full of `pad`, and `live` is 0.
-    pub(crate) fn new(slot: ParamSlot, pad: T, live: Param<u32>) -> Self {
+    /// `slot` is full of `pad`.
+    pub(crate) fn new(slot: ParamSlot, pad: T) -> Self {
+        let live = Param::new(slot.count());
         let valid = ValidRange::any();
         Self {
             slot,
@@ -96,7 +97,8 @@ impl<T: Pod> ParamArray<T> {
         self.slot.span.bytes / size_of::<T>()
     }
 
-    /// How many elements were last set, for a kernel to take as a `const unsigned*`.
+    /// How many elements were last set, for a kernel to take as a `const unsigned*`. A kernel
+    /// sees the count and the elements of the same [`set`](Self::set), whatever thread calls that.
     pub fn live_count(&self) -> &impl Arg {
         &self.live
     }
@@ -113,10 +115,8 @@ impl<T: Pod> ParamArray<T> {
             values.len().min(self.capacity()),
             values.len(),
         )?;
-        self.valid.admit(values, || {
-            self.slot.write(values, self.pad)?;
-            self.live.slot.write(&[], values.len() as u32)
-        })
+        self.valid
+            .admit(values, || self.slot.write(values, self.pad))
     }
 }
 

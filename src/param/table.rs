@@ -17,6 +17,7 @@ use crate::{Error, Result};
 /// Parameters share pages of this size, so that one write serves all that changed.
 const PAGE_BYTES: usize = 16 << 10;
 const SLOT_ALIGNMENT: usize = 16;
+const COUNT_BYTES: usize = size_of::<u32>();
 
 pub(crate) struct ParamTable {
     /// Whether `pages` lists a change, so that a launch with none takes no lock.
@@ -62,20 +63,21 @@ impl ParamTable {
         allocate: impl FnOnce(usize) -> Result<Arc<Block>>,
     ) -> Result<ParamSlot> {
         let bytes = crate::Buffer::<T>::bytes_for(len);
+        let slot_bytes = (bytes.div_ceil(COUNT_BYTES) + 1).saturating_mul(COUNT_BYTES);
         let mut pages = self.pages.lock();
         let start = (pages.taken_bytes).next_multiple_of(SLOT_ALIGNMENT.max(align_of::<T>()));
-        let has_room = |page: &Arc<Page>| start.saturating_add(bytes) <= page.span.bytes;
+        let has_room = |page: &Arc<Page>| start.saturating_add(slot_bytes) <= page.span.bytes;
         let (page, offset) = match pages.newest.upgrade().filter(has_room) {
             Some(page) => (page, start),
             None => {
                 drop(pages);
-                let page_bytes = bytes.max(PAGE_BYTES);
+                let page_bytes = slot_bytes.max(PAGE_BYTES);
                 let page = Page::new(allocate(page_bytes)?, page_bytes);
                 pages = self.pages.lock();
                 (page, 0)
             }
         };
-        (pages.newest, pages.taken_bytes) = (Arc::downgrade(&page), offset + bytes);
+        (pages.newest, pages.taken_bytes) = (Arc::downgrade(&page), offset + slot_bytes);
         let slot = ParamSlot {
             table: self.clone(),
             span: Span {
@@ -163,22 +165,38 @@ impl Page {
     }
 }
 
-/// One parameter's place in a page.
+/// One parameter's place in a page: its elements, and then a `u32` that counts those before the
+/// padding. A page changes and is sent under one lock, so kernels never see the two disagree.
 #[derive(Clone)]
 pub(crate) struct ParamSlot {
     pub table: Arc<ParamTable>,
+    /// The elements.
     pub span: Span,
     page: Arc<Page>,
 }
 
 impl ParamSlot {
+    /// Where the elements and their count are in the page.
     #[inline]
     pub fn range(&self) -> Range<usize> {
-        self.span.offset..self.span.offset + self.span.bytes
+        self.span.offset..self.count_offset() + COUNT_BYTES
+    }
+
+    #[inline]
+    fn count_offset(&self) -> usize {
+        self.span.offset + self.span.bytes.next_multiple_of(COUNT_BYTES)
+    }
+
+    /// A view of the count, which must only be read.
+    pub(super) fn count(&self) -> Self {
+        let mut count = self.clone();
+        (count.span.offset, count.span.bytes) = (self.count_offset(), COUNT_BYTES);
+        count
     }
 
     pub(super) fn read<T: Pod>(&self) -> Vec<T> {
-        bytemuck::pod_collect_to_vec(&self.page.on_host.lock().bytes[self.range()])
+        let copy = self.page.on_host.lock();
+        bytemuck::pod_collect_to_vec(&copy.bytes[self.span.offset..][..self.span.bytes])
     }
 
     /// Sets the first elements to `values`, and the rest to `pad`.
@@ -197,7 +215,10 @@ impl ParamSlot {
     #[inline]
     fn store<T: Pod>(&self, pages: &mut Pages, values: &[T], pad: T) {
         let mut copy = self.page.on_host.lock();
-        let (live, padding) = copy.bytes[self.range()].split_at_mut(size_of_val(values));
+        let count = (values.len() as u32).to_ne_bytes();
+        copy.bytes[self.count_offset()..][..COUNT_BYTES].copy_from_slice(&count);
+        let elements = &mut copy.bytes[self.span.offset..][..self.span.bytes];
+        let (live, padding) = elements.split_at_mut(size_of_val(values));
         live.copy_from_slice(bytemuck::cast_slice(values));
         for element in padding.chunks_exact_mut(size_of::<T>()) {
             element.copy_from_slice(bytemuck::bytes_of(&pad));

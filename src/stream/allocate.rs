@@ -110,9 +110,8 @@ impl Stream {
             capacity.min(u32::MAX as usize),
             capacity,
         )?;
-        let live = self.param(0)?;
         let slot = with_memory(|| self.0.add_param(capacity, pad))?;
-        Ok(ParamArray::new(slot, pad, live))
+        Ok(ParamArray::new(slot, pad))
     }
 
     /// A buffer with no memory yet, if a step is recording.

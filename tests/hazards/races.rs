@@ -10,7 +10,8 @@ use crate::common::*;
 pub const CASES: &[Case] = cases![
     Everywhere:
         an_output_is_not_handed_out_again_under_a_replay_that_is_being_queued,
-        an_output_is_not_handed_out_again_as_a_patched_parameter_leaves_it;
+        an_output_is_not_handed_out_again_as_a_patched_parameter_leaves_it,
+        a_replay_sees_an_array_and_its_live_count_from_the_same_set;
     Cpu:
         transfers_that_race_on_the_cpu_take_turns;
 ];
@@ -70,6 +71,29 @@ fn an_output_is_not_handed_out_again_as_a_patched_parameter_leaves_it(device: &D
         output_made_during_a_replay(device, |it| Patched::buffer(&it), Some, rebind)?,
         2
     );
+    Ok(())
+}
+
+/// The array is `[1]`, or only its pad of 0, so its element always equals its live count.
+fn a_replay_sees_an_array_and_its_live_count_from_the_same_set(device: &Device) -> Outcome {
+    let (engine, ops) = rig(device)?;
+    let (elements, counts) = (ops.word(0)?, ops.word(0)?);
+    let array = engine.param_array(1, 0u32)?;
+    engine.capture(0, || {
+        ops.fold_array(&elements, &array)?;
+        let args: [&dyn Arg; 3] = [&counts, array.live_count(), &1u32];
+        // SAFETY: these are the kernel's types, both hold a word, and it only reads the count.
+        unsafe { ops.launch(&ops.kernel("fold"), (1, 1), &args) }
+    })?;
+    thread::scope(|scope| {
+        let set = |round: u32| array.set(&[1][..round as usize % 2]);
+        let setter = scope.spawn(move || (0..scaled(300_000)).try_for_each(set));
+        while !setter.is_finished() {
+            engine.replay(0)?;
+        }
+        setter.join().unwrap()
+    })?;
+    assert_eq!(ops.get(&elements)?, ops.get(&counts)?);
     Ok(())
 }
 
