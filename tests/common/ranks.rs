@@ -104,6 +104,11 @@ impl Launch {
     }
 }
 
+/// In a rank on the CPU, the path of a file that all ranks of its group see.
+pub fn shared_file(name: &str) -> PathBuf {
+    Path::new(&env::var_os("STAND_IN_FOLDER").expect("this is a rank on the CPU")).join(name)
+}
+
 fn build(name: &str, folder: &Path, options: &[String]) -> PathBuf {
     let library = folder.join(format!("{name}.so"));
     let mut command = Command::new("cc");

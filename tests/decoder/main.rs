@@ -20,6 +20,7 @@ mod sampling;
 mod scheduling;
 mod split;
 mod split_failures;
+mod split_orders;
 
 use hipgraph::Device;
 use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Request, Source, Token};
@@ -39,6 +40,7 @@ fn main() -> std::process::ExitCode {
         requests::CASES,
         split::CASES,
         split_failures::CASES,
+        split_orders::CASES,
     ])
 }
 

@@ -48,7 +48,7 @@ fn decode(decoder: &mut Decoder) -> Result<()> {
 }
 
 #[track_caller]
-fn assert_ranks_failed(outcome: Result<()>, wanted: &str) {
+pub fn assert_ranks_failed(outcome: Result<()>, wanted: &str) {
     let error = outcome.unwrap_err();
     let is_of_ranks = matches!(error, Error::Engine(hipgraph::Error::RanksFailed { .. }));
     assert!(is_of_ranks && error.to_string().contains(wanted), "{error}");

@@ -1,16 +1,20 @@
 //! A decoder whose model is split over ranks.
 //!
 //! The ranks [`meet`] and load their shares. From then on rank 0 schedules alone. Its [`leader`]
-//! sends each step to the others as one of its [`orders`], and all run it. They end each step with
-//! the same logits, so each chooses the same tokens on its own device.
+//! sends each step to the others as one of its [`orders`], and all run it once their [`checker`]
+//! has passed it. They end each step with the same logits, so each chooses the same tokens on its own
+//! device.
 
+mod checker;
 mod leader;
 mod meet;
 mod orders;
 
+pub(super) use self::checker::Checker;
+use self::checker::below;
 pub(super) use self::leader::Leader;
 pub(super) use self::orders::Order;
-use self::orders::{Channel, Options};
+use self::orders::{Channel, HEAD_BYTES, Options};
 use super::load::Loader;
 use super::matrices::Matrices;
 use super::{Decoder, DecoderOptions, Mode, Source, free_bytes};
@@ -50,7 +54,8 @@ impl Decoder {
     /// dropped. Returns this rank's captures and replays.
     ///
     /// # Errors
-    /// As for [`lead`](Self::lead).
+    /// As for [`lead`](Self::lead). An order that is malformed or past the decoder's limits does not
+    /// run, and gives [`Error::RanksFailed`].
     pub fn follow<'a>(
         communicator: &Communicator,
         source: impl Into<Source<'a>>,
@@ -61,14 +66,19 @@ impl Decoder {
             return Err(Error::InvalidArgument(message.into()).into());
         }
         let (mut decoder, channel) = load(communicator, source.into(), None, &progress)?;
+        let mut checker = Checker::new(decoder.limits, decoder.config.vocab_size);
         let (buckets, runner) = (decoder.runner.buckets(), &mut decoder.runner);
         loop {
-            match channel.receive()? {
+            match channel.receive(Order::most_bytes(decoder.limits))? {
                 Order::Step { is_eager, batch } => {
+                    channel.accept(checker.check(&batch))?;
                     runner.mode = if is_eager { Mode::Eager } else { Mode::Graph };
                     communicator.watch(|| runner.run(&batch).map(drop))?;
                 }
-                Order::Capture(index) => communicator.watch(|| runner.prepare(buckets[index]))?,
+                Order::Capture(index) => {
+                    channel.accept(below("the bucket", index, buckets.len()))?;
+                    communicator.watch(|| runner.prepare(buckets[index]))?;
+                }
                 Order::Rest => {
                     channel.acknowledge()?;
                     std::thread::sleep(leader::REST);
@@ -102,7 +112,7 @@ fn load(
             Some(options) => channel
                 .send(&Options(options.clone()))
                 .map(|()| options.clone())?,
-            None => channel.receive::<Options>()?.0,
+            None => channel.receive::<Options>(HEAD_BYTES)?.0,
         };
         // With the same room, all come to the same limits.
         let free = communicator.exchange(&channel.stream, free_bytes(device)?)?;

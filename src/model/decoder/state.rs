@@ -14,7 +14,8 @@ use crate::{Buffer, Engine, ParamArray, Result, Stream};
 
 /// The kernels are safe to launch as long as the batches come from one batcher with these limits,
 /// and none is left out: every slot, page and position is then in range, and every page table is
-/// filled as far as it is read.
+/// filled as far as it is read. Batches from another rank must pass a
+/// [`Checker`](super::ranks::Checker) instead.
 pub(super) struct State {
     pub decode_requests: ParamArray<RowRequest>,
     /// What those hold, so that they are written only when they change.

@@ -81,8 +81,20 @@ int ncclAllGather(void* from, void* to, size_t count, int type, Comm* comm, void
   return type == BYTES ? collective(comm, ALL_GATHER, from, to, count) : INVALID_USAGE;
 }
 
+// A file named "damaged" in the folder replaces the start of the next broadcast that a rank receives.
+static void damage(void* received, size_t bytes) {
+  char path[4096];
+  snprintf(path, sizeof path, "%s/damaged", getenv("STAND_IN_FOLDER"));
+  int file = open(path, O_RDONLY);
+  if (file < 0) return;
+  if (read(file, received, bytes) >= 0) unlink(path);
+  close(file);
+}
+
 int ncclBroadcast(void* from, void* to, size_t count, int type, int root, Comm* comm, void* stream) {
-  return type == BYTES && root == 0 ? collective(comm, BROADCAST, from, to, count) : INVALID_USAGE;
+  int status = type == BYTES && root == 0 ? collective(comm, BROADCAST, from, to, count) : INVALID_USAGE;
+  if (comm->rank != 0) damage(to, count);
+  return status;
 }
 
 int ncclCommGetAsyncError(Comm* comm, int* status) { return *status = 0; }

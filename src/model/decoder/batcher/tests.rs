@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::model::decoder::ranks::Checker;
 use crate::model::kernels::NONE;
 
 const END_TOKEN: u32 = 0;
@@ -98,9 +99,10 @@ impl MockDevice {
     }
 }
 
-/// A batcher with two steps in flight, as the scheduler keeps it.
+/// A batcher with two steps in flight, as the scheduler keeps it. Another rank must accept each.
 struct Rig {
     batcher: Batcher,
+    checker: Checker,
     device: MockDevice,
     in_flight: VecDeque<Vec<(usize, Choice)>>,
     requests: Vec<Request>,
@@ -112,6 +114,7 @@ impl Rig {
     fn new(limits: Limits) -> Self {
         Self {
             batcher: Batcher::new(limits, vec![END_TOKEN]),
+            checker: Checker::new(limits, POISON as usize + 1),
             device: MockDevice::default(),
             in_flight: VecDeque::new(),
             requests: Vec::new(),
@@ -124,6 +127,7 @@ impl Rig {
         prompt.truncate(self.batcher.limits.context);
         let mut request = Request::new(prompt, max_tokens);
         request.seed = self.requests.len() as u64;
+        request.presence_penalty = (request.seed % 2) as f32;
         assert_eq!(self.batcher.submit(request.clone()), self.requests.len());
         self.requests.push(request);
         self.answers.push(Vec::new());
@@ -135,6 +139,7 @@ impl Rig {
         while self.in_flight.len() < 2
             && let Some(batch) = self.batcher.next_batch()
         {
+            assert_eq!(self.checker.check(&batch), Ok(()));
             let choices = self.device.run(&batch, limits);
             (self.in_flight).push_back(batch.sampled_requests.into_iter().zip(choices).collect());
         }

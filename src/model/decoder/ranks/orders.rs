@@ -5,14 +5,16 @@ use std::borrow::Cow;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::checker::below;
 use crate::model::DecoderOptions;
 use crate::model::decoder::batcher::Batch;
+use crate::model::decoder::options::Limits;
 use crate::{Communicator, Error, Result, Stream};
 
 /// Raise it when an order, or the sequence of collectives that it leads to, changes.
 pub(super) const PROTOCOL: u32 = 1;
 /// A message's first broadcast. It has room for a decode step of the largest batch.
-const HEAD_BYTES: usize = 8 << 10;
+pub(super) const HEAD_BYTES: usize = 8 << 10;
 const LENGTH_BYTES: usize = size_of::<u64>();
 
 #[derive(Serialize, Deserialize)]
@@ -28,7 +30,16 @@ pub(in crate::model::decoder) enum Order<'a> {
     Stop,
 }
 
-/// Rank 0's first message. The other ranks load by these options.
+impl Order<'_> {
+    /// More than any order within `limits` takes. A `u32` takes up to 5 bytes, so 8 for each token of
+    /// a sequence cover its history and its pages, and 32 cover a row. A sequence's settings are
+    /// under 256.
+    pub fn most_bytes(limits: Limits) -> usize {
+        limits.batch * (8 * limits.context + 256) + 32 * limits.step_tokens
+    }
+}
+
+/// Rank 0's first message. The other ranks check these options as any decoder does, and load by them.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Options(#[serde(with = "OptionFields")] pub DecoderOptions);
 
@@ -72,7 +83,8 @@ impl Channel {
         Ok(())
     }
 
-    pub fn receive<T: DeserializeOwned>(&self) -> Result<T> {
+    /// Waits for a message from rank 0, which must be shorter than `most_bytes`.
+    pub fn receive<T: DeserializeOwned>(&self, most_bytes: usize) -> Result<T> {
         let take = |bytes: usize| {
             self.communicator.watch(|| {
                 let buffer = self.stream.zeros::<u8>(bytes)?;
@@ -81,11 +93,24 @@ impl Channel {
             })
         };
         let mut bytes = take(HEAD_BYTES)?;
-        let length = u64::from_le_bytes(bytes.as_chunks().0[0]);
-        if let rest @ 1.. = padded(length as usize) - HEAD_BYTES {
+        let length = u64::from_le_bytes(bytes.as_chunks().0[0]) as usize;
+        self.accept(below("its length", length, most_bytes))?;
+        if let rest @ 1.. = padded(length) - HEAD_BYTES {
             bytes.extend(take(rest)?);
         }
-        postcard::from_bytes(&bytes[LENGTH_BYTES..]).map_err(Error::other)
+        let message = postcard::from_bytes(&bytes[LENGTH_BYTES..][..length]);
+        self.accept(message.map_err(|error| format!("it does not parse ({error})")))
+    }
+
+    /// Fails the ranks if a check of rank 0's message has found a problem.
+    pub fn accept<T>(&self, checked: Result<T, String>) -> Result<T> {
+        checked.map_err(|problem| {
+            self.communicator.abort(format!(
+                "rank 0 sent an invalid message: {problem}; run the same build on every rank, and \
+                 keep other programs off their network"
+            ));
+            self.communicator.check().expect_err("it was just aborted")
+        })
     }
 
     /// Waits until every rank has come this far.
@@ -99,4 +124,45 @@ fn padded(body_bytes: usize) -> usize {
     (LENGTH_BYTES + body_bytes)
         .next_power_of_two()
         .max(HEAD_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::decoder::batcher::Admission;
+    use crate::model::kernels::PAGE_TOKENS;
+
+    /// Every list is full, and every number takes as many bytes as it can.
+    #[test]
+    fn the_longest_order_is_within_the_bound() {
+        for (batch, context, step_tokens) in
+            [(1, 1, 1), (256, 1, 256), (1, 4096, 4096), (3, 9999, 6)]
+        {
+            let admission = Admission {
+                slot: usize::MAX,
+                sequence: bytemuck::cast([u32::MAX; 12]),
+                shared_pages: vec![u32::MAX; context / PAGE_TOKENS],
+                history: Some((vec![u32::MAX; context], Vec::new())),
+            };
+            let longest = Batch {
+                admitted: vec![admission; batch],
+                rows: vec![bytemuck::cast([u32::MAX; 4]); step_tokens],
+                sampled_rows: vec![u32::MAX; batch],
+                sampled_requests: vec![usize::MAX; batch],
+                context: usize::MAX,
+                ..Batch::default()
+            };
+            let order = Order::Step {
+                is_eager: false,
+                batch: Cow::Owned(longest),
+            };
+            let limits = Limits {
+                batch,
+                context,
+                pages: 1,
+                step_tokens,
+            };
+            assert!(postcard::to_allocvec(&order).unwrap().len() < Order::most_bytes(limits));
+        }
+    }
 }
