@@ -295,7 +295,7 @@ impl Communicator {
         };
         let call = Foreign::new(name, queue).key((collective, Arc::as_ptr(&self.group)));
         // SAFETY: the collective goes on the stream that it is handed, and touches only `buffer` and
-        // the communicator's own memory.
+        // the communicator's own memory. On the CPU it takes turns with other transfers.
         unsafe { stream.foreign(call, &[buffer]) }
     }
 }

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::nccl::{Collective, Handle, Nccl};
+use crate::backend::cpu::exclusive_transfer;
 use crate::{Device, Error, Result, cpu};
 
 const ROUND: Duration = Duration::from_millis(50);
@@ -93,6 +94,9 @@ impl Health {
     /// A library for the CPU has no streams. It is called when the stream gets there, and returns
     /// when it is done or aborted. So it must accept an abort at any time, and calls after one.
     ///
+    /// It works on a private copy of the buffer. Only the copying takes turns with other transfers,
+    /// so none of them is held up while the library waits for another rank.
+    ///
     /// # Safety
     /// `buffer` has the collective's bytes whenever the queued work runs.
     pub unsafe fn queue_on_cpu(
@@ -106,9 +110,20 @@ impl Health {
             let Some(handle) = *self.handle.lock() else {
                 return;
             };
-            // SAFETY: such a library needs no lock, and the caller vouches for the buffer.
-            let outcome = unsafe { handle.queue(collective, buffer as _, std::ptr::null_mut()) };
+            let mut words = Box::<[u32]>::new_uninit_slice(collective.bytes.div_ceil(4));
+            let (buffer, private) = (buffer as *mut u8, words.as_mut_ptr().cast());
+            let transfer = |from: *mut u8, to: *mut u8| {
+                let _exclusive = exclusive_transfer();
+                // SAFETY: the buffer and its copy are distinct and have these bytes, and the lock
+                // keeps other transfers off the buffer.
+                unsafe { std::ptr::copy_nonoverlapping(from, to, collective.bytes) };
+            };
+            transfer(buffer, private);
+            // SAFETY: such a library needs no lock. The copy has the collective's bytes, and is
+            // aligned for every `Float`.
+            let outcome = unsafe { handle.queue(collective, private.cast(), std::ptr::null_mut()) };
             outcome.unwrap_or_else(|error| self.fail(error.to_string()));
+            transfer(private, buffer);
         })
     }
 

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::timeline::WeakMark;
 use super::{Mark, Timeline};
 use crate::Result;
+use crate::backend::Raw;
 use crate::sync::{Mutex, Rank, thread};
 
 /// The points that streams must pass before a resource is free.
@@ -101,6 +102,13 @@ impl Users {
         list.version += 1;
         list.user(timeline).version = list.version;
         self.latest.store(timeline.id, Release);
+    }
+
+    /// Calls `work` with the users' streams. No other becomes a user meanwhile.
+    pub fn with_streams<R>(&self, work: impl FnOnce(Vec<Raw>) -> R) -> R {
+        let list = self.list.lock();
+        let timelines = list.users.iter().filter_map(|it| it.timeline.upgrade());
+        work(timelines.map(|timeline| timeline.raw).collect())
     }
 
     /// The present end of each user's work.

@@ -12,7 +12,8 @@ impl Stream {
     ///
     /// # Safety
     /// The closure queues work only on the stream that it is handed. That work touches only
-    /// `buffers` and memory that the closure owns, and can be repeated any number of times.
+    /// `buffers` and memory that the closure owns, and can be repeated any number of times. On the
+    /// CPU it does not race with another stream's work, or with the host's access to pinned memory.
     ///
     /// # Errors
     /// [`Error::InvalidArgument`] if one of `buffers` is a plain or patched value, and the

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::step::{AFTER_REPLAY, host_action};
-use crate::backend::cpu::exclusive_transfer;
+use crate::backend::cpu::{exclusive_transfer, pause};
 use crate::memory::{Block, Mark, Span, same_length};
 use crate::record::ArgView;
 use crate::sync::thread::outside_capture;
@@ -62,14 +62,25 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Calls `access` once the work queued so far has ended. Another thread may queue more
-    /// meanwhile. A GPU then leaves unspecified values, and the CPU's transfers wait.
-    fn on_host<R>(&self, access: impl FnOnce(&Block) -> R) -> Result<R> {
+    /// meanwhile. A GPU then leaves unspecified values, and on the CPU that work takes turns with this.
+    fn on_host<R>(&self, access: impl Fn(&Block) -> R) -> Result<R> {
         host_action("touch pinned memory on the host", AFTER_REPLAY)?;
         let block = self.block.lock();
         block.users.marks().iter().try_for_each(Mark::wait)?;
-        let is_cpu = block.context.driver.info().backend == Backend::Cpu;
-        let _exclusive = is_cpu.then(exclusive_transfer);
-        Ok(access(&block))
+        if block.context.driver.info().backend != Backend::Cpu {
+            return Ok(access(&block));
+        }
+        // A stream may become a user while the others are being paused. Then this starts again.
+        loop {
+            let paused = block.users.with_streams(|streams| streams);
+            let attempt = |streams| {
+                let _exclusive = exclusive_transfer();
+                (streams == paused).then(|| access(&block))
+            };
+            if let Some(result) = pause(&paused, || block.users.with_streams(attempt)) {
+                return Ok(result);
+            }
+        }
     }
 }
 

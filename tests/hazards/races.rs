@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::thread;
+use std::time::Duration;
 
 use crate::common::*;
 
@@ -13,7 +14,8 @@ pub const CASES: &[Case] = cases![
         an_output_is_not_handed_out_again_as_a_patched_parameter_leaves_it,
         a_replay_sees_an_array_and_its_live_count_from_the_same_set;
     Cpu:
-        transfers_that_race_on_the_cpu_take_turns;
+        transfers_that_race_on_the_cpu_take_turns,
+        the_host_takes_turns_with_a_twin_on_pinned_memory;
 ];
 
 /// Replays a step that writes its input, an output of another engine. The user lets go of that input
@@ -120,4 +122,34 @@ fn transfers_that_race_on_the_cpu_take_turns(device: &Device) -> Outcome {
     })?;
     assert!(!torn_reads.contains(&true));
     Ok(())
+}
+
+/// Replays come faster than they run, so the next has begun whenever the host's wait ends.
+fn the_host_takes_turns_with_a_twin_on_pinned_memory(device: &Device) -> Outcome {
+    let count_slowly = |call: &cpu::Call| {
+        // SAFETY: the launch passes two words, which no other stream uses.
+        let words = unsafe { call.slice_mut::<u32>(0, 2) };
+        words[0] += 1;
+        thread::sleep(Duration::from_millis(5));
+        words[1] += 1;
+    };
+    let program = Program::new("").cpu("count", count_slowly);
+    let kernel = device.compile(program)?.kernel("count")?;
+    let (engine, ops) = rig(device)?;
+    let pinned = device.pinned::<u32>(2)?;
+    // SAFETY: the twin takes one pointer, and touches two words.
+    engine.capture(0, || unsafe { ops.launch(&kernel, (1, 1), &[&pinned]) })?;
+    let replay = |_| {
+        thread::sleep(Duration::from_millis(2));
+        engine.replay(0)
+    };
+    thread::scope(|scope| {
+        let replayer = scope.spawn(|| (0..100).try_for_each(replay));
+        while !replayer.is_finished() {
+            pinned.write(&[0, 0])?;
+            let words = pinned.to_vec()?;
+            assert_eq!(words[0], words[1]);
+        }
+        Ok(replayer.join().unwrap()?)
+    })
 }

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use hipgraph::{Backend, Communicator, Device, Engine, EngineOptions, Error, Float, Foreign};
 
 use crate::harness::{Case, Outcome, cases};
-use crate::ranks::{OnRanks, SHORT_TIMEOUT};
+use crate::ranks::{OnRanks, SHORT_TIMEOUT, shared_file};
 
 pub const CASES: &[Case] = cases![
     Everywhere:
@@ -16,6 +16,9 @@ pub const CASES: &[Case] = cases![
         no_capture_waits_for_another_rank_or_holds_up_the_watchdog,
         a_first_collective_that_a_rank_never_answers_does_not_hang,
         a_lone_rank_needs_no_library_and_refuses_misuse;
+    Cpu:
+        a_collective_on_the_cpu_takes_turns_with_transfers,
+        a_collective_that_waits_on_the_cpu_holds_up_no_transfer;
     Gpus:
         half_precision_sums_are_right;
 ];
@@ -52,6 +55,51 @@ fn collectives_give_the_same_eagerly_and_in_graphs(device: &Device) -> Outcome {
         }
         assert_eq!(engine.counters()?.replays, 2 + 3);
         assert_eq!(communicator.exchange(stream, rank * rank)?, [0, 1, 4]);
+        Ok(())
+    })
+}
+
+/// Every fill and every sum leaves all elements equal, so a mix shows one that was seen half done.
+fn a_collective_on_the_cpu_takes_turns_with_transfers(device: &Device) -> Outcome {
+    let case = "a_collective_on_the_cpu_takes_turns_with_transfers";
+    OnRanks::new(case, 2).run(device, |communicator| {
+        let (stream, other) = (device.stream()?, device.stream()?);
+        let (sums, mut torn_reads) = (stream.zeros::<f32>(1 << 18)?, 0);
+        for round in 1..=20 {
+            communicator.all_reduce(&stream, &sums, Float::F32)?;
+            for _ in 0..4 {
+                other.fill(&sums, round as f32)?;
+                let seen = other.read(&sums)?.wait()?;
+                torn_reads += usize::from(seen.iter().any(|sum| *sum != seen[0]));
+            }
+            communicator.watch(|| stream.synchronize())?;
+        }
+        assert_eq!(communicator.exchange(&stream, torn_reads)?, [0, 0]);
+        Ok(())
+    })
+}
+
+/// Rank 0 comes to the broadcast only once rank 1, which waits there, has also done a fill.
+fn a_collective_that_waits_on_the_cpu_holds_up_no_transfer(device: &Device) -> Outcome {
+    let case = "a_collective_that_waits_on_the_cpu_holds_up_no_transfer";
+    let ranks = OnRanks::new(case, 2).impatient();
+    ranks.run(device, |communicator| {
+        let (stream, other, filled) = (device.stream()?, device.stream()?, shared_file("filled"));
+        let news = stream.buffer_from(&[7 + communicator.rank()])?;
+        let heard = communicator.watch(|| {
+            while communicator.rank() == 0 && !filled.exists() {
+                communicator.check()?;
+                sleep(Duration::from_millis(10));
+            }
+            communicator.broadcast(&stream, &news)?;
+            // Time for the stream to reach the broadcast.
+            sleep(Duration::from_millis(200));
+            other.fill(&other.zeros(1)?, 1u32)?;
+            other.synchronize()?;
+            std::fs::write(&filled, "").map_err(Error::other)?;
+            stream.read(&news)?.wait()
+        })?;
+        assert_eq!(heard, [7]);
         Ok(())
     })
 }

@@ -20,6 +20,7 @@ pub(crate) use call::Twin;
 pub(crate) use device::Cpu;
 pub use faults::Faults;
 pub(crate) use globals::{Addresses, Globals};
+pub(crate) use worker::pause;
 
 use super::{Raw, status};
 use crate::sync::UserValue;
@@ -38,7 +39,8 @@ pub fn enqueue(stream: *mut c_void, work: impl Fn() + Send + Sync + 'static) -> 
     worker::find("enqueue", Raw(stream as usize))?.launch(node)
 }
 
-/// Held by each fill, copy and write on the CPU, and by the host while it touches pinned memory.
+/// Held by each fill, copy and write on the CPU, by a collective while it touches its buffer, and by
+/// the host while it touches pinned memory. Its holder waits for nothing else.
 ///
 /// Safe code can aim these at one buffer from several streams. On a GPU that leaves unspecified
 /// values. Here it would be a data race, so they take turns.

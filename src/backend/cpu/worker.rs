@@ -55,6 +55,8 @@ pub(super) struct Worker {
     backlog: Mutex<Backlog>,
     work_arrived: Condvar,
     work_done: Condvar,
+    /// Held while a kernel or a graph runs, and by [`pause`].
+    turn: Mutex<()>,
 }
 
 pub(super) fn create(handle: Raw, faults: Arc<Faults>) -> Result<()> {
@@ -66,6 +68,7 @@ pub(super) fn create(handle: Raw, faults: Arc<Faults>) -> Result<()> {
         }),
         work_arrived: Condvar::new(),
         work_done: Condvar::new(),
+        turn: Mutex::new(()),
     });
     let served = worker.clone();
     let thread = thread::Builder::new().name("hipgraph-stream".into());
@@ -86,6 +89,18 @@ pub(super) fn destroy(handle: Raw) {
 pub(super) fn find(call: &'static str, handle: Raw) -> Result<Arc<Worker>> {
     let worker = STREAMS.read().get(&handle).cloned();
     worker.ok_or_else(|| refuse(call, status::INVALID_HANDLE))
+}
+
+/// Calls `work` while none of `streams` is running a kernel or a graph. It waits for those that have
+/// begun, and not for those that are queued.
+pub(crate) fn pause<R>(streams: &[Raw], work: impl FnOnce() -> R) -> R {
+    // In one order, so that two callers cannot deadlock. A borrowed stream may be named twice.
+    let mut streams = streams.to_vec();
+    streams.sort_unstable_by_key(|stream| stream.0);
+    streams.dedup();
+    let workers = Vec::from_iter(streams.iter().filter_map(|it| find("pause", *it).ok()));
+    let _turns = Vec::from_iter(workers.iter().map(|worker| worker.turn.lock()));
+    work()
 }
 
 /// Invalidates a device's open captures, or only those of one thread. Says whether there were any.
@@ -128,8 +143,8 @@ impl Worker {
             return;
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| match job {
-            Job::Kernel(node) => self.faults.run(|| node.run()),
-            Job::Graph(nodes, _in_flight) => self.faults.run(|| nodes.iter().for_each(Node::run)),
+            Job::Kernel(node) => self.run(std::slice::from_ref(&node)),
+            Job::Graph(nodes, _in_flight) => self.run(&nodes),
             Job::Copy { to, from, bytes } => self.faults.run(|| {
                 let _exclusive = exclusive_transfer();
                 // SAFETY: the ranges are disjoint and live until the copy ends, and the lock keeps
@@ -145,6 +160,11 @@ impl Worker {
             let cause = format!("a CPU kernel panicked ({})", text.unwrap_or("no message"));
             self.faults.lost.get_or_init(|| cause);
         }
+    }
+
+    fn run(&self, nodes: &[Node]) {
+        let _turn = self.turn.lock();
+        self.faults.run(|| nodes.iter().for_each(Node::run));
     }
 
     /// Locks the stream for a call that has no place in a capture, and spoils any that is open.
