@@ -255,7 +255,7 @@ pub enum Error {
         cause: String,
     },
 
-    /// `check` found that the step no longer does what was captured.
+    /// A check found that the step no longer does what was captured.
     #[error(
         "the step differs from its graph: {0}; make that value a parameter or keep it in device \
          memory, or capture again"

@@ -38,6 +38,7 @@ pub(super) struct Gpu<V> {
     info: DeviceInfo,
     lost: OnceLock<String>,
     reader: Arc<dyn Reader>,
+    pub version: c_int,
     pub rocr: OnceLock<RocrPages>,
 }
 
@@ -63,6 +64,7 @@ impl<V: Vendor> Gpu<V> {
             info,
             lost: OnceLock::new(),
             reader: runtime.reader.clone(),
+            version: runtime.version,
             rocr: OnceLock::new(),
         })
     }

@@ -9,10 +9,12 @@ use std::ffi::c_int;
 
 use super::api::{Vendor, call};
 use super::device::Gpu;
-use super::rocr_pages::RocrPages;
+use super::rocr_pages::{self, RocrPages};
 use crate::Result;
-use crate::backend::{Behind, Driver, PAGE_BYTES, Pages, Raw, Space};
+use crate::backend::{Backend, Behind, Driver, PAGE_BYTES, Pages, Raw, Space};
 
+/// The first HIP that is known to shut down soundly while a page is mapped. 6.4 crashes.
+const EXITS_WITH_MAPPINGS: c_int = 70_200_000;
 /// `hipMemAllocationTypePinned`.
 const ALLOCATION_PINNED: c_int = 1;
 /// `hipMemLocationTypeDevice`.
@@ -69,6 +71,9 @@ impl<V: Vendor> Pages for Gpu<V> {
     }
 
     fn create(&self, behind: Behind, bytes: usize) -> Result<Raw> {
+        if self.info().backend == Backend::Hip && self.version < EXITS_WITH_MAPPINGS {
+            rocr_pages::keep_running();
+        }
         let properties = PageProperties {
             kind: ALLOCATION_PINNED,
             location: self.location(),

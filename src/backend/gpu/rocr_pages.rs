@@ -5,6 +5,7 @@
 
 use std::ffi::c_int;
 use std::path::Path;
+use std::sync::Once;
 
 use super::api::{Failure, call};
 use super::library::{Loaded, function_table};
@@ -39,6 +40,7 @@ type PoolVisitor = unsafe extern "C" fn(Raw, *mut Vec<Raw>) -> c_int;
 
 function_table! {
     Calls {
+        start: [hsa_init] () -> c_int;
         pointer_info: [hsa_amd_pointer_info] (usize, *mut PointerInfo, usize, usize, usize) -> c_int;
         each_pool: [hsa_amd_agent_iterate_memory_pools] (Raw, PoolVisitor, *mut Vec<Raw>) -> c_int;
         pool_info: [hsa_amd_memory_pool_get_info] (Raw, c_int, *mut u32) -> c_int;
@@ -75,13 +77,23 @@ fn explain(Failure { call, status }: Failure) -> Error {
     }
 }
 
+fn load() -> Result<Calls, String> {
+    let library = Loaded::open(Path::new(ROCR))?;
+    Calls::load(&|name| library.address(name), 0).map_err(|problem| problem.cause)
+}
+
+/// Counts as one more user of ROCr for good, so that HIP does not shut it down when the process exits.
+pub(super) fn keep_running() {
+    static ONCE: Once = Once::new();
+    // SAFETY: the call takes nothing, and only counts once ROCr has started.
+    ONCE.call_once(|| _ = load().map(|calls| unsafe { (calls.start.function)() }));
+}
+
 impl RocrPages {
     /// For the GPU that owns the allocation at `address`.
     pub fn of_the_device_at(address: usize) -> Result<Self> {
         let unusable = |cause: &str| Backend::Hip.unavailable(cause, super::hip::INSTALL);
-        let library = Loaded::open(Path::new(ROCR)).map_err(|cause| unusable(&cause))?;
-        let calls = Calls::load(&|name| library.address(name), 0);
-        let calls = calls.map_err(|problem| unusable(&problem.cause))?;
+        let calls = load().map_err(|cause| unusable(&cause))?;
 
         let mut info = PointerInfo {
             size: size_of::<PointerInfo>() as u32,

@@ -164,6 +164,21 @@ fn a_position_that_is_left_on_the_host_makes_the_bucket_eager() -> Result<()> {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+fn random_numbers_in_the_step_are_not_repeated() -> Result<()> {
+    let mut test = Fixture::new()?;
+    let device = &test.graphs.device().clone();
+    let mut seen = Vec::new();
+    for _ in 0..8 {
+        let drawn = step(&mut test.graphs, OTHER, || Tensor::rand(0f32, 1.0, 8, device))?;
+        let drawn = drawn.to_vec1::<f32>()?;
+        assert!(!seen.contains(&drawn));
+        seen.push(drawn);
+    }
+    test.assert_usable()
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn a_read_in_the_step_is_refused() -> Result<()> {
     assert_refused(
         |x| x / f64::from(x.sum_all()?.to_scalar::<f32>()?),
