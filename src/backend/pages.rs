@@ -20,7 +20,7 @@ pub(crate) enum Behind {
 /// Handles and ranges follow the rule of [`Driver`](super::Driver). Reserving addresses, and making
 /// and mapping pages for those, leave the thread's open capture intact.
 pub(crate) trait Pages {
-    /// `bytes` is a multiple of [`PAGE_BYTES`].
+    /// `bytes` is a multiple of [`PAGE_BYTES`]. The result need not be.
     fn reserve_addresses(&self, bytes: usize) -> Result<usize>;
     /// No page is mapped there.
     fn free_addresses(&self, address: usize, bytes: usize) -> Result<()>;

@@ -309,7 +309,7 @@ impl<K: Hash + Eq> Engine<K> {
 
     /// While frozen, nothing is captured or evicted: `capture` fails, and `run` is eager where it
     /// would have captured. Only a `run` that would otherwise fail for memory still evicts, and then
-    /// only graphs that `run` made.
+    /// only graphs that `run` made. `step_framework` goes on checking the graphs that it has.
     ///
     /// # Errors
     /// [`Error::InsideStep`].

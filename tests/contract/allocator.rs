@@ -18,6 +18,7 @@ pub const CASES: &[Case] = cases![
         the_byte_limit_counts_a_frameworks_outputs_and_not_its_weights,
         a_frameworks_memory_is_level_over_replays_and_evictions;
     Cpu:
+        a_free_may_set_off_the_drop_of_other_outputs,
         memory_freed_on_another_stream_waits_for_that_stream,
         a_full_device_fails_a_frameworks_capture_and_not_the_engine,
         a_frameworks_step_that_fits_only_eagerly_runs_eagerly;
@@ -273,6 +274,24 @@ fn a_frameworks_memory_is_level_over_replays_and_evictions(device: &Device) -> O
             "{style:?}: {early:?}, then {late:?}"
         );
     }
+    Ok(())
+}
+
+fn a_free_may_set_off_the_drop_of_other_outputs(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let mut held =
+        Result::<Vec<_>>::from_iter((0..80).map(|_| engine.wrap(0, || it.empty(PAGE / 4))))?;
+    held.pop();
+    it.ops.synchronize()?;
+    let gate = Gate::close(&it.ops)?;
+    engine.clear()?;
+    drop(gate);
+    // Retired resources are dropped in batches, so one of these frees also drops the graph's output.
+    for output in held {
+        drop(output);
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    assert_eq!(settled_bytes(device)?, 0);
     Ok(())
 }
 

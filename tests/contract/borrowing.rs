@@ -112,13 +112,15 @@ fn a_stuck_stream_frees_nothing_that_its_queued_work_uses(device: &Device) -> Ou
             drop(gate);
         });
         let spoiler = device.clone();
-        let spoil = move |_: &ForeignCall| {
+        let spoil = move || {
             faults(&spoiler).invalidate_captures();
             Ok(())
         };
         let stuck = match is_frameworks {
-            true => (engine.wrap(1, || Ok(faults(device).invalidate_captures()))).map(drop),
-            false => engine.capture(1, || library.add_with(&ops, (&word, 1), spoil, |it| it)),
+            true => engine.wrap(1, spoil).map(drop),
+            false => engine.capture(1, || {
+                library.add_with(&ops, (&word, 1), move |_| spoil(), |it| it)
+            }),
         };
         assert_fails!(stuck, Error::StreamStuck { .. });
         drop((engine, ops, stream, word));

@@ -8,6 +8,9 @@ use super::{Cpu, heap, refuse};
 use crate::Result;
 use crate::backend::{Behind, PAGE_BYTES, Pages, Raw, status};
 
+/// Reservations start this far into their mapping, so that nothing comes to rely on the alignment
+/// that only some systems give.
+const SKEW: usize = 64 << 10;
 const NO_MEMORY: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
 fn checked(call: &'static str, address: *mut c_void) -> Result<usize> {
@@ -46,11 +49,12 @@ impl Cpu {
 /// This back end has no memory nodes, so every page is of [`PAGE_BYTES`].
 impl Pages for Cpu {
     fn reserve_addresses(&self, bytes: usize) -> Result<usize> {
-        self.new_mapping("reserve_addresses", bytes, libc::PROT_NONE, NO_MEMORY)
+        let call = "reserve_addresses";
+        Ok(self.new_mapping(call, SKEW + bytes, libc::PROT_NONE, NO_MEMORY)? + SKEW)
     }
 
     fn free_addresses(&self, address: usize, bytes: usize) -> Result<()> {
-        self.end_mapping("free_addresses", address, bytes)
+        self.end_mapping("free_addresses", address - SKEW, SKEW + bytes)
     }
 
     fn create(&self, _: Behind, bytes: usize) -> Result<Raw> {

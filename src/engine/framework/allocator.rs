@@ -48,9 +48,10 @@ impl Stream {
         if address.is_null() {
             return Ok(());
         }
-        let allowed = match with_open(|_| ()) {
-            Some(()) => Ok(()),
-            None => host_action("free by address", CURE),
+        let is_capturing = with_open(|_| ()).is_some();
+        let allowed = match is_capturing {
+            true => Ok(()),
+            false => host_action("free by address", CURE),
         };
         let (loans, timeline) = (self.0.device.loans(), &self.0.timeline);
         timeline.expose();
@@ -60,7 +61,10 @@ impl Stream {
                  free each address that `allocate` returned once"
             )))
         })?;
-        with_open(|step| step.free(block));
+        // Outside a step, dropping the block can run a user's `Drop`, which may free in its turn.
+        if is_capturing {
+            with_open(|step| step.free(block));
+        }
         allowed
     }
 

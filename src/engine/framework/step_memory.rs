@@ -154,10 +154,10 @@ impl StepMemory {
 
     /// Reserves more addresses, and takes the first `bytes` of them.
     fn reserve(&mut self, bytes: usize) -> Result<usize> {
-        // The last page is left out, so that no gap spans two reservations.
+        // The page to spare lets the start be aligned, and keeps gaps from spanning two reservations.
         let usable = RESERVATION_BYTES.max(bytes.next_multiple_of(PAGE_BYTES) + PAGE_BYTES);
         let reservation = Reservation::new(self.queue.context(), usable + PAGE_BYTES)?;
-        let address = reservation.address;
+        let address = reservation.address.next_multiple_of(PAGE_BYTES);
         self.gaps.give_back(address + bytes, usable - bytes);
         self.reservations.insert(address, Arc::new(reservation));
         Ok(address)

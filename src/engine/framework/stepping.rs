@@ -188,7 +188,9 @@ impl Stepper<'_> {
         drop(entry);
         if let Some(reason) = obstacle {
             let stepped = self.run_once(recording, framework, reason)?;
-            self.cache.entry(self.id).history.back_off(reason);
+            if let Stepped::Ran(_) = stepped {
+                self.cache.entry(self.id).history.back_off(reason);
+            }
             return Ok(stepped);
         }
         if let Err(error) = (self.runner).capture(self.cache, self.id, recording, Some(framework)) {
@@ -279,16 +281,27 @@ impl Stepper<'_> {
         let mut entry = self.cache.entry(self.id);
         entry.drop_graphs();
         self.runner.touch(&mut entry.history);
-        let placement = recording.find_memory(recording.pack(), &queue)?;
-        let scratch = self.cache.scratch(&queue, placement.scratch_bytes)?;
-        let mut graph = Graph::captured(recording.place(placement, &queue, None), Some(framework));
-        let mut ready = graph.ready(scratch)?;
-        if ready.bound().graph().is_whole() {
-            self.runner.build_whole(ready.bound(), &mut entry.history)?;
-            ready.launch()?;
-        } else {
-            ready.issue_eagerly()?;
-        }
+        let prepare = || {
+            let placement = recording.find_memory(recording.pack(), &queue)?;
+            let scratch = self.cache.scratch(&queue, placement.scratch_bytes)?;
+            let step = recording.place(placement, &queue, None);
+            let mut graph = Graph::captured(step, Some(framework));
+            if graph.is_whole() {
+                (self.runner).build_whole(&mut graph.bind(scratch.clone()), &mut entry.history)?;
+            }
+            Ok((graph, scratch))
+        };
+        let (mut graph, scratch) = match prepare() {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                drop(entry);
+                return self.give_up(error);
+            }
+        };
+        match graph.is_whole() {
+            true => graph.ready(scratch)?.launch(),
+            false => graph.ready(scratch)?.issue_eagerly(),
+        }?;
         entry.history.count_eager(reason);
         Ok(Stepped::Ran(outputs))
     }

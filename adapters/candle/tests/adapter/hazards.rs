@@ -164,16 +164,18 @@ fn a_position_that_is_left_on_the_host_makes_the_bucket_eager() -> Result<()> {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn random_numbers_in_the_step_are_not_repeated() -> Result<()> {
+fn random_numbers_in_the_step_are_eagers() -> Result<()> {
     let mut test = Fixture::new()?;
     let device = &test.graphs.device().clone();
-    let mut seen = Vec::new();
-    for _ in 0..8 {
-        let drawn = step(&mut test.graphs, OTHER, || Tensor::rand(0f32, 1.0, 8, device))?;
-        let drawn = drawn.to_vec1::<f32>()?;
-        assert!(!seen.contains(&drawn));
-        seen.push(drawn);
+    let draw = || Tensor::rand(0f32, 1.0, 8, device);
+    device.set_seed(1)?;
+    let eager = Result::<Vec<_>, _>::from_iter((0..8).map(|_| draw()?.to_vec1::<f32>()))?;
+    device.set_seed(1)?;
+    for expected in eager {
+        let drawn = step(&mut test.graphs, OTHER, draw)?;
+        assert_eq!(drawn.to_vec1::<f32>()?, expected);
     }
+    println!("{:?}", test.graphs.engine().stats_by_bucket()?);
     test.assert_usable()
 }
 
