@@ -279,16 +279,19 @@ fn a_frameworks_memory_is_level_over_replays_and_evictions(device: &Device) -> O
 
 fn a_free_may_set_off_the_drop_of_other_outputs(device: &Device) -> Outcome {
     let (engine, it) = on_the_pool(device)?;
-    let mut held =
-        Result::<Vec<_>>::from_iter((0..80).map(|_| engine.wrap(0, || it.empty(PAGE / 4))))?;
-    held.pop();
+    let stream: &Stream = &it.ops;
+    // A `Tensor` has a clone of the stream, whose own drop would get there first.
+    let make = || stream.allocate(PAGE).map(|address| address as usize);
+    let addresses = Result::<Vec<_>>::from_iter((0..80).map(|_| engine.wrap(0, make)))?;
+    engine.wrap(0, || it.empty(1))?;
     it.ops.synchronize()?;
     let gate = Gate::close(&it.ops)?;
     engine.clear()?;
     drop(gate);
     // Retired resources are dropped in batches, so one of these frees also drops the graph's output.
-    for output in held {
-        drop(output);
+    for address in addresses {
+        // SAFETY: no work uses it.
+        unsafe { stream.free(*address as *mut _) }?;
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
     assert_eq!(settled_bytes(device)?, 0);
