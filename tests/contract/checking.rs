@@ -15,6 +15,7 @@ pub const CASES: &[Case] = cases![
         a_closure_in_the_step_cannot_be_compared_and_so_is_eager,
         a_tensor_that_the_closure_keeps_is_the_one_that_replays_write,
         outputs_that_are_held_are_still_written_after_a_check,
+        a_checked_step_that_frees_its_input_still_runs_once,
         a_step_that_replaces_its_state_gives_eagers_results;
     Gpus:
         a_host_value_that_goes_through_pinned_memory_is_never_stale;
@@ -160,6 +161,20 @@ fn outputs_that_are_held_are_still_written_after_a_check(device: &Device) -> Out
         assert_eq!(output.get()?, [2 * value]);
     }
     assert_eq!(counters(&engine).checks, 3);
+    Ok(())
+}
+
+fn a_checked_step_that_frees_its_input_still_runs_once(device: &Device) -> Outcome {
+    let (engine, it) = on_the_pool(device)?;
+    let (state, mut input) = (it.tensor(&[0])?, Some(it.tensor(&[1])?));
+    for is_last in [false, false, true] {
+        engine.step(0, || {
+            it.advance(&state, input.as_ref().expect("it is called once"), 0)?;
+            input.take_if(|_| is_last);
+            Ok(())
+        })?;
+    }
+    assert_eq!(state.get()?, [Ops::folded([3; 3])]);
     Ok(())
 }
 

@@ -63,8 +63,9 @@ impl<K: Hash + Eq> Graphs<K> {
     ///
     /// A bucket's first step is eager, and its second is captured. Later ones replay the graph, and
     /// call the closure only now and then, to check it as [`Engine::step_framework`] does. A host
-    /// value that changes at every step makes the bucket eager, with a warning. So does a lack of room
-    /// for its graph. If a tensor that the graph uses was dropped, the bucket starts afresh.
+    /// value that changes at every step makes the bucket eager, with a warning. If a tensor that the
+    /// graph uses was dropped, the bucket starts afresh. Where the engine has no graph to offer, the
+    /// step is eager.
     ///
     /// # Safety
     /// - A tensor that the closure makes and keeps, as a growing KV cache does, has no memory after

@@ -1,25 +1,23 @@
 //! Records a framework's step, which can only be done by running it inside the driver's capture.
 
-use std::any::Any;
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::compare::{Trace, this_stack};
 use super::older_memory::{Freed, KEEP_STATE_IN_PLACE, Watches};
 use super::ranges::Ranges;
-use super::step_memory::{Mappings, StepMemory};
-use super::{CaptureHooks, Outputs, Step, Wrapping, memory_nodes, nodes};
+use super::step_memory::StepMemory;
+use super::{CaptureHooks, Outputs, Step, Wrapping, nodes};
 use crate::backend::{Node, Raw, status};
-use crate::graph::{Adopted, DriverGraph, Graph, OpenCapture, Whole, before_capturing, stuck_or};
-use crate::memory::{Block, Moment, Retiring, SharedPages};
+use crate::graph::{DriverGraph, OpenCapture, before_capturing, stuck_or};
+use crate::memory::{Block, Moment, Retiring};
 use crate::queue::Queue;
-use crate::record::{Action, Local, LocalKind, Op, Placed, Recording, Region, Value};
+use crate::record::{Local, LocalKind, Op, Recording};
 use crate::stream::OpenStep;
 use crate::sync::{Held, Rank, UserValue};
 use crate::{Difference, Error, Result};
 
-type Hooks = Option<Retiring<UserValue<Box<dyn CaptureHooks>>>>;
+pub(super) type Hooks = Option<Retiring<UserValue<Box<dyn CaptureHooks>>>>;
 
 /// A step that has been captured. It can be compared, but has not yet got the memory to run.
 pub(super) struct Captured {
@@ -28,27 +26,13 @@ pub(super) struct Captured {
     pub outputs: UserValue<Outputs>,
     /// Older memory that the step uses and has freed, so that it can run only once.
     pub frees: Option<Difference>,
-    watches: Watches,
-    memory: StepMemory,
+    pub watches: Watches,
+    pub memory: StepMemory,
     /// The pool's allocations that outlive the step.
-    lasting: Vec<Arc<Block>>,
-    markers: Vec<Raw>,
-    source: Retiring<Arc<DriverGraph>>,
-    hooks: Hooks,
-}
-
-/// What a graph of a framework's step has besides its operations.
-pub(super) struct Framework {
-    pub trace: Trace,
-    watches: Watches,
-    /// For pictures, by their first addresses.
-    regions: BTreeMap<usize, Region>,
-    whole: Option<Whole>,
-    _mappings: Retiring<Mappings>,
-    /// Libraries tie what their nodes need to its life.
-    _source: Retiring<Arc<DriverGraph>>,
-    pub outputs: Retiring<UserValue<Outputs>>,
-    _hooks: Hooks,
+    pub lasting: Vec<Arc<Block>>,
+    pub markers: Vec<Raw>,
+    pub source: Retiring<Arc<DriverGraph>>,
+    pub hooks: Hooks,
 }
 
 /// For each thing that a captured step made and did not free, tells whether the user still has it.
@@ -116,13 +100,13 @@ impl Wrapping {
         let (watches, frees) =
             Watches::new(&mut recording, operations.as_deref(), &queue, &made_in_step)?;
 
-        let lasting: Vec<Arc<Block>>;
-        (self.lasted, lasting) = (memory.lasting())
-            .inspect(|(number, loan)| {
-                add_output(&mut recording, &loan.block, allocations[*number].len())
-            })
-            .map(|(number, loan)| (number, loan.block.clone()))
-            .unzip();
+        let mut lasting = Vec::new();
+        self.lasted.clear();
+        for (number, loan) in memory.lasting() {
+            add_output(&mut recording, &loan.block, allocations[number].len());
+            lasting.push(loan.block.clone());
+            self.lasted.insert(number);
+        }
         let trace = Trace {
             layout,
             allocations,
@@ -185,7 +169,12 @@ fn add_output(recording: &mut Recording, block: &Arc<Block>, bytes: usize) {
     });
 }
 
-fn describe<'a>(freed: &Freed, trace: &Trace, op: impl Fn(usize) -> Option<&'a Op>) -> Difference {
+/// `op` finds one of the step's operations.
+pub(super) fn describe<'a>(
+    freed: &Freed,
+    trace: &Trace,
+    op: impl Fn(usize) -> Option<&'a Op>,
+) -> Difference {
     freed.describe(match &trace.operations {
         Some(operations) => &operations[freed.site.op].name,
         None => op(freed.site.op).map_or("none", Op::name),
@@ -202,102 +191,6 @@ impl Captured {
             cause: format!("it frees memory that is older than the step: {at}"),
             cure: KEEP_STATE_IN_PLACE,
         })
-    }
-
-    /// Finds the memory that the step needs to run.
-    pub fn settle(self, queue: &Queue, pages: &SharedPages) -> Result<(Recording, Box<Framework>)> {
-        let (mut recording, layout) = (self.recording, &self.trace.layout);
-        // No stream could be made to wait for another while the capture was open.
-        let named = recording.ops.iter().flat_map(|op| &op.args);
-        for block in named.filter_map(Value::block).chain(&recording.kept) {
-            queue.use_block(block)?;
-        }
-        let regions = regions(&recording, &self.trace, &self.lasting);
-        recording.counts_borrowed = false;
-
-        let mut mappings = self.memory.settle(&self.lasting, &mut recording.kept)?;
-        let mut whole = None;
-        if !queue.driver().rules().launches_memory_nodes {
-            let behind_nodes = memory_nodes::map(&layout.memory_nodes, pages, &self.source)?;
-            (recording.kept).extend(behind_nodes.values().filter_map(|it| it.page()));
-            mappings.extend(behind_nodes);
-        } else if !layout.memory_nodes.is_empty() {
-            whole = Some(as_whole(
-                &recording,
-                &self.source,
-                &layout.own_ops,
-                &self.markers,
-            )?);
-            (recording.kept).extend(memory_nodes::count(&layout.memory_nodes, pages)?);
-        }
-        let framework = Framework {
-            trace: self.trace,
-            watches: self.watches,
-            regions,
-            whole,
-            _mappings: queue.retiring(mappings),
-            _source: self.source,
-            outputs: queue.retiring(self.outputs),
-            _hooks: self.hooks,
-        };
-        Ok((recording, Box::new(framework)))
-    }
-}
-
-fn as_whole(
-    recording: &Recording,
-    source: &Arc<DriverGraph>,
-    own_ops: &[usize],
-    own_markers: &[Raw],
-) -> Result<Whole> {
-    let mut ops = recording.ops.iter();
-    if let Some(op) = ops.find(|op| !matches!(op.action, Action::Launch(..))) {
-        return Err(Error::Uncapturable {
-            cause: format!("it has both the driver's memory nodes and `{}`", op.name()),
-            cure: "call a library directly on the stream, or allocate with `Stream::allocate`",
-        });
-    }
-    let mut markers = vec![None; recording.ops.len];
-    (own_ops.iter().zip(own_markers)).for_each(|(op, marker)| markers[*op] = Some(*marker));
-    let graph = source.clone();
-    Ok(Whole { graph, markers })
-}
-
-fn regions(
-    recording: &Recording,
-    trace: &Trace,
-    lasting: &[Arc<Block>],
-) -> BTreeMap<usize, Region> {
-    let range = |block: &Arc<Block>| block.address..block.address + block.bytes;
-    let older = recording.kept.iter().map(|block| (range(block), "buffer"));
-    let made = (trace.allocations.iter()).map(|it| (it.clone(), "temporary"));
-    let outputs = lasting.iter().map(|block| (range(block), "output"));
-    let all = older.chain(made).chain(outputs);
-    all.map(|region| (region.0.start, region)).collect()
-}
-
-impl Framework {
-    pub fn of(graph: &Graph) -> Option<&Self> {
-        (graph.framework()? as &dyn Any).downcast_ref()
-    }
-}
-
-impl Adopted for Framework {
-    fn check_watches(&self, step: &Placed) -> Result<()> {
-        let Some(freed) = self.watches.first_freed(&**step.queue.driver())? else {
-            return Ok(());
-        };
-        let at = describe(&freed, &self.trace, |op| step.ops().get(op));
-        Err(Error::MemoryFreed(Box::new(at)))
-    }
-
-    fn region_at(&self, address: usize) -> Option<Region> {
-        let (_, region) = self.regions.range(..=address).next_back()?;
-        region.0.contains(&address).then(|| region.clone())
-    }
-
-    fn whole(&self) -> Option<&Whole> {
-        self.whole.as_ref()
     }
 }
 

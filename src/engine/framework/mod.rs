@@ -8,13 +8,15 @@
 //! |---|---|
 //! | [`calls`], [`allocator`], [`hooks`] | what users call and implement |
 //! | [`stepping`] | when `step_framework` warms up, captures, checks, replays or goes eager |
-//! | [`capture`] | runs the closure inside the driver's capture, and makes a graph of the result |
+//! | [`capture`] | runs the closure inside the driver's capture |
+//! | [`adopted`] | makes the result fit to run, and keeps what its graph needs |
 //! | [`nodes`] | turns the driver's nodes into operations |
 //! | [`step_memory`], [`memory_nodes`] | what the step allocates, from the pool and from the driver |
 //! | [`older_memory`] | what it uses that was there before, and whether that still is |
 //! | [`compare`] | whether two captures do the same |
 #![allow(unsafe_code)]
 
+mod adopted;
 mod allocator;
 mod calls;
 mod capture;

@@ -4,7 +4,8 @@
 //! dropped, which can only happen between turns, and it shows whether the closure has kept anything
 //! else that it made. Such a tensor would never be written.
 
-use super::capture::{Captured, Framework, Leftovers};
+use super::adopted::Framework;
+use super::capture::{Captured, Leftovers};
 use super::compare::{self, Doubt, HostBytes};
 use super::{Outputs, Step};
 use crate::engine::cache::Cache;
@@ -16,8 +17,7 @@ use crate::record::Recording;
 use crate::stream::OpenStep;
 use crate::{Difference, EagerReason, Error, Plan, Result};
 
-/// The unchecked replays before each check of a graph. The last repeats. A check costs about as much
-/// as two eager steps.
+/// The unchecked replays before each check of a graph. The last repeats.
 const GAPS: [u32; 6] = [0, 0, 16, 128, 1024, 4096];
 
 /// When a graph is next checked. At first that is twice in a row, which suits a graph that was
@@ -158,13 +158,16 @@ impl Stepper<'_> {
         Ok(Stepped::Ran(outputs.expect("the step has returned")))
     }
 
-    /// Captures the step, makes that the bucket's graph if it can be, and runs it.
     fn capture(mut self) -> Result<Stepped> {
         let open = OpenStep::open(&self.runner.queue)?;
-        let captured = match (self.runner.framework).capture(&open, self.step, self.leftovers) {
-            Err(error @ Error::OutOfMemory { .. }) => return self.give_up(error),
-            captured => captured?,
-        };
+        match (self.runner.framework).capture(&open, self.step, self.leftovers) {
+            Err(error @ Error::OutOfMemory { .. }) => self.give_up(error),
+            captured => self.run(open, captured?),
+        }
+    }
+
+    /// Runs a captured step, and makes it the bucket's graph if it can be.
+    fn run(&mut self, open: OpenStep, captured: Captured) -> Result<Stepped> {
         let (outputs, frees) = (Outputs::clone(&captured.outputs), captured.frees.clone());
         let (recording, framework) = match self.settle(captured) {
             Ok(settled) => settled,
@@ -207,6 +210,11 @@ impl Stepper<'_> {
         let mut entry = self.cache.entry(self.id);
         let compared = self.compare(&open, &mut entry);
         let (captured, difference) = match compared {
+            // The older graph names the memory that has just gone.
+            Ok((captured, None)) if captured.frees.is_some() => {
+                drop(entry);
+                return self.run(open, captured);
+            }
             Ok((_, None)) => {
                 entry.history.checks.advance();
                 return Ok(Stepped::Discarded(None));
@@ -274,10 +282,8 @@ impl Stepper<'_> {
         framework: Box<Framework>,
         reason: EagerReason,
     ) -> Result<Stepped> {
-        let (queue, outputs) = (
-            self.runner.queue.clone(),
-            Outputs::clone(&framework.outputs),
-        );
+        let queue = self.runner.queue.clone();
+        let outputs = Outputs::clone(&framework.outputs);
         let mut entry = self.cache.entry(self.id);
         entry.drop_graphs();
         self.runner.touch(&mut entry.history);

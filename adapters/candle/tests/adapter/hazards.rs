@@ -1,4 +1,5 @@
-//! Each mistake gives eager's result or an error that names its cause, and the engine decodes correctly afterwards.
+//! Each mistake gives eager's result or an error that names its cause, and the engine decodes
+//! correctly afterwards.
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
