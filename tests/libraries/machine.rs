@@ -14,8 +14,8 @@ const BINDINGS: [&str; 6] = [
     include_str!("../../src/backend/gpu/api.rs"),
     include_str!("../../src/backend/gpu/cuda.rs"),
     include_str!("../../src/backend/gpu/hip.rs"),
-    include_str!("../../src/backend/gpu/reading/cuda.rs"),
-    include_str!("../../src/backend/gpu/reading/hip.rs"),
+    include_str!("../../src/backend/gpu/graph_reader/cuda.rs"),
+    include_str!("../../src/backend/gpu/graph_reader/hip.rs"),
     include_str!("../../src/backend/gpu/rtc.rs"),
 ];
 const SEARCH_VARIABLES: [&str; 6] = [

@@ -7,6 +7,8 @@
 
 use std::ffi::c_int;
 
+use parking_lot::Mutex;
+
 use super::api::{Vendor, call};
 use super::device::Gpu;
 use super::rocr_pages::{self, RocrPages};
@@ -39,7 +41,17 @@ pub(crate) struct PageAccess {
     flags: c_int,
 }
 
+/// HIP's unused reservations, each with its size. They are valid on all of its devices.
+///
+/// They are reused and never freed. A finished command refers to its addresses for a while, and HIP
+/// can crash if they have been freed meanwhile.
+static SPARE_ADDRESSES: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
+
 impl<V: Vendor> Gpu<V> {
+    fn is_hip(&self) -> bool {
+        self.info().backend == Backend::Hip
+    }
+
     fn location(&self) -> [c_int; 2] {
         [LOCATION_DEVICE, self.info().ordinal as c_int]
     }
@@ -59,6 +71,12 @@ impl<V: Vendor> Gpu<V> {
 
 impl<V: Vendor> Pages for Gpu<V> {
     fn reserve_addresses(&self, bytes: usize) -> Result<usize> {
+        if self.is_hip()
+            && let Some((address, _)) =
+                (SPARE_ADDRESSES.lock().extract_if(.., |it| it.1 == bytes)).next()
+        {
+            return Ok(address);
+        }
         self.beside_capture(|| {
             // SAFETY: the call writes one address.
             self.fetch(|api, at| unsafe { call!(api.address_reserve, at, bytes, PAGE_BYTES, 0, 0) })
@@ -66,12 +84,16 @@ impl<V: Vendor> Pages for Gpu<V> {
     }
 
     fn free_addresses(&self, address: usize, bytes: usize) -> Result<()> {
+        if self.is_hip() {
+            SPARE_ADDRESSES.lock().push((address, bytes));
+            return Ok(());
+        }
         // SAFETY: the reservation's one owner is giving it up.
         self.beside_capture(|| self.enter(|api| unsafe { call!(api.address_free, address, bytes) }))
     }
 
     fn create(&self, behind: Behind, bytes: usize) -> Result<Raw> {
-        if self.info().backend == Backend::Hip && self.version < EXITS_WITH_MAPPINGS {
+        if self.is_hip() && self.version < EXITS_WITH_MAPPINGS {
             rocr_pages::keep_running();
         }
         let properties = PageProperties {

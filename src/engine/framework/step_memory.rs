@@ -155,7 +155,7 @@ impl StepMemory {
     /// Reserves more addresses, and takes the first `bytes` of them.
     fn reserve(&mut self, bytes: usize) -> Result<usize> {
         // The page to spare lets the start be aligned, and keeps gaps from spanning two reservations.
-        let usable = RESERVATION_BYTES.max(bytes.next_multiple_of(PAGE_BYTES) + PAGE_BYTES);
+        let usable = RESERVATION_BYTES.max((bytes + 1).next_power_of_two());
         let reservation = Reservation::new(self.queue.context(), usable + PAGE_BYTES)?;
         let address = reservation.address.next_multiple_of(PAGE_BYTES);
         self.gaps.give_back(address + bytes, usable - bytes);
