@@ -264,8 +264,8 @@ fn a_frameworks_memory_is_level_over_replays_and_evictions(device: &Device) -> O
             replays, evictions, ..
         } = counters(&engine);
         let steps = 50 * (4 + rounds);
-        assert_eq!((state.get()?[0], replays), (2 * steps, steps.into()));
-        assert_eq!(evictions, (3 + rounds).into());
+        assert_eq!((state.get()?[0], replays), (2 * steps, u64::from(steps)));
+        assert_eq!(evictions, u64::from(3 + rounds));
         println!("{style:?}: {early:?}, then {late:?}");
         assert_eq!(late.used_bytes, early.used_bytes, "{style:?}");
         // HIP 6.4 takes and returns one block of 2 MiB by turns. A leak here would be 1 MiB each time.
