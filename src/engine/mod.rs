@@ -318,7 +318,8 @@ impl<K: Hash + Eq> Engine<K> {
     }
 
     /// The off switch. With graphs off, every call keeps its meaning and launches eagerly. `run`
-    /// still records its step, so for an eager baseline call the step itself.
+    /// still records its step, so for an eager baseline call the step itself. The exception is a
+    /// `replay` of a framework's step that uses CUDA's allocator, which can only launch its graph.
     ///
     /// # Errors
     /// [`Error::InsideStep`].

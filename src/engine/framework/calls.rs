@@ -124,9 +124,9 @@ impl<K: Hash + Eq> Engine<K> {
     /// A bucket's first step is eager, to set its libraries up. The second is captured as by
     /// [`capture_framework`](Self::capture_framework), and later ones are replays. The step is also
     /// eager while graphs are off, and when the bucket can get no graph: the engine is frozen, the
-    /// cache is full, or there is no memory for one. If the capture is what finds that out, the
-    /// closure is called a second time. When memory that the graph names looks freed, the bucket
-    /// starts afresh.
+    /// cache is full, or there is no memory for one. When memory that the graph names looks freed,
+    /// the bucket starts afresh. The closure is called twice in one step if its capture cannot be
+    /// made to run, or if it stores a tensor that it made during a check.
     ///
     /// A replay skips the closure, so whatever changes from step to step must be in device memory.
     /// To find what is not, the third step is captured too and compared with the graph. If they
