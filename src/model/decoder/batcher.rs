@@ -311,7 +311,8 @@ impl Batcher {
             return None;
         }
         let spare = self.running.values().filter(|it| it.may_grow()).count();
-        let table = self.pool.open(&oldest.get().request.prompt, spare)?;
+        let request = &oldest.get().request;
+        let table = self.pool.open(&request.prompt, request.cache_salt, spare)?;
         let ((id, mut job), read) = (
             oldest.remove_entry(),
             table.known_pages().len() * PAGE_TOKENS,

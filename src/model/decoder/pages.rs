@@ -3,6 +3,8 @@
 //! A full page is *published* under its own tokens and the prefix before it. It is never written
 //! again, so any number of sequences may hold it. Once none does it is *idle*: still there to be
 //! found, until it is the least recently used and its room is needed.
+//!
+//! A prefix starts with its request's salt, so a page is found only under the salt that wrote it.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,8 +14,12 @@ type PageTokens = [u32; PAGE_TOKENS];
 
 /// Names the tokens of a run of whole pages from the start of a sequence. No number is used twice,
 /// so what follows an evicted prefix can never be taken for part of another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-struct Prefix(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Prefix {
+    /// No tokens yet, only the salt.
+    Start([u8; 32]),
+    Numbered(u64),
+}
 
 #[derive(Default)]
 struct Page {
@@ -24,7 +30,6 @@ struct Page {
 }
 
 /// A sequence's pages, in order.
-#[derive(Default)]
 pub(super) struct PageTable {
     pages: Vec<u32>,
     /// How many of them were found or have been offered to others, and what those hold.
@@ -73,9 +78,13 @@ impl PagePool {
     }
 
     /// A table for `tokens`, unless that would leave fewer than `spare` pages. It starts with the
-    /// longest published prefix that leaves the last token to be read.
-    pub fn open(&mut self, tokens: &[u32], spare: usize) -> Option<PageTable> {
-        let mut table = PageTable::default();
+    /// longest published prefix under `salt` that leaves the last token to be read.
+    pub fn open(&mut self, tokens: &[u32], salt: [u8; 32], spare: usize) -> Option<PageTable> {
+        let mut table = PageTable {
+            pages: Vec::new(),
+            known: 0,
+            prefix: Prefix::Start(salt),
+        };
         for chunk in tokens[..tokens.len() - 1].as_chunks().0 {
             let Some(&(page, prefix)) = self.published.get(&(table.prefix, *chunk)) else {
                 break;
@@ -127,7 +136,7 @@ impl PagePool {
             let (_, prefix) = self.published.entry(key).or_insert_with(|| {
                 self.pages[number as usize].published_as = Some(key);
                 self.clock += 1;
-                (number, Prefix(self.clock))
+                (number, Prefix::Numbered(self.clock))
             });
             (table.known, table.prefix) = (table.known + 1, *prefix);
         }

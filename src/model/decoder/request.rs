@@ -44,6 +44,9 @@ pub struct Request {
     pub seed: u64,
     /// Whether one of the model's end tokens stops the sequence. On by default.
     pub stop_at_end_token: bool,
+    /// Only requests with the same salt share pages of the KV cache. Give each user their own, or
+    /// one could confirm a guess at another's prompt by how much of it is reused. The default is zeros.
+    pub cache_salt: [u8; 32],
 }
 
 /// A token that a decoder produced.
@@ -109,6 +112,7 @@ impl Request {
             top_logprobs: 0,
             seed: 0,
             stop_at_end_token: true,
+            cache_salt: [0; 32],
         }
     }
 

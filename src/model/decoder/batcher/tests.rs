@@ -54,6 +54,8 @@ struct MockDevice {
     cache: HashMap<(u32, usize), (u64, u32)>,
     tables: HashMap<(u32, usize), u32>,
     sequences: HashMap<u32, Sequence>,
+    /// The seed of the sequence that last wrote each page, which is its request's number.
+    writers: HashMap<u32, u64>,
 }
 
 impl MockDevice {
@@ -84,6 +86,7 @@ impl MockDevice {
             let before = (position.checked_sub(1)).map_or(0, |it| self.cached(row.slot, it).0);
             let entry = (extend_hash(before, token), token);
             self.cache.insert((row.page, position % PAGE_TOKENS), entry);
+            self.writers.insert(row.page, sequence.seed);
             lengths.push(position + 1);
         }
         let pick = |&index: &u32| {
@@ -123,10 +126,11 @@ impl Rig {
         }
     }
 
-    fn submit(&mut self, mut prompt: Vec<u32>, max_tokens: usize) {
+    fn submit(&mut self, mut prompt: Vec<u32>, max_tokens: usize, salt: u8) {
         prompt.truncate(self.batcher.limits.context);
         let mut request = Request::new(prompt, max_tokens);
         request.seed = self.requests.len() as u64;
+        request.cache_salt[31] = salt;
         request.presence_penalty = (request.seed % 2) as f32;
         assert_eq!(self.batcher.submit(request.clone()), self.requests.len());
         self.requests.push(request);
@@ -140,6 +144,13 @@ impl Rig {
             && let Some(batch) = self.batcher.next_batch()
         {
             assert_eq!(self.checker.check(&batch), Ok(()));
+            let salt_of = |seed: u64| self.requests[seed as usize].cache_salt;
+            for admission in &batch.admitted {
+                for page in &admission.shared_pages {
+                    let writer = self.device.writers[page];
+                    assert_eq!(salt_of(writer), salt_of(admission.sequence.seed));
+                }
+            }
             let choices = self.device.run(&batch, limits);
             (self.in_flight).push_back(batch.sampled_requests.into_iter().zip(choices).collect());
         }
@@ -198,6 +209,7 @@ enum Action {
         kept: usize,
         tail: Vec<u32>,
         max_tokens: usize,
+        salt: u8,
     },
     Cancel(usize),
     Steps(usize),
@@ -206,9 +218,9 @@ enum Action {
 fn actions() -> impl Strategy<Value = Vec<Action>> {
     let token = prop_oneof![400 => 1..3u32, 1 => Just(POISON)];
     let tail = prop::collection::vec(token, 1..70);
-    let submit = (0..64usize, 0..200usize, tail, 1..120usize);
+    let submit = (0..64usize, 0..200usize, tail, 1..120usize, 0..2u8);
     let action = prop_oneof![
-        4 => submit.prop_map(|(after, kept, tail, max_tokens)| Action::Submit { after, kept, tail, max_tokens }),
+        4 => submit.prop_map(|(after, kept, tail, max_tokens, salt)| Action::Submit { after, kept, tail, max_tokens, salt }),
         1 => (0..64usize).prop_map(Action::Cancel),
         3 => (1..40usize).prop_map(Action::Steps),
     ];
@@ -240,11 +252,11 @@ proptest! {
         for action in actions {
             let count = rig.requests.len();
             match action {
-                Action::Submit { after, kept, tail, max_tokens } => {
+                Action::Submit { after, kept, tail, max_tokens, salt } => {
                     let earlier = (after.checked_rem(count))
                         .map(|id| [&rig.requests[id].prompt[..], &rig.answers[id]].concat());
                     let start = earlier.into_iter().flatten().take(kept);
-                    rig.submit(start.chain(tail).collect(), max_tokens);
+                    rig.submit(start.chain(tail).collect(), max_tokens, salt);
                 }
                 Action::Cancel(id) if count > 0 => {
                     prop_assert_eq!(rig.batcher.remove(id % count), !rig.ended[id % count]);
@@ -262,7 +274,7 @@ proptest! {
 fn a_small_pool_preempts_and_a_whole_one_never_does() {
     for (pages, preempts) in [(7, true), (4 * 5, false)] {
         let mut rig = Rig::new(limits(4, 160, pages, 64));
-        (1..=12).for_each(|token| rig.submit(vec![token; 20], 140));
+        (1..=12).for_each(|token| rig.submit(vec![token; 20], 140, 0));
         assert_eq!(rig.finish().preemptions > 0, preempts);
     }
 }
@@ -273,10 +285,22 @@ fn the_least_recently_used_prefix_is_evicted_first() {
     let mut reused = Vec::new();
     for token in [1, 2, 1, 3, 1, 2] {
         let before = rig.batcher.usage().reused_tokens;
-        rig.submit(vec![token; 65], 1);
+        rig.submit(vec![token; 65], 1, 0);
         reused.push(rig.finish().reused_tokens - before);
     }
     assert_eq!(reused, [0, 0, 64, 0, 64, 0]);
+}
+
+#[test]
+fn a_prompt_is_reused_only_under_its_own_salt() {
+    let mut rig = Rig::new(limits(1, 160, 20, 64));
+    let mut reused = Vec::new();
+    for salt in [1, 2, 0, 1, 2, 0] {
+        let before = rig.batcher.usage().reused_tokens;
+        rig.submit(vec![1; 65], 1, salt);
+        reused.push(rig.finish().reused_tokens - before);
+    }
+    assert_eq!(reused, [0, 0, 0, 64, 64, 64]);
 }
 
 #[test]
