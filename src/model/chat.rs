@@ -1,56 +1,24 @@
-//! Conversations, and the checkpoint's template that turns one into a prompt.
+//! The checkpoint's template, which turns a [`Conversation`] into a prompt.
 //!
 //! Making the template engine behave like transformers' is the job of [`jinja`].
 
+mod conversation;
 mod jinja;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use minijinja::Value;
-use minijinja::value::{Serde, ValueKind};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
+pub use self::conversation::Message;
+pub(super) use self::conversation::{Conversation, Text};
 use super::error::{Error, Result};
 use super::files;
 use super::json::Settings;
 
-/// One turn of a conversation, for [`Tokenizer::encode_chat`](super::Tokenizer::encode_chat).
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    role: &'static str,
-    text: String,
-}
-
-impl Message {
-    /// Instructions that hold for the whole conversation.
-    pub fn system(text: impl Into<String>) -> Self {
-        Self {
-            role: "system",
-            text: text.into(),
-        }
-    }
-
-    /// What the user said.
-    pub fn user(text: impl Into<String>) -> Self {
-        Self {
-            role: "user",
-            text: text.into(),
-        }
-    }
-
-    /// An earlier reply of the model.
-    pub fn assistant(text: impl Into<String>) -> Self {
-        Self {
-            role: "assistant",
-            text: text.into(),
-        }
-    }
-
-    pub(super) fn bytes(&self) -> usize {
-        self.text.len()
-    }
-}
+/// The spellings of `bos_token` and the like, by those names.
+type NamedTokens = BTreeMap<&'static str, String>;
 
 /// The forms of `chat_template` in `tokenizer_config.json`.
 #[derive(Deserialize)]
@@ -69,18 +37,23 @@ struct NamedTemplate {
     template: String,
 }
 
-/// A template's source. It is compiled on use, so a broken one does not stop raw prompts.
+/// It is compiled on use, so a broken one does not stop raw prompts.
 pub(super) struct ChatTemplate {
     path: PathBuf,
     source: String,
+    named_tokens: NamedTokens,
 }
 
 impl ChatTemplate {
     /// Takes `chat_template.jinja`, or else the default template in the tokenizer's `settings`.
-    pub(super) fn read(dir: &Path, settings: &Settings) -> Result<Option<Self>> {
+    pub(super) fn read(
+        dir: &Path,
+        settings: &Settings,
+        tokens: NamedTokens,
+    ) -> Result<Option<Self>> {
         let path = dir.join(files::CHAT_TEMPLATE);
         if let Some(source) = files::read_text(&path, files::MAX_SETTINGS_BYTES)? {
-            return Ok(Some(Self { path, source }));
+            return Ok(Some(Self::new(&path, source, tokens)));
         }
         let source = settings
             .parse_key("chat_template")?
@@ -91,61 +64,61 @@ impl ChatTemplate {
                     default.map(|named| named.template)
                 }
             });
-        Ok(source.map(|source| Self {
-            path: settings.path().into(),
-            source,
-        }))
+        Ok(source.map(|source| Self::new(settings.path(), source, tokens)))
     }
 
     /// Takes the default template in a GGUF file's `settings`.
-    pub(super) fn of_gguf(settings: &Settings) -> Result<Option<Self>> {
+    pub(super) fn of_gguf(settings: &Settings, tokens: NamedTokens) -> Result<Option<Self>> {
         let source = settings.parse_key("tokenizer.chat_template")?;
-        Ok(source.map(|source| Self {
-            path: settings.path().into(),
-            source,
-        }))
+        Ok(source.map(|source| Self::new(settings.path(), source, tokens)))
     }
 
-    pub(super) fn render(
-        &self,
-        messages: &[Message],
-        named_tokens: &BTreeMap<&str, String>,
-        extra: &impl Serialize,
-    ) -> Result<String> {
-        let failed = |cause: String| Error::ChatTemplate {
+    fn new(path: &Path, source: String, named_tokens: NamedTokens) -> Self {
+        Self {
+            path: path.into(),
+            source,
+            named_tokens,
+        }
+    }
+
+    pub(super) fn render(&self, conversation: &Conversation) -> Result<String> {
+        let tokens = (self.named_tokens.iter()).map(|(name, text)| ((*name).into(), text.into()));
+        let variables = Value::from_pairs(tokens.chain(conversation.variables()));
+        let text = jinja::render(&self.source, variables).map_err(|cause| self.failed(cause))?;
+        match text.trim() {
+            "" => Err(self.failed("it is empty, or writes nothing for these messages")),
+            _ => Ok(text),
+        }
+    }
+
+    /// Refuses a message's name that would not reach the model. Most templates read none.
+    pub(super) fn check_names(&self, conversation: &Conversation) -> Result<()> {
+        /// A character that Unicode keeps for a program's own use.
+        const FENCE: char = '\u{fdd0}';
+        let mut numbered = conversation.clone();
+        let mut named = Vec::new();
+        for (index, message) in numbered.messages.iter_mut().enumerate() {
+            if let Some(name) = &mut message.name {
+                *name = format!("{FENCE}{index}{FENCE}");
+                named.push(index);
+            }
+        }
+        if named.is_empty() {
+            return Ok(());
+        }
+        let text = self.render(&numbered)?;
+        let written: HashSet<usize> = text.split(FENCE).flat_map(str::parse).collect();
+        match named.into_iter().find(|index| !written.contains(index)) {
+            Some(index) => Err(Error::UnusedName { index }),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn failed(&self, cause: impl ToString) -> Error {
+        Error::ChatTemplate {
             path: self.path.clone(),
-            cause,
-        };
-        if messages.is_empty() {
-            return Err(failed("there are no messages".into()));
+            cause: cause.to_string(),
         }
-        let messages = messages
-            .iter()
-            .map(|message| Value::from_pairs([("role", message.role), ("content", &message.text)]));
-        let variables = [
-            ("messages", messages.collect()),
-            ("add_generation_prompt", Value::from(true)),
-            ("tools", Value::from(())),
-            ("documents", Value::from(())),
-        ];
-        let tokens = named_tokens
-            .iter()
-            .map(|(name, text)| (*name, Value::from(text)));
-        let extra = Value::from(Serde(extra));
-        let has_messages = extra
-            .get_attr("messages")
-            .is_ok_and(|it| !it.is_undefined());
-        if has_messages || !matches!(extra.kind(), ValueKind::Map | ValueKind::None) {
-            return Err(failed(
-                "its variables must be a map without `messages`".into(),
-            ));
-        }
-        let extra = extra.as_object().and_then(|it| it.try_iter_pairs());
-        let own = tokens
-            .chain(variables)
-            .map(|(name, value)| (name.into(), value));
-        let all = Value::from_pairs(own.chain(extra.into_iter().flatten()));
-        jinja::render(&self.source, all).map_err(|cause| failed(cause.to_string()))
     }
 }
 

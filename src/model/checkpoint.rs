@@ -101,8 +101,8 @@ impl Checkpoint {
     /// file, if its vocabulary is absent ([`Error::NoVocabulary`]), damaged or not implemented.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         match &self.gguf {
-            Some(metadata) => Tokenizer::of_gguf(metadata, self.config.vocab_size),
-            None => Tokenizer::read(&self.path, self.config.vocab_size),
+            Some(metadata) => Tokenizer::of_gguf(metadata, &self.config),
+            None => Tokenizer::read(&self.path, &self.config),
         }
     }
 

@@ -132,8 +132,8 @@ impl Config {
         self.rope.divisors = divisors;
     }
 
-    /// The setting that limits the context, and that limit.
-    pub(crate) fn context_limit(&self) -> (&'static str, usize) {
+    /// The name of the setting that limits the context, and that limit in tokens.
+    pub fn context_limit(&self) -> (&'static str, usize) {
         match self.sliding_window {
             Some(window) if window < self.max_context_tokens => ("sliding_window", window),
             _ => ("max_position_embeddings", self.max_context_tokens),

@@ -314,6 +314,27 @@ pub enum Error {
         limit_bytes: usize,
     },
 
+    /// A prompt has so many more tokens than the context holds that they were not all counted.
+    #[error(
+        "the prompt's {bytes} bytes are far more tokens than fit, since the context holds \
+         {context_tokens}; shorten it"
+    )]
+    #[non_exhaustive]
+    PromptPastContext {
+        /// The length of the text in UTF-8.
+        bytes: usize,
+        /// What [`Tokenizer::limit_to_context`](super::Tokenizer::limit_to_context) was given.
+        context_tokens: usize,
+    },
+
+    /// A message has a name, and the chat template would leave it out.
+    #[error("the chat template has no place for the name of message {index}; put it in the text")]
+    #[non_exhaustive]
+    UnusedName {
+        /// The message's place in the conversation, from 0.
+        index: usize,
+    },
+
     /// A folder or a hub model has GGUF files, and what was given does not single one out.
     #[error("{model} {problem}:\n  {}", .choices.join("\n  "))]
     #[non_exhaustive]

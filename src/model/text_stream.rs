@@ -1,40 +1,40 @@
-//! Decodes tokens as they arrive, in pieces that join to the text of them all.
-//!
-//! A token may end inside a character, and its text may depend on the token before it. The
-//! `tokenizers` crate's stream deals with both. This module adds what that lacks: runs of byte
-//! tokens, the text that is left at the end, and a start after a prompt.
+//! Turns the bytes of tokens into text, as they arrive or all at once.
 
-use std::mem;
+use std::{fmt, mem};
 
 use super::error::Result;
 use super::tokenizer::Tokenizer;
 
-/// Turns tokens into text one at a time, never splitting a character.
+/// Turns tokens into text one at a time. Each character comes with the token that completes it.
 ///
 /// For a stream from [`Tokenizer::stream`], the pieces from [`push`](Self::push) and
 /// [`finish`](Self::finish) join to what [`Tokenizer::decode`] gives for the same tokens.
-#[derive(Debug)]
 pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
-    /// SentencePiece decodes a run of byte tokens as one, and a single bad byte spoils it all. So
-    /// a run waits here until it ends.
-    byte_run: Vec<u32>,
-    /// The state of `step_decode_stream`: the latest tokens, the text of those that have been
-    /// given out, and how many those are.
-    window: Vec<u32>,
-    given_text: String,
-    given_tokens: usize,
+    /// Holds the bytes of an unfinished character.
+    utf8: encoding_rs::Decoder,
+    /// Whether the next byte is the text's first, and is left out if it is a space.
+    drops_space: bool,
 }
 
 impl Tokenizer {
+    /// The text of `tokens`, without special tokens. Bytes that form no character become U+FFFD.
+    ///
+    /// # Errors
+    ///
+    /// If a token is past the model's vocabulary, or the tokenizer's decoder fails.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        let mut stream = self.stream();
+        let text: Result<String> = tokens.iter().map(|&token| stream.push(token)).collect();
+        Ok(text? + &stream.finish()?)
+    }
+
     /// Starts decoding a sequence token by token.
     pub fn stream(&self) -> TextStream<'_> {
         TextStream {
             tokenizer: self,
-            byte_run: Vec::new(),
-            window: Vec::new(),
-            given_text: String::new(),
-            given_tokens: 0,
+            utf8: encoding_rs::UTF_8.new_decoder_without_bom_handling(),
+            drops_space: self.drops_first_space(),
         }
     }
 
@@ -49,20 +49,7 @@ impl Tokenizer {
     pub fn stream_after(&self, prompt: &[u32]) -> Result<TextStream<'_>> {
         self.check(prompt)?;
         let mut stream = self.stream();
-        if !prompt.iter().any(|&it| self.visible_piece(it).is_some()) {
-            return Ok(stream);
-        }
-        // One token of whole characters stands for the prompt, so that no byte of the prompt can
-        // merge with one that follows. If the prompt has none, any other does as well.
-        let vocabulary = 0..self.vocab_size() as u32;
-        for token in prompt.iter().rev().copied().chain(vocabulary) {
-            if self.visible_piece(token).is_some_and(|it| !is_byte(&it))
-                && !self.decode(&[token])?.contains(char::REPLACEMENT_CHARACTER)
-            {
-                stream.push(token)?;
-                break;
-            }
-        }
+        stream.drops_space &= prompt.iter().all(|&it| self.special_name(it).is_some());
         Ok(stream)
     }
 }
@@ -74,41 +61,34 @@ impl TextStream<'_> {
     ///
     /// Those of [`Tokenizer::decode`].
     pub fn push(&mut self, token: u32) -> Result<String> {
-        self.tokenizer.check(&[token])?;
-        let Some(piece) = self.tokenizer.visible_piece(token) else {
-            return Ok(String::new());
-        };
-        self.byte_run.push(token);
-        if is_byte(&piece) {
+        let bytes = self.tokenizer.token_bytes(token)?;
+        if bytes.is_empty() || self.tokenizer.special_name(token).is_some() {
             return Ok(String::new());
         }
-        // `DecodeStream` wraps this function, but takes one token a step and hides its window.
-        let text = tokenizers::step_decode_stream(
-            self.tokenizer.inner(),
-            mem::take(&mut self.byte_run),
-            true,
-            &mut self.window,
-            &mut self.given_text,
-            &mut self.given_tokens,
-        );
-        text.map(Option::unwrap_or_default)
-            .map_err(|cause| self.tokenizer.failed(cause))
+        let is_dropped = mem::take(&mut self.drops_space) && bytes[0] == b' ';
+        Ok(self.text_of(&bytes[usize::from(is_dropped)..], false))
     }
 
-    /// Ends the sequence and returns the text that was held back.
+    /// Ends the sequence. Returns U+FFFD if it ends inside a character, and otherwise nothing.
     ///
     /// # Errors
     ///
     /// Those of [`Tokenizer::decode`].
-    pub fn finish(self) -> Result<String> {
-        let text = self
-            .tokenizer
-            .decode(&[self.window, self.byte_run].concat())?;
-        Ok(text.get(self.given_text.len()..).unwrap_or_default().into())
+    pub fn finish(mut self) -> Result<String> {
+        Ok(self.text_of(&[], true))
+    }
+
+    fn text_of(&mut self, bytes: &[u8], is_last: bool) -> String {
+        let room = self.utf8.max_utf8_buffer_length(bytes.len());
+        let mut text = String::with_capacity(room.expect("a token is far smaller than memory"));
+        // With that much room, it takes every byte.
+        let _ = self.utf8.decode_to_string(bytes, &mut text, is_last);
+        text
     }
 }
 
-/// Whether a piece is SentencePiece's spelling of one byte.
-fn is_byte(piece: &str) -> bool {
-    piece.len() == "<0x00>".len() && piece.starts_with("<0x")
+impl fmt::Debug for TextStream<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TextStream").finish_non_exhaustive()
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! No token past the model's vocabulary gets in or out.
 
+mod control;
 mod gguf;
 mod named_tokens;
 mod token_bytes;
@@ -9,15 +10,21 @@ mod token_bytes;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use self::control::ControlTokens;
 pub(super) use self::named_tokens::end_tokens;
-use super::chat::{ChatTemplate, Message};
+use self::token_bytes::Spelling;
+use super::chat::{ChatTemplate, Conversation, Message};
+use super::config::Config;
 use super::error::{Error, Result};
 use super::files;
 use super::json::Settings;
 
 /// About a million tokens of English. Splitting takes hundreds of bytes of memory for each byte.
 const MAX_PROMPT_BYTES: usize = 4 << 20;
+/// A text that may be far too long is counted in parts of this size, a few milliseconds each.
+const PART_BYTES: usize = 8 << 10;
 
 /// A model's tokenizer and chat template, from
 /// [`Checkpoint::tokenizer`](super::Checkpoint::tokenizer).
@@ -27,55 +34,69 @@ pub struct Tokenizer {
     /// The file that holds the vocabulary.
     file: PathBuf,
     inner: tokenizers::Tokenizer,
+    spelling: Spelling,
     template: Option<ChatTemplate>,
-    named_tokens: BTreeMap<&'static str, String>,
+    /// Found at the first conversation, since that runs the template.
+    control: OnceLock<ControlTokens>,
+    end_tokens: Vec<u32>,
     vocab_size: usize,
+    context_tokens: usize,
 }
 
 impl Tokenizer {
-    pub(super) fn read(dir: &Path, vocab_size: usize) -> Result<Self> {
-        let path = dir.join(files::TOKENIZER);
-        let text = files::read_text(&path, files::MAX_TOKENIZER_BYTES)?.ok_or_else(|| {
-            Error::MissingFile {
-                path: path.clone(),
-                cure: "download it, or write it with transformers: \
-                   `AutoTokenizer.from_pretrained(dir).save_pretrained(dir)`",
-            }
-        })?;
-        let malformed = |cause| files::damaged(&path, format!("is not a valid tokenizer: {cause}"));
-        let mut inner: tokenizers::Tokenizer = text.parse().map_err(malformed)?;
-        // Some files keep these from training. They would silently change a prompt.
-        inner
-            .with_padding(None)
-            .with_truncation(None)
-            .map_err(malformed)?;
-
-        let settings = Settings::read_or_empty(&dir.join(files::TOKENIZER_CONFIG))?;
-        let named_tokens = named_tokens::read(dir, &settings)?;
-        let unlisted = named_tokens::unlisted(&inner, &settings, &named_tokens)?;
-        inner.add_tokens(unlisted).map_err(malformed)?;
-        Ok(Self {
-            origin: dir.into(),
-            file: path,
+    fn new(
+        origin: &Path,
+        file: PathBuf,
+        inner: tokenizers::Tokenizer,
+        template: Option<ChatTemplate>,
+        config: &Config,
+    ) -> Self {
+        Self {
+            origin: origin.into(),
+            file,
+            spelling: Spelling::of(&inner),
             inner,
-            template: ChatTemplate::read(dir, &settings)?,
-            named_tokens,
-            vocab_size,
-        })
+            template,
+            control: OnceLock::new(),
+            end_tokens: config.end_tokens.clone(),
+            vocab_size: config.vocab_size,
+            context_tokens: usize::MAX,
+        }
     }
 
-    /// The tokens of a raw prompt, with the begin token if the model uses one.
+    pub(super) fn read(dir: &Path, config: &Config) -> Result<Self> {
+        let settings = Settings::read_or_empty(&dir.join(files::TOKENIZER_CONFIG))?;
+        let named_tokens = named_tokens::read(dir, &settings)?;
+        let inner = read_vocabulary(dir, &settings, &named_tokens)?;
+        let template = ChatTemplate::read(dir, &settings, named_tokens)?;
+        let file = dir.join(files::TOKENIZER);
+        Ok(Self::new(dir, file, inner, template, config))
+    }
+
+    /// Makes encoding give up early on a text that is far longer than `context_tokens`, so that its
+    /// time and memory follow the context and not the text. A text that is only a little too long
+    /// still gets its tokens.
+    pub fn limit_to_context(&mut self, context_tokens: usize) {
+        self.context_tokens = context_tokens;
+    }
+
+    /// The tokens of a raw prompt, with the begin token if the model uses one. The text may
+    /// spell special tokens.
     ///
     /// # Errors
     ///
-    /// [`Error::PromptTooLong`] if the text is over 4 MiB. Also if the tokenizer cannot spell the
-    /// text, or gives a token past the model's vocabulary.
+    /// [`Error::PromptTooLong`] if the text is over 4 MiB, and [`Error::PromptPastContext`] after
+    /// [`limit_to_context`](Self::limit_to_context). Also if the tokenizer cannot spell the text,
+    /// or gives a token past the model's vocabulary.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        check_length(text.len())?;
+        self.check_size(text)?;
         self.checked_ids(self.inner.encode_fast(text, true))
     }
 
     /// The tokens of a conversation in the model's chat template, up to the start of its reply.
+    ///
+    /// Control tokens come only from the template. A message that spells one, such as `<|im_end|>`,
+    /// gets the tokens of those characters.
     ///
     /// # Errors
     ///
@@ -86,7 +107,7 @@ impl Tokenizer {
     }
 
     /// As [`encode_chat`](Self::encode_chat), with more variables for the template, such as Qwen3's
-    /// `enable_thinking`. They are a map or a struct.
+    /// `enable_thinking`. They are a map or a struct, and their text stays text too.
     ///
     /// # Errors
     ///
@@ -103,37 +124,38 @@ impl Tokenizer {
                 dir: self.origin.clone(),
             })?;
         check_length(messages.iter().map(Message::bytes).sum())?;
-        let text = template.render(messages, &self.named_tokens, variables)?;
+        let conversation =
+            Conversation::new(messages, variables).map_err(|it| template.failed(it))?;
+        let text = template.render(&conversation)?;
+        self.check_size(&text)?;
+        template.check_names(&conversation)?;
+        self.encode_conversation(template, &conversation, &text)
+    }
+
+    /// Refuses a text that is past the limit in bytes, or far past the context.
+    fn check_size(&self, text: &str) -> Result<()> {
         check_length(text.len())?;
-        // The template writes the begin token itself.
-        self.checked_ids(self.inner.encode_fast(text, false))
-    }
-
-    /// The text of `tokens`, without special tokens. Bytes that form no character become U+FFFD.
-    ///
-    /// # Errors
-    ///
-    /// If a token is past the model's vocabulary, or the tokenizer's decoder fails.
-    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.check(tokens)?;
-        self.inner
-            .decode(tokens, true)
-            .map_err(|cause| self.failed(cause))
-    }
-
-    /// A token's spelling in the vocabulary, or `None` if [`Tokenizer::decode`] skips it.
-    pub(super) fn visible_piece(&self, token: u32) -> Option<String> {
-        let added = self.inner.get_added_vocabulary();
-        let piece = self.inner.id_to_token(token);
-        piece.filter(|piece| !added.is_special_token(piece))
-    }
-
-    pub(super) fn inner(&self) -> &tokenizers::Tokenizer {
-        &self.inner
-    }
-
-    pub(super) fn vocab_size(&self) -> usize {
-        self.vocab_size
+        // Parts have a few more tokens than the whole, so the count must be well past the context.
+        let most_tokens = self.context_tokens.saturating_mul(2);
+        if text.len() <= most_tokens.max(4 * PART_BYTES) {
+            return Ok(());
+        }
+        let mut rest = text;
+        let mut tokens = 0;
+        while !rest.is_empty() {
+            let split = (PART_BYTES..rest.len()).find_map(|at| rest.split_at_checked(at));
+            let (part, after) = split.unwrap_or((rest, ""));
+            let encoded = self.inner.encode_fast(part, false);
+            tokens += encoded.map_err(|cause| self.failed(cause))?.len();
+            if tokens > most_tokens {
+                return Err(Error::PromptPastContext {
+                    bytes: text.len(),
+                    context_tokens: self.context_tokens,
+                });
+            }
+            rest = after;
+        }
+        Ok(())
     }
 
     fn checked_ids(&self, encoded: tokenizers::Result<tokenizers::Encoding>) -> Result<Vec<u32>> {
@@ -151,7 +173,7 @@ impl Tokenizer {
         }
     }
 
-    pub(super) fn failed(&self, cause: tokenizers::Error) -> Error {
+    fn failed(&self, cause: tokenizers::Error) -> Error {
         Error::Tokenize {
             path: self.file.clone(),
             cause: cause.to_string(),
@@ -165,6 +187,31 @@ impl fmt::Debug for Tokenizer {
             .field("origin", &self.origin)
             .finish_non_exhaustive()
     }
+}
+
+/// `tokenizer.json`, with the tokens that `settings` add to it.
+fn read_vocabulary(
+    dir: &Path,
+    settings: &Settings,
+    named_tokens: &BTreeMap<&str, String>,
+) -> Result<tokenizers::Tokenizer> {
+    let path = dir.join(files::TOKENIZER);
+    let text =
+        files::read_text(&path, files::MAX_TOKENIZER_BYTES)?.ok_or_else(|| Error::MissingFile {
+            path: path.clone(),
+            cure: "download it, or write it with transformers: \
+                   `AutoTokenizer.from_pretrained(dir).save_pretrained(dir)`",
+        })?;
+    let malformed = |cause| files::damaged(&path, format!("is not a valid tokenizer: {cause}"));
+    let mut inner: tokenizers::Tokenizer = text.parse().map_err(malformed)?;
+    // Some files keep these from training. They would silently change a prompt.
+    inner
+        .with_padding(None)
+        .with_truncation(None)
+        .map_err(malformed)?;
+    let unlisted = named_tokens::unlisted(&inner, settings, named_tokens)?;
+    inner.add_tokens(unlisted).map_err(malformed)?;
+    Ok(inner)
 }
 
 fn check_length(bytes: usize) -> Result<()> {

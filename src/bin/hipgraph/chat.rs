@@ -1,23 +1,24 @@
 //! `hipgraph chat`. One scheduler serves the whole conversation, so a turn reads only what is new.
 
-use std::io::Write;
-
 use hipgraph::model::{Error, Finish, Message, Request, Scheduler, Tokenizer, Update};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
 use crate::args::Chat;
-use crate::console::{self, notice};
+use crate::console;
+use crate::output::{Results, notice};
 use crate::ranks::Ranks;
 use crate::reply::Reply;
 use crate::{Result, open};
 
+const HELP: &str = "Ctrl-C stops a reply, /clear starts a new conversation, /help shows this, and \
+                    /exit, /bye or Ctrl-D ends the chat.";
+
 pub fn run(args: &Chat) -> Result {
     let device = open::device(&args.model.device)?;
     let checkpoint = open::checkpoint(&args.model.weights.model)?;
-    let tokenizer = checkpoint.tokenizer()?;
     let mut conversation = Conversation {
-        tokenizer: &tokenizer,
+        tokenizer: checkpoint.tokenizer()?,
         system: args.system.as_ref().map(Message::system),
         turns: Vec::new(),
     };
@@ -30,9 +31,10 @@ pub fn run(args: &Chat) -> Result {
     let mut decoder =
         open::resident_decoder(&device, &Ranks::default(), &checkpoint, &args.model, 1)?;
     let context_tokens = decoder.context_tokens();
+    conversation.tokenizer.limit_to_context(context_tokens);
     let mut scheduler = decoder.scheduler();
     let mut editor = DefaultEditor::new()?;
-    notice!("Ctrl-C stops a reply, /clear starts a new conversation, and Ctrl-D ends the chat.");
+    notice!("{HELP}");
     loop {
         let line = match editor.readline("> ") {
             Ok(line) => line,
@@ -42,14 +44,18 @@ pub fn run(args: &Chat) -> Result {
         };
         let question = line.trim_start_matches('\u{feff}').trim_end();
         editor.add_history_entry(question)?;
-        match question {
+        match question.trim_start() {
             "" => {}
             "/clear" => conversation.turns.clear(),
+            "/help" | "/?" => notice!("{HELP}"),
+            "/exit" | "/bye" | "/quit" => return Ok(()),
+            // Other lines that start with a slash are the model's, such as Qwen3's `/no_think`.
             _ => match conversation.prompt(question, context_tokens) {
                 Ok(prompt) => {
                     request.prompt = prompt;
+                    let tokenizer = &conversation.tokenizer;
                     let answer =
-                        console::stoppable(|| answer(&mut scheduler, &tokenizer, &request))?;
+                        console::stoppable(|| answer(&mut scheduler, tokenizer, &request))?;
                     (conversation.turns)
                         .push([Message::user(question), Message::assistant(answer)]);
                 }
@@ -59,14 +65,14 @@ pub fn run(args: &Chat) -> Result {
     }
 }
 
-struct Conversation<'a> {
-    tokenizer: &'a Tokenizer,
+struct Conversation {
+    tokenizer: Tokenizer,
     system: Option<Message>,
     /// Each question and its answer.
     turns: Vec<[Message; 2]>,
 }
 
-impl Conversation<'_> {
+impl Conversation {
     fn encode(&self, first_turn: usize, question: &str) -> std::result::Result<Vec<u32>, Error> {
         let earlier = (self.system.iter()).chain(self.turns[first_turn..].as_flattened());
         let messages = Vec::from_iter(earlier.cloned().chain([Message::user(question)]));
@@ -76,18 +82,22 @@ impl Conversation<'_> {
     /// Forgets the oldest turns, if that is needed to leave a quarter of the context for the reply.
     fn prompt(&mut self, question: &str, context_tokens: usize) -> Result<Vec<u32>> {
         let alone = self.encode(self.turns.len(), question)?.len();
-        if alone > context_tokens {
+        if alone >= context_tokens {
             return Err(format!(
                 "the message makes a prompt of {alone} tokens, and the context holds \
-                 {context_tokens}; shorten it"
+                 {context_tokens} with the reply; shorten it"
             )
             .into());
         }
-        let (mut forgotten, mut prompt) = (0, self.encode(0, question)?);
-        while prompt.len() > context_tokens / 4 * 3 && forgotten < self.turns.len() {
-            forgotten += 1;
-            prompt = self.encode(forgotten, question)?;
-        }
+        let mut forgotten = 0;
+        let prompt = loop {
+            match self.encode(forgotten, question) {
+                prompt if forgotten == self.turns.len() => break prompt?,
+                Ok(prompt) if prompt.len() <= context_tokens / 4 * 3 => break prompt,
+                Ok(_) | Err(Error::PromptPastContext { .. }) => forgotten += 1,
+                Err(error) => return Err(error.into()),
+            }
+        };
         if forgotten > 0 {
             notice!("The context is nearly full, so the conversation's start is forgotten.");
             self.turns.drain(..forgotten);
@@ -103,16 +113,14 @@ fn answer(
     request: &Request,
 ) -> Result<String> {
     let number = scheduler.submit(request.clone())?;
-    let (mut reply, mut out) = (
-        Reply::new(tokenizer.stream(), Vec::new()),
-        std::io::stdout(),
-    );
+    let mut reply = Reply::new(tokenizer, None, Vec::new())?;
+    let mut out = Results::new();
     let (mut answer, mut finish) = (String::new(), None);
     while !scheduler.is_idle() && !console::interrupted() {
         for update in scheduler.step()? {
             match update {
                 Update::Token(token) => {
-                    let text = reply.push_token(&token)?.text;
+                    let text = reply.push(&token)?.text;
                     write!(out, "{text}").and_then(|()| out.flush())?;
                     answer += &text;
                     finish = token.finish;
@@ -124,8 +132,12 @@ fn answer(
     }
     scheduler.cancel(number);
     writeln!(out)?;
-    if finish == Some(Finish::ContextFull) {
-        notice!("The reply filled the context.");
+    match finish {
+        Some(Finish::ContextFull) => notice!("The reply filled the context."),
+        Some(Finish::MaxTokens) => {
+            notice!("The reply was cut at --max-tokens {}.", request.max_tokens)
+        }
+        _ => {}
     }
     Ok(answer)
 }

@@ -8,8 +8,8 @@ use serde_json::json;
 
 use crate::Result;
 use crate::args::Compile;
-use crate::console::notice;
 use crate::open::{self, Model};
+use crate::output::notice;
 
 pub fn run(args: &Compile) -> Result {
     let compiler =

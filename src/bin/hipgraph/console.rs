@@ -1,4 +1,4 @@
-//! The terminal: notices, progress bars and Ctrl-C.
+//! The terminal: progress bars and Ctrl-C.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,15 +12,6 @@ pub const INTERRUPTED: u8 = 130;
 static WATCHING: AtomicBool = AtomicBool::new(false);
 /// Set by the first Ctrl-C.
 pub static CTRL_C: AtomicBool = AtomicBool::new(false);
-
-/// Writes a line to standard error. Unlike `eprintln!`, it does not panic if that is closed.
-macro_rules! notice {
-    ($($text:tt)*) => {{
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), $($text)*);
-    }};
-}
-pub(crate) use notice;
 
 /// Ends the process without the libraries' exit handlers, which may wait for a rank that is lost.
 pub fn exit_now(code: u8) -> ! {

@@ -1,12 +1,12 @@
 //! `hipgraph doctor`: a report to paste into a bug report. It fails if the device's test does.
 
-use std::io::Write;
 use std::time::Duration;
 
 use hipgraph::{Backend, DeviceInfo, Probe, SelfTest};
 use serde_json::{Map, Value, json};
 
 use crate::args::Doctor;
+use crate::output::Results;
 use crate::{Result, open};
 
 /// The variables that choose libraries and devices, or change how HIP runs graphs.
@@ -41,7 +41,7 @@ pub fn run(args: &Doctor) -> Result {
         .collect();
 
     // The text so far is printed before the test, in case a driver takes the process down.
-    let mut out = std::io::stdout();
+    let mut out = Results::new();
     if !args.json {
         writeln!(out, "hipgraph {version} on {system}")?;
         for (name, value) in &environment {
@@ -77,7 +77,7 @@ fn microseconds(time: Option<Duration>) -> Option<f64> {
     time.map(|time| time.as_secs_f64() * 1e6)
 }
 
-fn print_probe(out: &mut impl Write, backend: Backend, probe: &Probe) -> Result {
+fn print_probe(out: &mut Results, backend: Backend, probe: &Probe) -> Result {
     let verdict = if probe.problems.is_empty() {
         "usable"
     } else {
@@ -119,7 +119,7 @@ fn print_probe(out: &mut impl Write, backend: Backend, probe: &Probe) -> Result 
     Ok(())
 }
 
-fn print_test(out: &mut impl Write, info: &DeviceInfo, test: &SelfTest) -> Result {
+fn print_test(out: &mut Results, info: &DeviceInfo, test: &SelfTest) -> Result {
     writeln!(
         out,
         "\nself-test of {} device {}, {}",

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use hipgraph::model::{Checkpoint, DecoderOptions, Error, Finish, Message, Request, Tokenizer};
+use hipgraph::model::{Checkpoint, DecoderOptions, Error, Message, Request, Tokenizer};
 
 use crate::args::Generate;
-use crate::console::{self, notice};
+use crate::console;
+use crate::output::notice;
 use crate::prompts::Prompts;
 use crate::ranks::Ranks;
 use crate::transcript::Transcript;
@@ -22,7 +23,7 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     let driver_up = Instant::now();
     let checkpoint = open::checkpoint(&args.weights.model)?;
     let needs_no_text = args.prompt_tokens.is_some() && args.stop.is_empty();
-    let tokenizer = match checkpoint.tokenizer() {
+    let mut tokenizer = match checkpoint.tokenizer() {
         Err(Error::MissingFile { .. } | Error::NoVocabulary { .. }) if needs_no_text => None,
         // A GGUF file's vocabulary cannot be taken out or replaced, as `tokenizer.json` can.
         Err(cause @ Error::Unsupported { .. }) if needs_no_text => {
@@ -31,6 +32,9 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
         }
         outcome => Some(outcome?),
     };
+    if let Some(tokenizer) = &mut tokenizer {
+        tokenizer.limit_to_context(checkpoint.config().context_limit().1);
+    }
     let requests = requests(args, &checkpoint, tokenizer.as_ref(), prompts)?;
 
     let mut options = DecoderOptions::default();
@@ -54,7 +58,8 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
 
     let info = device.info();
     let mut transcript = Transcript::new(args, &requests, tokenizer.as_ref(), info.backend);
-    let (mut count, mut first, mut cut_short) = (0, None, false);
+    let mut count = 0;
+    let mut first = None;
     // The requests have been checked against the model, so only a small cache can refuse one.
     let mut generation = decoder
         .generate(requests.clone())
@@ -65,13 +70,19 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
         first.get_or_insert_with(Instant::now);
         console::watch_interrupts();
         count += 1;
-        cut_short |= token.finish == Some(Finish::ContextFull);
         transcript.push(token, &mut generation)?;
     }
     let (first, last) = (first.unwrap_or(driver_up), Instant::now());
     transcript.finish(&generation)?;
 
-    if cut_short {
+    if let cut @ 1.. = transcript.count("max_tokens") {
+        let which = match requests.len() {
+            1 => "The answer was".into(),
+            all => format!("{cut} of {all} answers were"),
+        };
+        notice!("{which} cut at --max-tokens {}.", args.max_tokens);
+    }
+    if transcript.count("context_full") > 0 {
         let or_cache = args.kv_cache.map_or("", |_| " or --kv-cache");
         notice!("The model's context{or_cache} filled up before --max-tokens was reached.");
     }

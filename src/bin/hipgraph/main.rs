@@ -9,6 +9,7 @@ mod console;
 mod doctor;
 mod generate;
 mod open;
+mod output;
 mod prompts;
 mod ranks;
 mod reply;
@@ -23,7 +24,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::args::{Args, Command, Split};
-use crate::console::notice;
+use crate::output::notice;
 use crate::ranks::Ranks;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -7,7 +7,8 @@ use hipgraph::{Backend, Device};
 
 use crate::Result;
 use crate::args::{DeviceChoice, Quantize, ResidentModel, Weights};
-use crate::console::{notice, progress_bar};
+use crate::console::progress_bar;
+use crate::output::notice;
 use crate::ranks::Ranks;
 
 /// The device that `--device` names, or else the strongest.

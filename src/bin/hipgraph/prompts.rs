@@ -7,7 +7,7 @@ use hipgraph::model;
 
 use crate::Result;
 use crate::args::Generate;
-use crate::console::notice;
+use crate::output::notice;
 
 const MAX_FILE_BYTES: usize = 256 << 20;
 /// About a million tokens. Tokenizing takes over a hundred times a text's size in memory.

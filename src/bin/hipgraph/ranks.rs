@@ -17,7 +17,7 @@ use hipgraph::{Backend, Communicator, Device};
 
 use self::supervisor::Supervisor;
 use crate::args::{DeviceChoice, TensorParallel};
-use crate::console::notice;
+use crate::output::notice;
 use crate::{Result, open};
 
 /// Where RCCL and NCCL look for rank 0.

@@ -1,15 +1,17 @@
 //! Turns a reply's tokens into text that ends before the first stop string.
 //!
-//! Text that may be the start of a stop string is held back until that is settled.
+//! Text that may be the start of a stop string is held back until that is settled. A special token
+//! is no part of the text, but a stop string that spells it whole sees it.
 
-use hipgraph::model::{Finish, Result, TextStream, Token};
+use hipgraph::model::{Finish, Result, TextStream, Token, Tokenizer};
 
 pub struct Reply<'a> {
+    tokenizer: &'a Tokenizer,
     /// `None` once the reply has ended.
     stream: Option<TextStream<'a>>,
     /// No stop string is empty.
     stops: Vec<String>,
-    held: String,
+    held: Held<'a>,
 }
 
 /// What a token adds to a reply.
@@ -21,51 +23,96 @@ pub struct Piece {
 }
 
 impl<'a> Reply<'a> {
-    pub fn new(stream: TextStream<'a>, stops: Vec<String>) -> Self {
-        Self {
-            stream: Some(stream),
+    /// A reply to a chat, or one that continues a `raw_prompt`.
+    pub fn new(
+        tokenizer: &'a Tokenizer,
+        raw_prompt: Option<&[u32]>,
+        stops: Vec<String>,
+    ) -> Result<Self> {
+        Ok(Self {
+            tokenizer,
+            stream: Some(tokenizer.stream_after(raw_prompt.unwrap_or_default())?),
             stops,
-            held: String::new(),
+            held: Held::default(),
+        })
+    }
+
+    /// An end token adds no text, even if it is an ordinary word.
+    pub fn push(&mut self, token: &Token) -> Result<Piece> {
+        if let Some(stream) = &mut self.stream
+            && token.finish != Some(Finish::EndToken)
+        {
+            self.held.text += &stream.push(token.id)?;
+            let name = self.tokenizer.special_name(token.id);
+            let name = name.filter(|name| self.stops.iter().any(|stop| stop.contains(name)));
+            (self.held.specials).extend(name.map(|name| (self.held.text.len(), name)));
+        }
+        match token.finish {
+            Some(_) => self.finish(),
+            None => Ok(self.held.release(&self.stops, false)),
         }
     }
 
-    /// Adds `token`, if there is one. After the last, nothing is held back.
-    pub fn push(&mut self, token: Option<u32>, is_last: bool) -> Result<Piece> {
-        if let (Some(stream), Some(token)) = (&mut self.stream, token) {
-            self.held += &stream.push(token)?;
+    /// Ends the reply, and gives what was held back.
+    pub fn finish(&mut self) -> Result<Piece> {
+        if let Some(stream) = self.stream.take() {
+            self.held.text += &stream.finish()?;
         }
-        if is_last && let Some(stream) = self.stream.take() {
-            self.held += &stream.finish()?;
-        }
-        Ok(release(&mut self.held, &self.stops, is_last))
-    }
-
-    /// As [`push`](Self::push), but an end token adds no text even if it is an ordinary word.
-    pub fn push_token(&mut self, token: &Token) -> Result<Piece> {
-        let id = (token.finish != Some(Finish::EndToken)).then_some(token.id);
-        self.push(id, token.finish.is_some())
+        Ok(self.held.release(&self.stops, true))
     }
 
     pub fn is_holding_back(&self) -> bool {
-        !self.held.is_empty()
+        !self.held.text.is_empty()
     }
 }
 
-/// Takes from `held` all that is known to be no part of a stop string.
-fn release(held: &mut String, stops: &[String], is_last: bool) -> Piece {
-    let mut text = std::mem::take(held);
-    // The first to be complete counts, so the result does not depend on where tokens end.
-    let span = |stop: &String| text.find(stop).map(|start| (start + stop.len(), start));
-    if let Some((_, start)) = stops.iter().filter_map(span).min() {
-        let cut = Some(text.split_off(start));
-        return Piece { text, cut };
+#[derive(Default)]
+struct Held<'a> {
+    text: String,
+    /// The special tokens that some stop string spells, each with its place in `text`.
+    specials: Vec<(usize, &'a str)>,
+}
+
+impl Held<'_> {
+    /// The text with the special tokens that `stop` spells, and the place in `self.text` of each of
+    /// its bytes and of its end.
+    fn seen_by(&self, stop: &str) -> (String, Vec<usize>) {
+        let mut seen = self.text.clone();
+        let mut places = Vec::from_iter(0..=seen.len());
+        for &(at, name) in self.specials.iter().rev() {
+            if stop.contains(name) {
+                seen.insert_str(at, name);
+                places.splice(at..at, std::iter::repeat_n(at, name.len()));
+            }
+        }
+        (seen, places)
     }
-    let opens_a_stop = |at: &usize| stops.iter().any(|stop| stop.starts_with(&text[*at..]));
-    let open = text.char_indices().map(|(at, _)| at).find(opens_a_stop);
-    if !is_last && let Some(at) = open {
-        *held = text.split_off(at);
+
+    /// Takes out all that is known to be no part of a stop string.
+    fn release(&mut self, stops: &[String], is_last: bool) -> Piece {
+        let mut matches = Vec::new();
+        let mut settled = self.text.len();
+        for stop in stops {
+            let (seen, places) = self.seen_by(stop);
+            if let Some(at) = seen.find(stop) {
+                matches.push((places[at + stop.len()], places[at], seen[at..].to_owned()));
+            }
+            let mut starts = seen.char_indices().map(|(at, _)| at);
+            if !is_last && let Some(at) = starts.find(|at| stop.starts_with(&seen[*at..])) {
+                settled = settled.min(places[at]);
+            }
+        }
+        // The first to be complete counts, so the result does not depend on where tokens end.
+        if let Some((_, start, cut)) = matches.into_iter().min() {
+            let text = std::mem::take(self).text[..start].into();
+            let cut = Some(cut);
+            return Piece { text, cut };
+        }
+        self.specials.retain(|(at, _)| *at >= settled);
+        self.specials.iter_mut().for_each(|(at, _)| *at -= settled);
+        let text = self.text.drain(..settled).collect();
+        Piece { text, cut: None }
     }
-    Piece { text, cut: None }
 }
 
 #[cfg(test)]
@@ -74,37 +121,53 @@ mod tests {
 
     use super::*;
 
+    const SPECIAL: &str = "<a>";
+
     /// The text up to the first stop string, found by growing it a character at a time.
-    fn expected(text: &str, stops: &[String]) -> (String, bool) {
+    fn expected(tokens: &[String], stops: &[String]) -> (String, bool) {
         let mut so_far = String::new();
-        for character in text.chars() {
+        // `$` stands for the special token.
+        for character in tokens.concat().replace(SPECIAL, "$").chars() {
             so_far.push(character);
-            let ended = stops.iter().filter_map(|stop| so_far.strip_suffix(stop));
-            if let Some(before) = ended.min_by_key(|it| it.len()) {
-                return (before.into(), true);
+            let before = |stop: &String| {
+                let seen = match stop.contains(SPECIAL) {
+                    true => so_far.clone(),
+                    false => so_far.replace('$', ""),
+                };
+                Some(
+                    seen.strip_suffix(&stop.replace(SPECIAL, "$"))?
+                        .replace('$', ""),
+                )
+            };
+            if let Some(before) = stops.iter().filter_map(before).min_by_key(String::len) {
+                return (before, true);
             }
         }
-        (so_far, false)
+        (so_far.replace('$', ""), false)
     }
 
     proptest! {
         #[test]
         fn a_stop_string_is_found_wherever_the_tokens_end(
-            tokens in prop::collection::vec("[abé]{0,3}", 1..10),
-            stops in prop::collection::vec("[abé]{1,5}", 0..3),
+            tokens in prop::collection::vec("[abé]{0,3}|<a>", 1..10),
+            stops in prop::collection::vec("([abé]|<a>){1,4}", 0..3),
         ) {
-            let (mut held, mut given, mut stopped) = (String::new(), String::new(), false);
+            let (mut held, mut given, mut stopped) = (Held::default(), String::new(), false);
             for (at, token) in tokens.iter().enumerate() {
-                held += token;
-                let piece = release(&mut held, &stops, at + 1 == tokens.len());
+                match &**token {
+                    SPECIAL => held.specials.push((held.text.len(), SPECIAL)),
+                    text => held.text += text,
+                }
+                let piece = held.release(&stops, at + 1 == tokens.len());
                 given += &piece.text;
-                prop_assert!(held.is_empty() || stops.iter().any(|stop| stop.starts_with(&held)));
+                let is_open = |stop: &String| stop.replace(SPECIAL, "").starts_with(&held.text);
+                prop_assert!(held.text.is_empty() || stops.iter().any(is_open));
                 stopped = piece.cut.is_some();
                 if stopped {
                     break;
                 }
             }
-            prop_assert_eq!((given, stopped), expected(&tokens.concat(), &stops));
+            prop_assert_eq!((given, stopped), expected(&tokens, &stops));
         }
     }
 }

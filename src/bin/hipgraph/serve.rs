@@ -1,22 +1,24 @@
 //! `hipgraph serve`: the decoder behind OpenAI's API.
 //!
 //! One thread, the [`worker`], owns the decoder, and never waits for a client. All else runs on
-//! tokio: [`connections`] feed [`routes`], which read a [`request`], hand it to the worker, and turn
-//! its tokens into an [`answer`] and a [`response`]. This file starts and stops them.
+//! tokio: [`connections`] feed [`routes`], which check [`access`], make a [`request`] of a [`body`],
+//! hand it to the worker, and turn its tokens into an [`answer`] and a [`response`]. This file starts and stops them.
 
+mod access;
 mod answer;
+mod body;
 mod connections;
 mod failure;
-mod fields;
 mod logprobs;
 mod metrics;
+mod other_fields;
 mod request;
 mod response;
 mod routes;
 mod state;
 mod worker;
 
-use std::net::TcpListener;
+use std::net::{TcpListener, ToSocketAddrs};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -26,10 +28,12 @@ use hipgraph::{Backend, Device};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout, timeout_at};
 
+use self::access::Access;
 use self::state::{Model, Phase, Server};
 use self::worker::Worker;
 use crate::args::{ResidentModel, Serve};
-use crate::console::{self, notice};
+use crate::console;
+use crate::output::notice;
 use crate::ranks::Ranks;
 use crate::signals::Signals;
 use crate::{Result, open};
@@ -40,28 +44,28 @@ const TOKENIZER_THREADS: usize = 4;
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub fn run(args: &Serve, ranks: &Ranks) -> Result {
-    let listener = TcpListener::bind((&*args.host, args.port)).map_err(|cause| {
+    let cannot_listen = |cause| {
         let (host, port) = (&args.host, args.port);
         format!("cannot listen on {host}, port {port}: {cause}; choose another --host or --port")
-    })?;
-    serve(
-        args,
-        listener,
-        ranks.device(&args.model.device)?,
-        ranks.clone(),
-    )
+    };
+    let addresses = (&*args.host, args.port).to_socket_addrs();
+    let addresses = Vec::from_iter(addresses.map_err(cannot_listen)?);
+    let access = Access::new(args, &addresses)?;
+    let listener = TcpListener::bind(&addresses[..]).map_err(cannot_listen)?;
+    let device = ranks.device(&args.model.device)?;
+    serve(args, access, listener, device, ranks.clone())
 }
 
-fn serve(args: &Serve, listener: TcpListener, device: Device, ranks: Ranks) -> Result {
+fn serve(
+    args: &Serve,
+    access: Access,
+    listener: TcpListener,
+    device: Device,
+    ranks: Ranks,
+) -> Result {
     // It lasts as long as the process, and replies borrow its tokenizer.
-    let server: &'static Server = Box::leak(Box::new(Server::new(args)?));
+    let server: &'static Server = Box::leak(Box::new(Server::new(args, access)));
     let address = listener.local_addr()?;
-    if !address.ip().to_canonical().is_loopback() && args.api_key.is_none() {
-        notice!(
-            "warning: anyone who can reach {address} can use the model; set HIPGRAPH_API_KEY, or \
-             listen on 127.0.0.1"
-        );
-    }
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(TOKENIZER_THREADS)
         .enable_all()
@@ -93,7 +97,7 @@ fn decode(
     queue: usize,
 ) -> Result {
     let checkpoint = open::checkpoint(&choice.weights.model)?;
-    let tokenizer = checkpoint.tokenizer()?;
+    let mut tokenizer = checkpoint.tokenizer()?;
     let mut defaults = Request::new([], usize::MAX);
     // OpenAI's default, for a checkpoint that names none.
     defaults.temperature = 1.0;
@@ -112,6 +116,7 @@ fn decode(
 
     let (context_tokens, (sender, inbox)) = (decoder.context_tokens(), mpsc::channel());
     let worker = Worker::new(decoder.scheduler(), device, &server.metrics, inbox);
+    tokenizer.limit_to_context(context_tokens);
     server.open(Model {
         config: checkpoint.config().clone(),
         tokenizer,

@@ -1,14 +1,13 @@
 //! Prints what `generate` makes, in the order of the prompts: the first that is unfinished streams,
 //! and the others wait their turn. A JSON line is printed once its answer and those before it end.
 
-use std::io::{Stdout, Write};
-
 use hipgraph::Backend;
 use hipgraph::model::{Finish, Generation, Request, Token, Tokenizer};
 use serde_json::json;
 
 use crate::Result;
 use crate::args::Generate;
+use crate::output::Results;
 use crate::reply::{Piece, Reply};
 
 #[derive(Default)]
@@ -27,11 +26,13 @@ pub struct Transcript<'a> {
     tokenizer: Option<&'a Tokenizer>,
     backend: Backend,
     answers: Vec<Answer<'a>>,
+    /// Why each printed answer ended.
+    finishes: Vec<&'static str>,
     /// The first answer that is not wholly printed.
     current: usize,
     /// How many of its tokens are.
     printed_tokens: usize,
-    out: Stdout,
+    out: Results,
 }
 
 impl<'a> Transcript<'a> {
@@ -47,9 +48,10 @@ impl<'a> Transcript<'a> {
             tokenizer,
             backend,
             answers: requests.iter().map(|_| Answer::default()).collect(),
+            finishes: Vec::new(),
             current: 0,
             printed_tokens: 0,
-            out: std::io::stdout(),
+            out: Results::new(),
         }
     }
 
@@ -79,12 +81,14 @@ impl<'a> Transcript<'a> {
     }
 
     /// After an interruption, ends the open line, or prints the JSON objects that are left.
-    pub fn finish(mut self, generation: &Generation<'_>) -> Result {
+    pub fn finish(&mut self, generation: &Generation<'_>) -> Result {
         while self.args.json && self.current < self.answers.len() {
             self.print_object(generation)?;
         }
         if self.printed_tokens > 0 && !self.args.logprobs {
-            writeln!(self.out)?;
+            let reply = self.answers[self.current].reply.as_mut();
+            let held = reply.map(|it| it.finish()).transpose()?;
+            writeln!(self.out, "{}", held.unwrap_or_default().text)?;
         }
         Ok(())
     }
@@ -97,19 +101,24 @@ impl<'a> Transcript<'a> {
             Some(reply) => reply,
             none => {
                 // With no chat template, the answer continues the prompt's text.
-                let stream = match self.args.raw || self.args.prompt_tokens.is_some() {
-                    true => tokenizer.stream_after(&self.requests[token.request].prompt)?,
-                    false => tokenizer.stream(),
-                };
-                none.insert(Box::new(Reply::new(stream, self.args.stop.clone())))
+                let is_raw = self.args.raw || self.args.prompt_tokens.is_some();
+                let prompt = is_raw.then(|| &self.requests[token.request].prompt[..]);
+                let reply = Reply::new(tokenizer, prompt, self.args.stop.clone())?;
+                none.insert(Box::new(reply))
             }
         };
-        Ok(reply.push(Some(token.id), token.finish.is_some())?)
+        Ok(reply.push(&token)?)
+    }
+
+    /// How many answers have ended for this reason, as `--json` says it.
+    pub fn count(&self, finish: &str) -> usize {
+        self.finishes.iter().filter(|it| **it == finish).count()
     }
 
     /// Moves on to the next answer, and returns this one.
     fn take_answer(&mut self) -> Answer<'a> {
         let answer = std::mem::take(&mut self.answers[self.current]);
+        self.finishes.extend(answer.finish);
         (self.current, self.printed_tokens) = (self.current + 1, 0);
         answer
     }
@@ -141,7 +150,7 @@ impl<'a> Transcript<'a> {
         let (request, answer) = (&self.requests[self.current], self.take_answer());
         let (tokens, mut text): (Vec<Token>, String) = answer.tokens.into_iter().unzip();
         if let (None, Some(mut reply)) = (answer.finish, answer.reply) {
-            text += &reply.push(None, true)?.text;
+            text += &reply.finish()?.text;
         }
         let counters = generation.stats()?.counters;
         let mut object = json!({
@@ -156,7 +165,6 @@ impl<'a> Transcript<'a> {
         if self.args.logprobs {
             object["logprobs"] = tokens.iter().map(|token| token.logprob).collect();
         }
-        // One write, so that a process which is killed leaves no half of a line.
-        Ok(self.out.write_all(format!("{object}\n").as_bytes())?)
+        Ok(writeln!(self.out, "{object}")?)
     }
 }

@@ -13,6 +13,7 @@ use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 
 use super::Tokenizer;
 use crate::model::chat::ChatTemplate;
+use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::files;
 use crate::model::gguf::Metadata;
@@ -39,7 +40,7 @@ struct Splitter {
 }
 
 impl Tokenizer {
-    pub(in crate::model) fn of_gguf(metadata: &Metadata, vocab_size: usize) -> Result<Self> {
+    pub(in crate::model) fn of_gguf(metadata: &Metadata, config: &Config) -> Result<Self> {
         let (settings, key) = (&metadata.settings, "tokenizer.ggml.model");
         let build = match settings.parse_key::<String>(key)?.as_deref() {
             Some("gpt2") => byte_level::build,
@@ -59,14 +60,16 @@ impl Tokenizer {
         surround_prompts(&mut splitter, metadata, &pieces)?;
 
         let spelling = |(name, role)| Some((name, with_role(metadata, &pieces, role)?.1));
-        Ok(Self {
-            origin: metadata.path().into(),
-            file: metadata.path().into(),
-            inner: splitter.inner,
-            template: ChatTemplate::of_gguf(settings)?,
-            named_tokens: BTreeMap::from_iter(ROLES.into_iter().filter_map(spelling)),
-            vocab_size,
-        })
+        let named_tokens = BTreeMap::from_iter(ROLES.into_iter().filter_map(spelling));
+        let template = ChatTemplate::of_gguf(settings, named_tokens)?;
+        let path = metadata.path();
+        Ok(Self::new(
+            path,
+            path.into(),
+            splitter.inner,
+            template,
+            config,
+        ))
     }
 }
 

@@ -6,7 +6,6 @@ use std::path::Path;
 use serde::Deserialize;
 use tokenizers::AddedToken;
 
-use super::Tokenizer;
 use crate::model::error::Result;
 use crate::model::files;
 use crate::model::json::Settings;
@@ -97,7 +96,7 @@ pub(super) fn unlisted(
 /// The ids of the `eos_token` of either file of settings.
 ///
 /// A checkpoint opens without a working tokenizer, so a damaged file names no token here.
-/// [`Tokenizer::read`] reports it.
+/// [`Tokenizer::read`](super::Tokenizer::read) reports it.
 pub(in crate::model) fn end_tokens(dir: &Path) -> impl Iterator<Item = u32> {
     let spelling_in = |file| {
         let settings = Settings::read(&dir.join(file)).ok()??;
@@ -109,8 +108,11 @@ pub(in crate::model) fn end_tokens(dir: &Path) -> impl Iterator<Item = u32> {
         .filter_map(spelling_in)
         .collect();
     spellings.into_iter().filter_map(move |spelling| {
-        added_token_id(dir, &spelling)
-            .or_else(|| Tokenizer::read(dir, 0).ok()?.inner.token_to_id(&spelling))
+        added_token_id(dir, &spelling).or_else(|| {
+            let settings = Settings::read_or_empty(&dir.join(files::TOKENIZER_CONFIG)).ok()?;
+            let vocabulary = super::read_vocabulary(dir, &settings, &read(dir, &settings).ok()?);
+            vocabulary.ok()?.token_to_id(&spelling)
+        })
     })
 }
 

@@ -1,9 +1,34 @@
-//! The bytes of one token, which need not be whole characters.
+//! The bytes of one token, which need not be whole characters. All decoding starts here.
 
 use tokenizers::Decoder;
 
 use super::Tokenizer;
 use crate::model::Result;
+
+/// How a vocabulary spells bytes, found by trying its decoder.
+#[derive(Clone, Copy)]
+pub(super) struct Spelling {
+    /// Each letter stands for a byte, as `Ġ` does for a space.
+    is_byte_level: bool,
+    /// A token such as `<0x0A>` is that byte.
+    has_byte_tokens: bool,
+    /// Encoding puts a space before a text, so decoding takes one away.
+    drops_first_space: bool,
+}
+
+impl Spelling {
+    pub(super) fn of(inner: &tokenizers::Tokenizer) -> Self {
+        let gives = |piece: &str, text| {
+            let decoded = inner.get_decoder().map(|it| it.decode(vec![piece.into()]));
+            matches!(decoded, Some(Ok(it)) if it == text)
+        };
+        Self {
+            is_byte_level: gives("aĠb", "a b"),
+            has_byte_tokens: gives("<0x41>", "A"),
+            drops_first_space: gives("▁a", "a") || gives("Ġa", "a"),
+        }
+    }
+}
 
 impl Tokenizer {
     /// What `token` adds to the middle of a text, or its name if it is a special token. A token that
@@ -11,24 +36,46 @@ impl Tokenizer {
     ///
     /// # Errors
     ///
-    /// If the token is past the model's vocabulary.
+    /// If the token is past the model's vocabulary, or the tokenizer's decoder fails.
     pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>> {
         self.check(&[token])?;
-        let piece = self.inner.id_to_token(token).unwrap_or_default();
-        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        let bytes = if added.contains_key(&token) {
-            None
-        } else if self.is_byte_level() {
-            piece.chars().map(byte_level_byte).collect()
-        } else {
-            Some(sentencepiece_bytes(&piece))
+        if let Some(name) = self.special_name(token) {
+            return Ok(name.into());
+        }
+        let Some(piece) = self.inner.id_to_token(token) else {
+            return Ok(Vec::new());
         };
-        Ok(bytes.unwrap_or_else(|| piece.into()))
+        if self.spelling.is_byte_level {
+            // An added token is ordinary text, unless it shares the id of a single byte.
+            let is_text = self.added(token).is_some() && piece.chars().count() > 1;
+            let bytes: Option<Vec<u8>> = piece.chars().map(byte_level_byte).collect();
+            return Ok(bytes.filter(|_| !is_text).unwrap_or_else(|| piece.into()));
+        }
+        if let Some(byte) = byte_token(&piece).filter(|_| self.spelling.has_byte_tokens) {
+            return Ok(vec![byte]);
+        }
+        // A decoder treats a text's first token differently, so another goes before this one.
+        let text = match self.inner.get_decoder() {
+            Some(decoder) => decoder.decode(vec!["a".into(), piece]),
+            None => Ok(format!("a {piece}")),
+        };
+        let text = text.map_err(|cause| self.failed(cause))?;
+        Ok(text.strip_prefix('a').unwrap_or(&text).into())
     }
 
-    fn is_byte_level(&self) -> bool {
-        let decoder = self.inner.get_decoder();
-        decoder.is_some_and(|it| it.decode(vec!["aĠb".into()]).is_ok_and(|it| it == "a b"))
+    /// The spelling of `token`, if it is a special token. Decoded text leaves those out.
+    pub fn special_name(&self, token: u32) -> Option<&str> {
+        let added = self.added(token).filter(|it| it.special);
+        added.map(|it| &*it.content)
+    }
+
+    pub(in crate::model) fn drops_first_space(&self) -> bool {
+        self.spelling.drops_first_space
+    }
+
+    fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {
+        let added = self.inner.get_added_vocabulary();
+        added.get_added_tokens_decoder().get(&token)
     }
 }
 
@@ -38,9 +85,7 @@ fn byte_level_byte(letter: char) -> Option<u8> {
     (u8::try_from(letter).ok()).or_else(|| unprintable.nth(letter as usize - 0x100))
 }
 
-/// SentencePiece spells a space as `▁`, and a lone byte as `<0x0A>`.
-fn sentencepiece_bytes(piece: &str) -> Vec<u8> {
-    let digits = (piece.strip_prefix("<0x")).and_then(|it| it.strip_suffix('>'));
-    let byte = digits.and_then(|it| u8::from_str_radix(it, 16).ok());
-    byte.map_or_else(|| piece.replace('▁', " ").into(), |byte| vec![byte])
+fn byte_token(piece: &str) -> Option<u8> {
+    let digits = piece.strip_prefix("<0x")?.strip_suffix('>')?;
+    u8::from_str_radix(digits, 16).ok()
 }

@@ -1,5 +1,7 @@
 //! The flags of `serve` and `chat`, which load a model before they know what it will be asked.
 
+use axum::http::Uri;
+use axum::http::uri::Authority;
 use hipgraph::model::Decoder;
 
 use super::{DAY_SECONDS, DeviceChoice, MOST_TOKENS, Sampling, TensorParallel, Weights, count};
@@ -12,7 +14,7 @@ Examples:
   hipgraph serve --model ./my-70B-model --tensor-parallel 4
   HIPGRAPH_API_KEY=secret hipgraph serve --host 0.0.0.0")]
 pub struct Serve {
-    /// The address to listen on; 0.0.0.0 takes requests from other machines
+    /// The address to listen on; 0.0.0.0 takes requests from other machines, and needs a key
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
     /// The port to listen on; 0 takes any that is free
@@ -27,6 +29,15 @@ pub struct Serve {
         allow_hyphen_values = true
     )]
     pub api_key: Option<String>,
+    /// Let anyone who can reach --host use the model
+    #[arg(long, conflicts_with = "api_key")]
+    pub no_api_key: bool,
+    /// Let the web pages of this origin use the server, such as http://localhost:3000; * for all
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = origin)]
+    pub allow_origin: Vec<String>,
+    /// A name, besides localhost, by which clients reach a server that has no key; * for all
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
+    pub allow_host: Vec<String>,
     /// The most requests to decode together [default: 64 on a GPU, 8 on the CPU]
     #[arg(long, value_name = "N", value_parser = count(1, Decoder::MAX_BATCH))]
     pub batch: Option<usize>,
@@ -47,7 +58,7 @@ pub struct Serve {
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Ctrl-C stops a reply, /clear starts a new conversation, and Ctrl-D ends the chat.
+Ctrl-C stops a reply, /clear starts a new conversation, and /exit or Ctrl-D ends the chat.
 
 Examples:
   hipgraph chat
@@ -83,4 +94,29 @@ pub struct ResidentModel {
     pub no_blas: bool,
     #[command(flatten)]
     pub device: DeviceChoice,
+}
+
+/// An origin as a browser sends it: with no path, and no port that is its scheme's own.
+fn origin(text: &str) -> Result<String, &'static str> {
+    // `null` is the origin of a page that was opened from a file.
+    if matches!(text, "*" | "null") {
+        return Ok(text.into());
+    }
+    let url = text.to_ascii_lowercase().parse().unwrap_or(Uri::default());
+    match (url.scheme_str(), url.authority(), url.port_u16()) {
+        _ if url.path() != "/" => None,
+        (Some(scheme @ "http"), Some(it), Some(80))
+        | (Some(scheme @ "https"), Some(it), Some(443)) => {
+            Some(format!("{scheme}://{}", it.host()))
+        }
+        (Some(scheme), Some(authority), _) => Some(format!("{scheme}://{authority}")),
+        _ => None,
+    }
+    .ok_or("give a scheme and a host with no path, such as http://localhost:3000")
+}
+
+fn host_name(text: &str) -> Result<String, &'static str> {
+    let authority = text.parse::<Authority>();
+    let authority = authority.map_err(|_| "give a name alone, such as gpu.example.com")?;
+    Ok(authority.host().trim_end_matches('.').into())
 }

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use hipgraph::model::Request;
 
-use crate::console::notice;
+use crate::output::notice;
 
 #[derive(clap::Args)]
 pub struct Sampling {

@@ -10,8 +10,9 @@ use super::Ranks;
 use super::supervisor::{self, GRACE};
 use crate::Result;
 use crate::args::{Command, Split};
-use crate::console::{exit_now, notice};
+use crate::console::exit_now;
 use crate::open::{self, Model};
+use crate::output::notice;
 use crate::signals::Signals;
 
 pub fn run(command: &Command, split: &Split<'_>, ranks: &Ranks) -> Result {

@@ -11,7 +11,8 @@ use hipgraph::Communicator;
 use parking_lot::Mutex;
 
 use crate::Result;
-use crate::console::{self, exit_now, notice};
+use crate::console::{self, exit_now};
+use crate::output::notice;
 
 /// Marks the ranks that rank 0 has started.
 const CHILD_VARIABLE: &str = "HIPGRAPH_STARTED_BY_RANK_0";

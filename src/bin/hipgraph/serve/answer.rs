@@ -43,13 +43,10 @@ impl Answer {
         tokenizer: &'static Tokenizer,
         metrics: &'static Metrics,
     ) -> Result<Self, Failure> {
-        let stream = match format.api {
-            Api::Chat => tokenizer.stream(),
-            Api::Text => tokenizer.stream_after(&request.prompt)?,
-        };
+        let raw_prompt = (format.api == Api::Text).then_some(&request.prompt[..]);
         Ok(Self {
             steps,
-            reply: Reply::new(stream, stops),
+            reply: Reply::new(tokenizer, raw_prompt, stops)?,
             tokenizer,
             logprobs: format.logprobs.then(Vec::new),
             prompt_tokens: request.prompt.len(),
@@ -92,7 +89,7 @@ impl Answer {
         let token = step.token;
         self.completion_tokens += 1;
         self.cached_tokens = token.reused_tokens;
-        let piece = self.reply.push_token(&token)?;
+        let piece = self.reply.push(&token)?;
         let finish_reason = match token.finish {
             _ if piece.cut.is_some() => Some("stop"),
             Some(Finish::EndToken) => Some("stop"),

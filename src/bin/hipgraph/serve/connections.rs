@@ -62,6 +62,7 @@ async fn converse(
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(server.client_timeout)
+        .max_header_size(BUFFER_BYTES)
         .max_buf_size(BUFFER_BYTES)
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
     let outcome = tokio::select! {
@@ -76,10 +77,17 @@ async fn converse(
     let parts = connection.into_parts();
     let mut stream = parts.io.into_inner();
     // With no byte of a request, the connection was only idle.
-    let is_late = outcome.is_err_and(|error| error.is_timeout()) && !parts.read_buf.is_empty();
+    let is_late =
+        matches!(&outcome, Err(error) if error.is_timeout()) && !parts.read_buf.is_empty();
+    // hyper has answered these by itself.
+    match outcome {
+        Err(error) if error.is_parse_too_large() => server.note_error(431, "headers_too_large"),
+        Err(error) if error.is_parse() => server.note_error(400, "invalid_http"),
+        _ => {}
+    }
     let close = async {
         if is_late {
-            server.metrics.count_error(408);
+            server.note_error(408, "request_timeout");
             stream
                 .write_all(late_headers(server.client_timeout).as_bytes())
                 .await?;

@@ -7,6 +7,10 @@ use axum::response::{IntoResponse, Response};
 use hipgraph::model::Error;
 use serde_json::{Value, json};
 
+/// A response carries its failure's code in this, for the log.
+#[derive(Clone, Copy)]
+pub struct Code(pub &'static str);
+
 #[derive(Clone, Debug)]
 pub struct Failure {
     status: StatusCode,
@@ -46,6 +50,15 @@ impl Failure {
         Self::of_field("unsupported_parameter", param, message)
     }
 
+    /// The first words are OpenAI's, by which LiteLLM and other clients know this error.
+    pub fn past_context(param: &str, size: &str, context_tokens: usize) -> Self {
+        let message = format!(
+            "This model's maximum context length is {context_tokens} tokens, for a prompt and its \
+             reply together. However, the prompt has {size}; shorten it"
+        );
+        Self::of_field("context_length_exceeded", param, message)
+    }
+
     pub fn unavailable(code: &'static str, message: &str) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
     }
@@ -71,6 +84,22 @@ impl Failure {
     pub fn of_request(error: Error, input: &str) -> Self {
         let message = match error {
             Error::InvalidSetting { key, expected, .. } => return Self::invalid(&key, &expected),
+            Error::PromptPastContext {
+                bytes,
+                context_tokens,
+                ..
+            } => {
+                let size = format!("far more, in {bytes} bytes");
+                return Self::past_context(input, &size, context_tokens);
+            }
+            Error::UnusedName { index, .. } => {
+                let param = format!("messages[{index}].name");
+                let message = format!(
+                    "the model's chat template has no place for `{param}`; leave it out, or put \
+                     it in the content"
+                );
+                return Self::of_field("unsupported_parameter", &param, message);
+            }
             Error::NoChatTemplate { .. } => {
                 "the model has no chat template; use /v1/completions".into()
             }
@@ -111,6 +140,7 @@ impl From<Error> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
+        response.extensions_mut().insert(Code(self.code));
         let mut add = |name, value| {
             response
                 .headers_mut()

@@ -1,11 +1,12 @@
-//! Reads the body of a completion request. Fields that it does not know are passed over.
+//! Turns the [`Body`] of a completion request into what the decoder takes.
 
 use hipgraph::model::{Message, Request};
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::json;
+use sha2::{Digest, Sha256};
 
+use super::body::{self, Body, Content, Count, Limit, Logprobs, Number, Part, Prompt, Seed, Stop};
 use super::failure::Failure;
-use super::fields::Fields;
+use super::other_fields::{IN_BODY, IN_MESSAGE, IN_STREAM_OPTIONS};
 use super::state::Model;
 
 const MAX_STOPS: usize = 64;
@@ -36,54 +37,44 @@ pub struct Completion {
     pub format: Format,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum OneOrMany<T> {
-    One(T),
-    Many(Vec<T>),
-}
-
-impl<T> From<OneOrMany<T>> for Vec<T> {
-    fn from(items: OneOrMany<T>) -> Self {
-        match items {
-            OneOrMany::One(item) => vec![item],
-            OneOrMany::Many(items) => items,
-        }
-    }
-}
-
 impl Completion {
-    pub fn parse(api: Api, body: &[u8], model: &Model) -> Result<Self, Failure> {
-        let fields = &mut Fields::of_body(body)?;
-        fields.refuse_unsupported()?;
-        let mut request = model.defaults.clone();
-        read_sampling(fields, &mut request)?;
-        request.max_tokens = read_max_tokens(api, fields)?;
-        request.stop_at_end_token = !fields.flag("ignore_eos")?;
-        let top_logprobs = read_logprobs(api, fields)?;
-        request.top_logprobs = top_logprobs.unwrap_or(0);
-        let stops = read_stops(fields)?;
-        let options = fields
-            .take("stream_options", "an object")?
-            .unwrap_or(Map::new().into());
+    pub fn new(
+        api: Api,
+        mut body: Body,
+        credentials: &[u8],
+        model: &Model,
+    ) -> Result<Self, Failure> {
+        IN_BODY.check("", &body.others)?;
+        if !matches!(body.reasoning_effort.as_deref(), None | Some("" | "none")) {
+            let what = "`reasoning_effort` other than \"none\"";
+            return Err(Failure::unsupported("reasoning_effort", what));
+        }
+        let options = body.stream_options.as_ref();
+        if let Some(options) = options {
+            IN_STREAM_OPTIONS.check("stream_options.", &options.others)?;
+        }
+        let listed = listed_logprobs(api, &body)?;
         let format = Format {
             api,
-            logprobs: top_logprobs.is_some(),
-            stream: fields.flag("stream")?,
-            include_usage: Fields::nested(options, "stream_options".into())?
-                .flag("include_usage")?,
+            logprobs: listed.is_some(),
+            stream: body.stream == Some(true),
+            include_usage: options.is_some_and(|it| it.include_usage == Some(true)),
         };
+        let stops = stops(body.stop.take())?;
 
+        let mut request = model.defaults.clone();
+        apply_sampling(&body, &mut request)?;
+        request.max_tokens = max_tokens(api, &body)?;
+        request.stop_at_end_token = body.ignore_eos != Some(true);
+        request.top_logprobs = listed.unwrap_or(0);
+        request.cache_salt = cache_salt(credentials, &body);
         let (input, prompt) = match api {
-            Api::Chat => ("messages", read_chat(fields, model)?),
-            Api::Text => ("prompt", read_prompt(fields, model)?),
+            Api::Chat => ("messages", chat_tokens(body, model)?),
+            Api::Text => ("prompt", prompt_tokens(body.prompt, model)?),
         };
-        let (tokens, limit) = (prompt.len(), model.context_tokens);
-        if tokens > limit {
-            let message = format!(
-                "the prompt has {tokens} tokens, but the maximum context length is {limit} tokens; shorten it"
-            );
-            return Err(Failure::of_field("context_length_exceeded", input, message));
+        if prompt.len() >= model.context_tokens {
+            let size = format!("{} tokens", prompt.len());
+            return Err(Failure::past_context(input, &size, model.context_tokens));
         }
         request.prompt = prompt;
         request
@@ -97,159 +88,176 @@ impl Completion {
     }
 }
 
-fn read_sampling(fields: &mut Fields, request: &mut Request) -> Result<(), Failure> {
-    for (key, setting) in [
-        ("temperature", &mut request.temperature),
-        ("top_p", &mut request.top_p),
-        ("min_p", &mut request.min_p),
-        ("repetition_penalty", &mut request.repetition_penalty),
-        ("presence_penalty", &mut request.presence_penalty),
-        ("frequency_penalty", &mut request.frequency_penalty),
+/// Callers that differ in any of these share no prefix. If they did, `cached_tokens` or the time of
+/// a reply would let one confirm a guess at another's prompt.
+fn cache_salt(credentials: &[u8], body: &Body) -> [u8; 32] {
+    let caller = json!([
+        credentials,
+        body.user,
+        body.safety_identifier,
+        body.cache_salt
+    ]);
+    Sha256::digest(caller.to_string()).into()
+}
+
+fn apply_sampling(body: &Body, request: &mut Request) -> Result<(), Failure> {
+    let repetition_penalty = body.repetition_penalty.or(body.repeat_penalty);
+    if body.repeat_penalty.is_some() && body.repeat_penalty != repetition_penalty {
+        let expected = "left out, or equal to `repetition_penalty`";
+        return Err(Failure::invalid("repeat_penalty", expected));
+    }
+    for (given, setting) in [
+        (body.temperature, &mut request.temperature),
+        (body.top_p, &mut request.top_p),
+        (body.min_p, &mut request.min_p),
+        (repetition_penalty, &mut request.repetition_penalty),
+        (body.presence_penalty, &mut request.presence_penalty),
+        (body.frequency_penalty, &mut request.frequency_penalty),
     ] {
-        *setting = fields.take(key, "a number")?.unwrap_or(*setting);
+        *setting = given.map_or(*setting, |Number(it)| it);
     }
     // OpenAI takes 0, for the likeliest token alone.
     if request.top_p == 0.0 {
         request.top_p = f32::MIN_POSITIVE;
     }
-    request.top_k = match fields.take_minus_one("top_k") {
-        true => 0,
-        false => fields.count("top_k")?.unwrap_or(request.top_k),
+    if let Some(Limit(top_k)) = body.top_k {
+        request.top_k = top_k.unwrap_or(0);
+    }
+    request.seed = match body.seed {
+        None | Some(Seed::Signed(-1)) => crate::random(),
+        Some(Seed::Signed(seed)) => seed as u64,
+        Some(Seed::Large(seed)) => seed,
     };
-    fields.take_minus_one("seed");
-    let seed: Option<i128> = fields.take("seed", "a whole number")?;
-    request.seed = seed.map_or_else(crate::random, |seed| seed as u64);
     Ok(())
 }
 
-fn read_max_tokens(api: Api, fields: &mut Fields) -> Result<usize, Failure> {
-    for key in ["max_completion_tokens", "max_tokens"] {
-        if fields.take_minus_one(key) {
-            return Ok(usize::MAX);
-        }
-        match fields.count(key)? {
-            Some(0) => return Err(Failure::invalid(key, "at least 1")),
-            Some(tokens) => return Ok(tokens),
-            None => {}
-        }
-    }
-    Ok(if api == Api::Text {
-        DEFAULT_TEXT_TOKENS
-    } else {
-        usize::MAX
-    })
+fn max_tokens(api: Api, body: &Body) -> Result<usize, Failure> {
+    let tokens = |key, limit| match limit {
+        Some(Limit(Some(0))) => Err(Failure::invalid(key, "at least 1")),
+        limit => Ok(limit.map(|Limit(it)| it.unwrap_or(usize::MAX))),
+    };
+    let openai = match body.max_completion_tokens {
+        None => tokens("max_tokens", body.max_tokens)?,
+        newer => tokens("max_completion_tokens", newer)?,
+    };
+    let given = openai
+        .into_iter()
+        .chain(tokens("n_predict", body.n_predict)?);
+    Ok(given.min().unwrap_or(match api {
+        Api::Chat => usize::MAX,
+        Api::Text => DEFAULT_TEXT_TOKENS,
+    }))
 }
 
 /// If log-probabilities are wanted, how many of the likeliest tokens to list with each.
-fn read_logprobs(api: Api, fields: &mut Fields) -> Result<Option<usize>, Failure> {
-    let key = if api == Api::Chat {
-        "top_logprobs"
-    } else {
-        "logprobs"
-    };
-    let listed = fields.count(key)?;
-    if listed > Some(20) {
-        return Err(Failure::invalid(key, "a number from 0 to 20"));
-    }
-    match api {
-        Api::Text => Ok(listed),
-        Api::Chat if fields.flag("logprobs")? => Ok(listed.or(Some(0))),
-        Api::Chat if listed > Some(0) => {
-            Err(Failure::invalid("logprobs", "true to use `top_logprobs`"))
-        }
-        Api::Chat => Ok(None),
+fn listed_logprobs(api: Api, body: &Body) -> Result<Option<usize>, Failure> {
+    let invalid = |key, expected| Err(Failure::invalid(key, expected));
+    let top = body.top_logprobs.map_or(0, |Count(it)| it);
+    match (api, body.logprobs) {
+        (Api::Chat, _) if top > 20 => invalid("top_logprobs", "a number from 0 to 20"),
+        (Api::Chat, Some(Logprobs::Listed(_))) => invalid("logprobs", "true or false"),
+        (Api::Chat, Some(Logprobs::Wanted(true))) => Ok(Some(top)),
+        (Api::Chat, _) if top > 0 => invalid("logprobs", "true to use `top_logprobs`"),
+        (Api::Text, _) if top > 0 => invalid("top_logprobs", "left out; `logprobs` is the count"),
+        (Api::Text, Some(Logprobs::Listed(Count(listed @ ..=20)))) => Ok(Some(listed)),
+        (Api::Text, Some(_)) => invalid("logprobs", "a number from 0 to 20"),
+        _ => Ok(None),
     }
 }
 
-fn read_stops(fields: &mut Fields) -> Result<Vec<String>, Failure> {
-    let expected =
-        &format!("a string or up to {MAX_STOPS} strings, of up to {MAX_STOP_BYTES} bytes each");
-    let stops: Option<OneOrMany<String>> = fields.take("stop", expected)?;
-    let mut stops = stops.map_or(Vec::new(), Vec::from);
+fn stops(given: Option<Stop>) -> Result<Vec<String>, Failure> {
+    let mut stops = match given {
+        None => Vec::new(),
+        Some(Stop::One(stop)) => vec![stop],
+        Some(Stop::Many(stops)) => stops,
+    };
     stops.retain(|stop| !stop.is_empty());
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-        return Err(Failure::invalid("stop", expected));
+        let expected = format!("up to {MAX_STOPS} strings, of up to {MAX_STOP_BYTES} bytes each");
+        return Err(Failure::invalid("stop", &expected));
     }
     Ok(stops)
 }
 
-fn read_prompt(fields: &mut Fields, model: &Model) -> Result<Vec<u32>, Failure> {
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Prompt {
-        Text(String),
-        Tokens(Vec<u32>),
-    }
-    let prompts: OneOrMany<Prompt> = fields.require("prompt", "a string or a list of token ids")?;
-    match <[Prompt; 1]>::try_from(Vec::from(prompts)) {
-        Ok([Prompt::Text(text)]) => {
+fn prompt_tokens(prompt: Option<Prompt>, model: &Model) -> Result<Vec<u32>, Failure> {
+    match prompt {
+        None => Err(Failure::invalid(
+            "prompt",
+            "a string or a list of token ids",
+        )),
+        Some(Prompt::Text(text)) => {
             (model.tokenizer.encode(&text)).map_err(|error| Failure::of_request(error, "prompt"))
         }
-        Ok([Prompt::Tokens(tokens)]) => Ok(tokens),
-        Err(_) => Err(Failure::unsupported(
+        Some(Prompt::Tokens(tokens)) => Ok(tokens),
+        Some(Prompt::Texts(mut all)) if all.len() == 1 => {
+            prompt_tokens(all.pop().map(Prompt::Text), model)
+        }
+        Some(Prompt::TokenLists(mut all)) if all.len() == 1 => Ok(all.remove(0)),
+        Some(_) => Err(Failure::unsupported(
             "prompt",
             "a second `prompt` in one request",
         )),
     }
 }
 
-fn read_chat(fields: &mut Fields, model: &Model) -> Result<Vec<u32>, Failure> {
-    let variables: Option<Map<_, _>> = fields.take("chat_template_kwargs", "an object")?;
-    let messages: Vec<Value> = fields.require("messages", "a list of messages")?;
-    if messages.is_empty() {
-        return Err(Failure::invalid(
-            "messages",
-            "a list of at least one message",
-        ));
-    }
-    let read = |(at, value)| read_message(Fields::nested(value, format!("messages[{at}]"))?);
-    let messages: Vec<Message> = messages
-        .into_iter()
-        .enumerate()
-        .map(read)
+fn chat_tokens(body: Body, model: &Model) -> Result<Vec<u32>, Failure> {
+    let messages = (body.messages.filter(|it| !it.is_empty()))
+        .ok_or_else(|| Failure::invalid("messages", "a list of at least one message"))?;
+    let messages: Vec<Message> = (messages.into_iter().enumerate())
+        .map(|(at, it)| message(it, &format!("messages[{at}].")))
         .collect::<Result<_, _>>()?;
+    let mut variables = body.chat_template_kwargs.unwrap_or_default();
+    if body.reasoning_effort.as_deref() == Some("none") {
+        variables.entry("enable_thinking").or_insert(false.into());
+    }
     let tokens = model.tokenizer.encode_chat_with(&messages, &variables);
     tokens.map_err(|error| Failure::of_request(error, "messages"))
 }
 
-fn read_message(mut fields: Fields) -> Result<Message, Failure> {
-    for key in ["tool_calls", "function_call", "audio"] {
-        fields.refuse(key, &[])?;
-    }
-    let roles = "system, developer, user or assistant";
-    let role: String = fields.require("role", roles)?;
-    let message: fn(String) -> Message = match &*role {
-        "system" | "developer" => Message::system,
-        "user" => Message::user,
-        "assistant" => Message::assistant,
-        "tool" | "function" => {
-            return Err(Failure::unsupported(
-                &fields.name("role"),
-                &format!("a `{role}` message"),
-            ));
+/// `path` is what comes before a field's name in an error, such as `messages[0].`.
+fn message(given: body::Message, path: &str) -> Result<Message, Failure> {
+    let field = |key| format!("{path}{key}");
+    let message: fn(String) -> Message = match given.role.as_deref() {
+        Some("system" | "developer") => Message::system,
+        Some("user") => Message::user,
+        Some("assistant") => Message::assistant,
+        Some(role @ ("tool" | "function")) => {
+            let what = format!("a `{role}` message");
+            return Err(Failure::unsupported(&field("role"), &what));
         }
-        _ => return Err(Failure::invalid(&fields.name("role"), roles)),
+        _ => {
+            let roles = "system, developer, user or assistant";
+            return Err(Failure::invalid(&field("role"), roles));
+        }
     };
-    let (name, expected) = (fields.name("content"), "a string or a list of text parts");
-    let read = |(at, part)| read_part(Fields::nested(part, format!("{name}[{at}]"))?);
-    match fields.take("content", expected)? {
-        Some(Value::String(text)) => Ok(message(text)),
-        Some(Value::Array(parts)) => {
-            let texts: Result<Vec<_>, _> = parts.into_iter().enumerate().map(read).collect();
-            Ok(message(texts?.join("\n")))
+    IN_MESSAGE.check(path, &given.others)?;
+    let text = match given.content {
+        Some(Content::Text(text)) => text,
+        Some(Content::Parts(parts)) => (parts.into_iter().enumerate())
+            .map(|(at, it)| part_text(it, &format!("{path}content[{at}].")))
+            .collect::<Result<Vec<_>, _>>()?
+            .join("\n"),
+        None if given.role.as_deref() == Some("assistant") => String::new(),
+        None => {
+            let expected = "a string or a list of text parts";
+            return Err(Failure::invalid(&field("content"), expected));
         }
-        None if role == "assistant" => Ok(message(String::new())),
-        _ => Err(Failure::invalid(&name, expected)),
-    }
+    };
+    Ok(match given.name.filter(|name| !name.is_empty()) {
+        Some(name) => message(text).named(name),
+        None => message(text),
+    })
 }
 
-fn read_part(mut fields: Fields) -> Result<String, Failure> {
-    let kind: String = fields.require("type", "\"text\"")?;
-    if kind != "text" {
-        return Err(Failure::unsupported(
-            &fields.name("type"),
-            &format!("a content part of type `{kind:.40}`"),
-        ));
+fn part_text(part: Part, path: &str) -> Result<String, Failure> {
+    let field = |key| format!("{path}{key}");
+    match part.kind.as_deref() {
+        Some("text") => IN_MESSAGE.check(path, &part.others)?,
+        Some(kind) => {
+            let what = format!("a content part of type `{kind:.40}`");
+            return Err(Failure::unsupported(&field("type"), &what));
+        }
+        None => return Err(Failure::invalid(&field("type"), "\"text\"")),
     }
-    fields.require("text", "a string")
+    (part.text).ok_or_else(|| Failure::invalid(&field("text"), "a string"))
 }

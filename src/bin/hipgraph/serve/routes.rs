@@ -1,11 +1,11 @@
-//! The URLs, the key, and a request's way from its headers to the worker.
+//! The URLs, and a request's way from its headers to the worker.
 
 use std::time::Instant;
 
 use axum::body::{Bytes, HttpBody};
 use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
-use axum::http::StatusCode;
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -15,8 +15,10 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::access;
 use super::answer::Answer;
-use super::failure::Failure;
+use super::body::Body;
+use super::failure::{Code, Failure};
 use super::request::{Api, Completion};
 use super::response;
 use super::state::Server;
@@ -33,6 +35,8 @@ pub fn router(server: &'static Server) -> Router {
         .route("/v1/chat/completions", completions(Api::Chat))
         .route("/v1/completions", completions(Api::Text))
         .route("/v1/models", get(models))
+        // An id has slashes, and any name gets the one model.
+        .route("/v1/models/{*id}", get(model))
         .route("/metrics", get(metrics))
         .route(HEALTH, get(health))
         .fallback(async || {
@@ -49,22 +53,25 @@ pub fn router(server: &'static Server) -> Router {
         .with_state(server)
 }
 
-/// Checks the key and counts the errors of every URL but the health check.
+/// Keeps out web pages and callers with no key, and notes the errors. The health check needs no key,
+/// and its errors are routine.
 async fn guard(State(server): Shared, request: Request, next: Next) -> Response {
-    if request.uri().path() == HEALTH {
-        return next.run(request).await;
-    }
-    let header = request.headers().get(AUTHORIZATION);
-    let parts = header.and_then(|it| it.as_bytes().split_at_checked("Bearer ".len()));
-    let key = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "));
-    let response = if server.accepts(key.map_or(&[], |(_, key)| key.trim_ascii())) {
-        next.run(request).await
-    } else {
-        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-        Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response()
+    let is_health = request.uri().path() == HEALTH;
+    let page = server.access.check_page(request.headers());
+    let mut response = match &page {
+        Err(failure) => failure.clone().into_response(),
+        // A browser sends no key with this question.
+        Ok(Some(_)) if request.method() == Method::OPTIONS => access::preflight(request.headers()),
+        Ok(_) => match server.access.check_key(request.headers()) {
+            Err(failure) if !is_health => failure.into_response(),
+            _ => next.run(request).await,
+        },
     };
-    if !response.status().is_success() {
-        server.metrics.count_error(response.status().as_u16());
+    if let Some(Code(code)) = response.extensions().get().filter(|_| !is_health) {
+        server.note_error(response.status().as_u16(), code);
+    }
+    if let Ok(Some(origin)) = page {
+        access::share_with(origin, response.headers_mut());
     }
     response
 }
@@ -73,14 +80,18 @@ async fn health(State(server): Shared) -> Result<Json<Value>, Failure> {
     server.ready_model().map(|_| Json(json!({"status": "ok"})))
 }
 
-async fn models(State(server): Shared) -> Result<Json<Value>, Failure> {
-    let model = json!({
+async fn model(State(server): Shared) -> Result<Json<Value>, Failure> {
+    Ok(Json(json!({
         "id": server.model_name,
         "object": "model",
         "created": server.started,
         "owned_by": "hipgraph",
         "max_model_len": server.ready_model()?.context_tokens,
-    });
+    })))
+}
+
+async fn models(server: Shared) -> Result<Json<Value>, Failure> {
+    let Json(model) = model(server).await?;
     Ok(Json(json!({"object": "list", "data": [model]})))
 }
 
@@ -102,8 +113,12 @@ async fn complete(api: Api, State(server): Shared, request: Request) -> Result<R
         );
         Failure::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
     })?;
-    let body = read_body(server, request).await?;
-    let parsing = spawn_blocking(move || (Completion::parse(api, &body, model), place));
+    let credentials = access::credentials(request.headers());
+    let bytes = read_body(server, request).await?;
+    let parsing = spawn_blocking(move || {
+        let completion = |body| Completion::new(api, body, &credentials, model);
+        (Body::parse(&bytes).and_then(completion), place)
+    });
     let (completion, place) = parsing.await.map_err(Failure::internal)?;
     let Completion {
         request,

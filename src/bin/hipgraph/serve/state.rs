@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use hipgraph::model::{Config, Request, Tokenizer};
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
+use super::access::Access;
 use super::failure::Failure;
 use super::metrics::Metrics;
 use super::worker::Message;
 use crate::args::Serve;
+use crate::output::{self, notice};
 
 /// A server goes through these in order, and may skip some.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,8 +29,7 @@ pub struct Server {
     pub started: i64,
     pub client_timeout: Duration,
     pub metrics: Metrics,
-    /// Digests are compared, so that not even the key's length shows in the time taken.
-    key_digest: Option<[u8; 32]>,
+    pub access: Access,
     phase: Mutex<Phase>,
     model: OnceLock<Model>,
 }
@@ -49,25 +48,25 @@ pub struct Model {
 }
 
 impl Server {
-    pub fn new(args: &Serve) -> crate::Result<Self> {
-        // A header cannot begin or end with white space, and a key from a file may.
-        let key = args.api_key.as_deref().map(str::trim);
-        if key == Some("") {
-            return Err("the API key is empty; give one, or unset HIPGRAPH_API_KEY".into());
-        }
-        Ok(Self {
+    pub fn new(args: &Serve, access: Access) -> Self {
+        Self {
             model_name: args.model.weights.model.clone(),
             started: jiff::Timestamp::now().as_second(),
             client_timeout: Duration::from_secs(args.client_timeout as u64),
             metrics: Metrics::new(),
-            key_digest: key.map(|key| Sha256::digest(key).into()),
+            access,
             phase: Mutex::new(Phase::Loading),
             model: OnceLock::new(),
-        })
+        }
     }
 
-    pub fn accepts(&self, key: &[u8]) -> bool {
-        (self.key_digest).is_none_or(|digest| digest.ct_eq(&Sha256::digest(key)).into())
+    /// Counts and logs an error response. Its message may quote the client, so only its code is shown.
+    pub fn note_error(&self, status: u16, code: &'static str) {
+        self.metrics.count_error(status);
+        // Clients decide how many lines there are, so a log that nobody reads must not stop us.
+        if output::has_room_for_notice() {
+            notice!("Refused a request: {status} {code}.");
+        }
     }
 
     /// Moves on to `phase`, unless the server is past it. Returns the phase that it was in.

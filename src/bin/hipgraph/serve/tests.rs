@@ -23,10 +23,11 @@ impl Running {
         };
         args.api_key = None;
         let (listener, device) = (TcpListener::bind("127.0.0.1:0").unwrap(), device.clone());
+        let access = super::Access::new(&args, &[]).unwrap();
         let running = Self {
             url: format!("http://{}", listener.local_addr().unwrap()),
             thread: thread::spawn(move || {
-                super::serve(&args, listener, device, Default::default())
+                super::serve(&args, access, listener, device, Default::default())
             }),
         };
         running.wait_for_health(r#""ok""#);

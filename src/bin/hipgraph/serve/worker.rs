@@ -14,7 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::failure::Failure;
 use super::metrics::Metrics;
 use crate::Result;
-use crate::console::notice;
+use crate::output::notice;
 
 /// How often an idle worker checks that its device and its ranks are still there.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,0 +1,188 @@
+//! The JSON of a completion request, as types. A field that is null is the same as an absent one.
+//!
+//! Each type's `expecting` ends the sentence "`field` must be".
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::failure::Failure;
+use super::other_fields::OtherFields;
+
+/// The fields of both APIs.
+#[derive(Deserialize)]
+pub struct Body {
+    pub messages: Option<Vec<Message>>,
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+    pub reasoning_effort: Option<String>,
+    pub prompt: Option<Prompt>,
+
+    pub max_completion_tokens: Option<Limit>,
+    pub max_tokens: Option<Limit>,
+    /// llama.cpp's name for it.
+    pub n_predict: Option<Limit>,
+    pub stop: Option<Stop>,
+    pub ignore_eos: Option<bool>,
+
+    pub temperature: Option<Number>,
+    pub top_k: Option<Limit>,
+    pub top_p: Option<Number>,
+    pub min_p: Option<Number>,
+    pub repetition_penalty: Option<Number>,
+    /// llama.cpp's name for it.
+    pub repeat_penalty: Option<Number>,
+    pub presence_penalty: Option<Number>,
+    pub frequency_penalty: Option<Number>,
+    pub seed: Option<Seed>,
+
+    pub logprobs: Option<Logprobs>,
+    pub top_logprobs: Option<Count>,
+    pub stream: Option<bool>,
+    pub stream_options: Option<StreamOptions>,
+
+    pub user: Option<String>,
+    /// OpenAI's newer name for `user`.
+    pub safety_identifier: Option<String>,
+    pub cache_salt: Option<String>,
+
+    #[serde(flatten)]
+    pub others: OtherFields,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+pub struct Message {
+    pub role: Option<String>,
+    pub content: Option<Content>,
+    pub name: Option<String>,
+    #[serde(flatten)]
+    pub others: OtherFields,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a string or a list of text parts")]
+pub enum Content {
+    Text(String),
+    Parts(Vec<Part>),
+}
+
+#[derive(Deserialize)]
+pub struct Part {
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    pub text: Option<String>,
+    #[serde(flatten)]
+    pub others: OtherFields,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a string or a list of token ids")]
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+    Texts(Vec<String>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a string or a list of strings")]
+pub enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "true or false in a chat, and otherwise a number"
+)]
+pub enum Logprobs {
+    Wanted(bool),
+    Listed(Count),
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+pub struct StreamOptions {
+    pub include_usage: Option<bool>,
+    #[serde(flatten)]
+    pub others: OtherFields,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(untagged, expecting = "a whole number")]
+pub enum Seed {
+    Signed(i64),
+    Large(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Number(pub f32);
+
+impl TryFrom<Value> for Number {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        Ok(Self(value.as_f64().ok_or("a number")? as f32))
+    }
+}
+
+/// `64.0` does as well as `64`, since some writers of JSON have one number type.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Count(pub usize);
+
+impl TryFrom<Value> for Count {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let count = value.as_f64().filter(|it| *it >= 0.0 && it.fract() == 0.0);
+        Ok(Self(
+            count.ok_or("a whole number that is not negative")? as usize
+        ))
+    }
+}
+
+/// A count, or `None` for -1, which other servers read as "no limit".
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Limit(pub Option<usize>);
+
+impl TryFrom<Value> for Limit {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value.as_f64() {
+            Some(-1.0) => Ok(Self(None)),
+            _ => Count::try_from(value).map(|Count(it)| Self(Some(it))),
+        }
+    }
+}
+
+impl Body {
+    /// Reads UTF-8, or UTF-16 with a byte-order mark, as an editor may have saved it.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Failure> {
+        let invalid = |problem: String| {
+            let message = format!("the body {problem}; send a JSON object in UTF-8");
+            Failure::new(StatusCode::BAD_REQUEST, "invalid_body", message)
+        };
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        let json = match serde_json::from_str(&text) {
+            _ if is_malformed => Err(invalid("is not Unicode text".into())),
+            Ok(json @ Value::Object(_)) => Ok(json),
+            Ok(_) => Err(invalid("is not an object".into())),
+            Err(cause) => Err(invalid(format!("is not JSON: {cause}"))),
+        };
+        serde_path_to_error::deserialize(json?).map_err(|error| {
+            // serde first quotes the value, which may be megabytes long.
+            let message = error.inner().to_string();
+            let expected = match message.rsplit(", expected ").next() {
+                Some("a sequence") => "a list",
+                Some("a map") => "an object",
+                other => other.unwrap_or_default(),
+            };
+            Failure::invalid(&error.path().to_string(), expected)
+        })
+    }
+}
