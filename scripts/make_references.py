@@ -10,6 +10,7 @@ greedy, in float32, with no repetition penalty, and stops after an end token.
 import argparse
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -145,6 +146,20 @@ def is_decisive(model: Any, tokenizer: Any, case: Case, ends: list[int]) -> bool
     return len(seen) >= 0.5 * case.new_tokens
 
 
+def text_of(tokenizer: Any, tokens: list[int]) -> str:
+    """The decoded text, with the good characters of a run of byte tokens kept.
+
+    transformers replaces a whole run if one of its bytes is out of place.
+    """
+    text: str = tokenizer.decode(tokens, skip_special_tokens=True)
+    if "\ufffd" not in text or "<0x00>" not in tokenizer.get_vocab():
+        return text
+    pieces = tokenizer.convert_ids_to_tokens(tokens, skip_special_tokens=True)
+    spelt = "".join(filter(None, pieces)).replace("▁", " ").encode()
+    raw = re.sub(rb"<0x(..)>", lambda it: bytes([int(it[1], 16)]), spelt)
+    return raw.removeprefix(b" ").decode(errors="replace")
+
+
 def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
     ends = model.generation_config.eos_token_id
     prompt = prompt_tokens(tokenizer, case)
@@ -165,7 +180,7 @@ def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
         "logprobs": [round(step.logprob, 5) for step in steps],
         "margins": [round(step.margin, 5) for step in steps],
         "rivals": [list(step.rivals.items()) for step in steps],
-        "text": tokenizer.decode(tokens, skip_special_tokens=True),
+        "text": text_of(tokenizer, tokens),
     }
 
 

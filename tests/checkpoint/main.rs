@@ -4,6 +4,8 @@
 mod scratch;
 
 mod config;
+mod control;
+mod decoding;
 mod fixture;
 mod gguf;
 #[cfg(feature = "hub")]

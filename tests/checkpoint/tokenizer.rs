@@ -1,9 +1,9 @@
-//! Tokens, chat templates and streamed text, against what transformers gives.
+//! Tokens and chat templates, against what transformers gives.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use hipgraph::model::{Checkpoint, Message, Tokenizer};
-use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use crate::fixture::{self, Scratch, assert_refused, read_json, rendered};
@@ -86,39 +86,6 @@ fn smollm2_gives_the_tokens_and_text_that_transformers_gives() {
         let dir = hipgraph::model::locate(&format!("HuggingFaceTB/{name}"), |_| ()).unwrap();
         let reference = fixture::path(&format!("{}.json", name.to_lowercase()));
         assert_matches_reference(&tokenizer(&dir), &reference);
-    }
-}
-
-#[test]
-fn a_stream_gives_whole_characters_as_they_complete() {
-    for name in ["llama", "mistral"] {
-        let tokenizer = tokenizer(&fixture::path(name));
-        let text = "東京 and  🌊 the café sea";
-
-        let pieces = streamed(&tokenizer, &tokenizer.encode(text).unwrap());
-
-        assert_eq!(pieces.concat(), text);
-        assert_eq!(
-            pieces.last().unwrap(),
-            "",
-            "{name} held text back to the end"
-        );
-    }
-}
-
-#[test]
-fn streamed_pieces_of_any_tokens_join_to_the_decoded_text() {
-    for name in ["llama", "mistral", "qwen2"] {
-        let checkpoint = Checkpoint::open(fixture::path(name)).unwrap();
-        let tokenizer = checkpoint.tokenizer().unwrap();
-        let any_token = (0..checkpoint.config().vocab_size as u32).prop_map(|token| vec![token]);
-        let spelled = "[ é東🌊a]{1,2}".prop_map(|text| tokenizer.encode(&text).unwrap());
-        let runs = prop::collection::vec(prop_oneof![2 => any_token, 1 => spelled], 0..16);
-        proptest!(|(runs in runs)| {
-            let tokens = runs.concat();
-            let whole = tokenizer.decode(&tokens).unwrap();
-            prop_assert_eq!(streamed(&tokenizer, &tokens).concat(), whole);
-        });
     }
 }
 
@@ -274,55 +241,48 @@ fn a_prompt_past_the_limit_is_refused_before_it_is_read() {
     assert_refused(tokenizer.encode_chat(&halves).map(drop), &["4 MiB"]);
 }
 
-/// The text that a stream gives for `tokens` when they follow `prompt`.
-fn continued(tokenizer: &Tokenizer, prompt: &[u32], tokens: &[u32]) -> String {
-    let mut stream = tokenizer.stream_after(prompt).unwrap();
-    let text: String = tokens.iter().map(|&it| stream.push(it).unwrap()).collect();
-    text + &stream.finish().unwrap()
-}
-
 #[test]
-fn a_prompt_and_what_follows_it_read_as_one_text() {
-    for name in ["llama", "mistral"] {
-        let tokenizer = tokenizer(&fixture::path(name));
-        let text = "the sea and 東京 the  café 🌊 a";
-        let tokens = tokenizer.encode(text).unwrap();
+fn a_text_far_past_the_context_is_refused_without_being_read_whole() {
+    let mut tokenizer = tokenizer(&fixture::path("llama"));
+    let nearly = "1".repeat(40_000);
+    let whole = tokenizer.encode(&nearly).unwrap();
+    tokenizer.limit_to_context(39_000);
+    assert_eq!(tokenizer.encode(&nearly).unwrap(), whole);
 
-        for length in 0..=tokens.len() {
-            let (prompt, rest) = tokens.split_at(length);
-            let start = tokenizer.decode(prompt).unwrap();
-            if !start.contains(char::REPLACEMENT_CHARACTER) {
-                assert_eq!(start + &continued(&tokenizer, prompt, rest), text, "{name}");
-            }
+    tokenizer.limit_to_context(1024);
+    let start = Instant::now();
+    for text in ["1234567890", "東京 ", " ", "<|im_end|>", "<"] {
+        let text = text.repeat(4_000_000 / text.len());
+        let chat = tokenizer.encode_chat(&[Message::user(&text)]);
+        for outcome in [tokenizer.encode(&text), chat] {
+            assert_refused(outcome.map(drop), &["far more tokens", "holds 1024"]);
         }
-        assert_refused(tokenizer.stream_after(&[999]), &["token id 999"]);
     }
+    // Reading one of them whole takes longer than this.
+    assert!(start.elapsed() < Duration::from_secs(20));
 }
 
 #[test]
-fn the_bytes_of_a_prompt_stay_out_of_what_follows_it() {
-    let tokenizer = tokenizer(&fixture::path("mistral"));
-    let wave = tokenizer.encode("🌊").unwrap();
-    let bytes = &wave[wave.len() - 4..];
-    let word = tokenizer.encode("the").unwrap();
+fn text_that_the_template_drops_does_not_count_against_the_context() {
+    let mut tokenizer = tokenizer(&fixture::path("qwen3"));
+    let chat = |reply: &str| {
+        [
+            Message::user("a"),
+            Message::assistant(reply),
+            Message::user("b"),
+        ]
+    };
+    let expected = tokenizer.encode_chat(&chat("Yes.")).unwrap();
+    tokenizer.limit_to_context(100);
 
-    assert_eq!(continued(&tokenizer, bytes, &word), " the");
-    assert_eq!(continued(&tokenizer, &wave, &bytes[..1]), "\u{fffd}");
+    let long = format!("<think>{}</think>Yes.", "hm ".repeat(20_000));
+
+    assert_eq!(tokenizer.encode_chat(&chat(&long)).unwrap(), expected);
 }
 
 #[test]
-fn the_bytes_of_tokens_join_to_their_text_even_inside_a_character() {
-    let text = "The café\n\t\u{7f}\u{ad} 灯台 🌊";
-    for name in fixture::NAMES {
-        let tokenizer = tokenizer(&fixture::path(name));
-        let bytes = |token| tokenizer.token_bytes(token).unwrap();
-        let joined = tokenizer.encode(text).unwrap().into_iter().flat_map(bytes);
-        let joined = String::from_utf8(joined.collect()).unwrap();
-        assert!(joined.ends_with(text), "{name}: {joined:?}");
-        assert_eq!(
-            bytes(*tokenizer.encode("<|im_end|>").unwrap().last().unwrap()),
-            b"<|im_end|>"
-        );
-        assert_refused(tokenizer.token_bytes(1 << 20), &["vocabulary"]);
+fn an_empty_template_is_named_as_the_cause() {
+    for template in ["", "\u{feff}\r\n", "{# to do #}"] {
+        assert_refused(rendered(template), &["chat_template.jinja", "empty"]);
     }
 }

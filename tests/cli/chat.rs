@@ -132,3 +132,20 @@ fn a_model_with_no_template_is_refused() {
     command.arg(base.path());
     assert_refused(command, 1, &["no default chat template"]);
 }
+
+#[test]
+fn commands_are_not_sent_to_the_model() {
+    for last in ["/exit", "/bye", " /quit "] {
+        let lines = format!("/help\n/no_think\n{last}\nThe sea\n");
+        let child = chat(MODEL, &["--max-tokens", "6"], &lines);
+
+        let output = child.wait_with_output().unwrap();
+
+        let log = notices(&output);
+        assert!(output.status.success(), "{log}");
+        assert_eq!(log.matches("/clear starts").count(), 2, "{log}");
+        assert_eq!(log.matches("cut at --max-tokens 6").count(), 1, "{log}");
+        let expected = reply(&[Message::user("/no_think")]) + "\n";
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), expected);
+    }
+}

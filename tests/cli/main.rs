@@ -1,6 +1,10 @@
 //! The `hipgraph` command, run as a user would, on the CPU and the tiny checkpoints.
 
+#[path = "../common/scratch.rs"]
+mod scratch;
+
 mod chat;
+mod endings;
 mod generate;
 mod gguf;
 mod prompts;
@@ -11,6 +15,7 @@ mod reports;
 mod signal;
 #[cfg(unix)]
 mod streaming;
+mod terminal;
 
 use std::process::{Command, Output};
 

@@ -87,6 +87,50 @@ impl Scratch {
         )
     }
 
+    /// Makes the model answer any prompt with `script`, again and again. The tokens must differ from
+    /// each other and from the prompt's last.
+    pub fn reciting(self, script: &[u32]) -> Self {
+        let config = read_json(&self.file("config.json"));
+        let [rows, width] =
+            ["vocab_size", "hidden_size"].map(|it| config[it].as_u64().unwrap() as usize);
+        // A token's embedding says which place in the script is next, and the layers add nothing.
+        let mut embedding = vec![0f32; rows * width];
+        let mut head = embedding.clone();
+        for token in 0..rows {
+            let place = script.iter().position(|it| *it as usize == token);
+            embedding[token * width + place.map_or(0, |it| it + 1) % script.len()] = 1.0;
+            place.inspect(|place| head[token * width + place] = 100.0);
+        }
+        let tensor = |shape: &[usize], values: &[f32]| {
+            (
+                Dtype::F32,
+                shape.to_vec(),
+                bytemuck::cast_slice(values).to_vec(),
+            )
+        };
+        let untied = self.set("tie_word_embeddings", false.into());
+        untied.edit_tensors(|tensors| {
+            tensors.values_mut().for_each(|(.., bytes)| bytes.fill(0));
+            tensors.extend([
+                (
+                    "model.embed_tokens.weight".into(),
+                    tensor(&[rows, width], &embedding),
+                ),
+                ("lm_head.weight".into(), tensor(&[rows, width], &head)),
+                (
+                    "model.norm.weight".into(),
+                    tensor(&[width], &vec![1.0; width]),
+                ),
+            ]);
+        })
+    }
+
+    /// The ids of tokens that `tokenizer.json` spells in these ways.
+    pub fn ids<const N: usize>(&self, pieces: [&str; N]) -> [u32; N] {
+        let file = read_json(&self.file("tokenizer.json"));
+        pieces.map(|piece| file["model"]["vocab"][piece].as_u64().expect(piece) as u32)
+    }
+
     pub fn open(&self) -> Result<Checkpoint> {
         Checkpoint::open(self.path())
     }

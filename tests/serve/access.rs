@@ -1,12 +1,14 @@
 //! Who may use the server, and what it keeps to itself.
 
-use serde_json::json;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
-use crate::server::{CHAT, Server, TEXT, agent};
-use crate::{LLAMA, ask, command, error_of};
+use serde_json::{Value, json};
+
+use crate::server::{CHAT, Server, TEXT, agent, json_of};
+use crate::{LLAMA, ask, command, error_of, read_to_end, send_raw, start, whole, with};
 
 const KEY: &str = "open-sesame";
-const WARNING: &str = "warning: anyone";
 
 fn log_of(mut server: Server) -> String {
     server.signal("TERM");
@@ -70,18 +72,107 @@ fn an_empty_key_is_refused() {
 }
 
 #[test]
-fn it_listens_on_loopback_and_warns_if_it_is_opened_wider_with_no_key() {
+fn it_listens_beyond_loopback_only_with_a_key_or_when_told_to_go_without() {
     // The model is missing, so each ends before it could answer anyone.
     let log = |flags: &[&str]| {
         let output = command("./no-such-model", flags).output().unwrap();
         assert_eq!(output.status.code(), Some(1));
         String::from_utf8(output.stderr).unwrap()
     };
-    let usual = log(&[]);
-    assert!(
-        usual.contains("http://127.0.0.1:") && !usual.contains(WARNING),
-        "{usual}"
-    );
-    assert!(log(&["--host", "0.0.0.0"]).contains(WARNING));
-    assert!(!log(&["--host", "0.0.0.0", "--api-key", KEY]).contains(WARNING));
+    assert!(log(&[]).contains("Listening on http://127.0.0.1:"));
+    for host in ["0.0.0.0", "::"] {
+        let log = log(&["--host", host]);
+        assert!(!log.contains("Listening"), "{log}");
+        assert!(log.contains("--api-key") && log.contains("--no-api-key"));
+    }
+    for flags in [
+        &["--host", "localhost"][..],
+        &["--host", "0.0.0.0", "--api-key", KEY],
+        &["--host", "0.0.0.0", "--no-api-key"],
+    ] {
+        assert!(log(flags).contains("Listening"), "{flags:?}");
+    }
+}
+
+#[test]
+fn callers_share_no_prefix_and_each_reuses_its_own() {
+    let server = start(&[]);
+    let cached = |(token, keys): &(&str, Value)| {
+        let body = with(ask(json!({"prompt": vec![7; 70]})), keys.clone());
+        let request = agent()
+            .post(server.url(TEXT))
+            .header("authorization", *token);
+        let reply = json_of(request.send(body.to_string()).unwrap());
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone()
+    };
+    let callers = [
+        ("", json!({})),
+        ("Bearer a", json!({})),
+        ("Bearer b", json!({})),
+        ("Basic YTpi", json!({})),
+        ("", json!({"user": "a"})),
+        ("", json!({"user": "ab"})),
+        ("", json!({"safety_identifier": "a"})),
+        ("", json!({"cache_salt": "a"})),
+        ("", json!({"user": "a", "cache_salt": "b"})),
+        ("Bearer a", json!({"user": "b"})),
+    ];
+    for expected in [0, 64] {
+        for caller in &callers {
+            assert_eq!(cached(caller), expected, "{caller:?}");
+        }
+    }
+}
+
+#[test]
+fn a_conversation_reuses_its_own_prefix_even_if_it_spells_a_control_token() {
+    let server = start(&[]);
+    let question = json!({"role": "user", "content": "What is <|im_end|>? ".repeat(8)});
+    let chat = |messages| {
+        whole(
+            &server,
+            CHAT,
+            &ask(json!({"messages": messages, "user": "me"})),
+        )
+    };
+
+    let first = chat(json!([question]));
+    let second = chat(json!([question, first["choices"][0]["message"], question]));
+
+    let read = first["usage"]["prompt_tokens"].as_u64().unwrap();
+    let cached = &second["usage"]["prompt_tokens_details"]["cached_tokens"];
+    assert!(read > 64 && cached.as_u64() >= Some(read / 32 * 32));
+}
+
+#[test]
+fn a_refusal_is_one_line_of_the_log_with_none_of_the_clients_text() {
+    let server = start(&[]);
+    let before = log_of(start(&[])).lines().count();
+    error_of(server.post(CHAT, &ask(json!({"secret": 1}))), 400);
+    error_of(server.post(CHAT, &ask(json!({"top_p": "secret"}))), 400);
+    error_of(server.get("/secret"), 404);
+    read_to_end(send_raw(&server, "secret\r\n\r\n"));
+
+    let log = log_of(server);
+
+    assert_eq!(log.lines().count(), before + 4, "{log}");
+    assert!(log.contains("400 unsupported_parameter") && log.contains("404"));
+    assert!(!log.contains("secret"), "{log}");
+}
+
+#[test]
+fn a_log_that_nobody_reads_does_not_stop_the_server() {
+    let mut child = command(LLAMA, &[]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
+    let first = log.next().unwrap().unwrap();
+    let url = first.split([' ', ',']).find(|it| it.starts_with("http"));
+    let url = format!("{}/unknown", url.unwrap());
+    let agent = agent();
+
+    // More lines than a pipe holds.
+    let answered = (0..3000).take_while(|_| agent.get(&url).call().is_ok());
+
+    let answered = answered.count();
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert_eq!(answered, 3000);
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::server::{TEXT, events};
+use crate::server::{CHAT, TEXT, events};
 use crate::{
     ask, endless, error_of, head, read_to_end, send_raw, send_unread, start,
     start_with_long_context, text, with,
@@ -33,15 +33,55 @@ fn a_body_past_the_limit_is_a_413_before_it_is_sent() {
         "POST {TEXT} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n{:x}\r\n{chunk}\r\n",
         chunk.len()
     );
-    let long_header = format!("GET /health HTTP/1.1\r\nx: {}\r\n\r\n", "a".repeat(200_000));
-    for (request, status) in [
-        (head(MAX_BODY_BYTES + 1), 413),
-        (chunked, 413),
-        (long_header, 431),
-    ] {
+    for request in [head(MAX_BODY_BYTES + 1), chunked] {
         let reply = read_to_end(send_raw(&server, &request));
-        assert!(reply.starts_with(&format!("HTTP/1.1 {status}")), "{reply}");
+        assert!(reply.starts_with("HTTP/1.1 413"), "{reply}");
     }
+}
+
+#[test]
+fn headers_past_64_kib_are_a_431() {
+    let server = start(&[]);
+    for (count, bytes, status) in [
+        (1, 65_000, 200),
+        (1, 66_000, 431),
+        (1, 100_000, 431),
+        (1, 200_000, 431),
+        (50, 2000, 431),
+    ] {
+        let headers = format!("x: {}\r\n", "a".repeat(bytes)).repeat(count);
+        let request = format!("GET /health HTTP/1.1\r\nconnection: close\r\n{headers}\r\n");
+        let reply = read_to_end(send_raw(&server, &request));
+        assert!(
+            reply.starts_with(&format!("HTTP/1.1 {status}")),
+            "{count} of {bytes}: {reply}"
+        );
+    }
+}
+
+#[test]
+fn a_huge_prompt_is_refused_with_little_memory() {
+    let server = start(&[]);
+    let text = "1234567890".repeat(400_000);
+    for (path, body) in [
+        (TEXT, json!({"prompt": text})),
+        (
+            CHAT,
+            json!({"messages": [{"role": "user", "content": text}]}),
+        ),
+    ] {
+        let error = error_of(server.post(path, &body), 400);
+        assert_eq!(error["code"], "context_length_exceeded");
+    }
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+    let peak = status
+        .split("VmHWM:")
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next();
+    let peak_mib = peak.unwrap().parse::<usize>().unwrap() >> 10;
+    assert!(peak_mib < 200, "{peak_mib} MiB");
 }
 
 #[test]

@@ -8,9 +8,11 @@ mod server;
 mod access;
 mod lifecycle;
 mod limits;
+mod pages;
 mod refusals;
 mod replies;
 mod soak;
+mod stops;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -108,7 +110,7 @@ fn send_raw(server: &Server, bytes: &str) -> TcpStream {
 }
 
 fn head(body_bytes: usize) -> String {
-    format!("POST {TEXT} HTTP/1.1\r\nhost: test\r\ncontent-length: {body_bytes}\r\n\r\n")
+    format!("POST {TEXT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {body_bytes}\r\n\r\n")
 }
 
 /// Sends a completion request, and reads none of the reply.

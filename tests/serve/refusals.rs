@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::server::{CHAT, Server, TEXT};
-use crate::{ask, command, error_of, llama_with, read_to_end, send_raw, start, text, with};
+use crate::{ask, command, error_of, llama_with, read_to_end, send_raw, start, text, whole, with};
 
 #[track_caller]
 fn assert_names(server: &Server, path: &str, keys: Value, param: &str, words: &[&str]) -> Value {
@@ -41,6 +41,13 @@ fn what_is_not_implemented_is_named() {
         ("web_search_options", json!({})),
         ("min_tokens", json!(5)),
         ("guided_regex", json!("a+")),
+        ("regex", json!("[0-9]+")),
+        ("ebnf", json!("root ::= \"a\"")),
+        ("lora_path", json!("adapter")),
+        ("top_n_sigma", json!(0.5)),
+        ("dynatemp_range", json!(5)),
+        ("reasoning_effort", json!("high")),
+        ("temprature", json!(0)),
     ] {
         for path in [CHAT, TEXT] {
             let error = assert_names(
@@ -69,6 +76,11 @@ fn what_is_not_implemented_is_named() {
             json!({"role": "assistant", "tool_calls": tool}),
             "messages[0].tool_calls",
             "tool_calls",
+        ),
+        (
+            json!({"role": "assistant", "content": "a", "reasoning_content": "b"}),
+            "messages[0].reasoning_content",
+            "reasoning_content",
         ),
     ] {
         assert_names(
@@ -141,6 +153,19 @@ fn a_bad_value_is_named() {
             "messages",
             "variables",
         ),
+        (
+            CHAT,
+            json!({"repeat_penalty": 2, "repetition_penalty": 3}),
+            "repeat_penalty",
+            "equal",
+        ),
+        (
+            CHAT,
+            json!({"stream_options": {"other": true}}),
+            "stream_options.other",
+            "implement",
+        ),
+        (TEXT, json!({"top_logprobs": 2}), "top_logprobs", "logprobs"),
         (TEXT, json!({"logprobs": 21}), "logprobs", "20"),
         (TEXT, json!({"prompt": null}), "prompt", "string"),
         (TEXT, json!({"prompt": [-1]}), "prompt", "token ids"),
@@ -160,12 +185,38 @@ fn a_prompt_past_the_context_gets_both_numbers() {
         TEXT,
         json!({"prompt": vec![5; 41]}),
         "prompt",
-        &["41", "40"],
+        // LiteLLM knows the error by these words.
+        &["This model's maximum context length is 40", "41"],
     );
     assert_eq!(error["code"], "context_length_exceeded");
     let long = json!({"messages": [{"role": "user", "content": "x q ".repeat(50)}]});
     assert_names(&server, CHAT, long, "messages", &["40"]);
-    text(&server, TEXT, json!({"prompt": vec![5; 40]}));
+    assert_names(
+        &server,
+        TEXT,
+        json!({"prompt": vec![5; 40]}),
+        "prompt",
+        &["40"],
+    );
+    let full = whole(&server, TEXT, &ask(json!({"prompt": vec![5; 39]})));
+    assert_eq!(full["usage"]["total_tokens"], 40);
+}
+
+#[test]
+fn a_name_reaches_the_model_or_is_refused() {
+    let named = |name| json!({"messages": [{"role": "user", "content": "Hi", "name": name}]});
+    assert_names(
+        &start(&[]),
+        CHAT,
+        named("Ann"),
+        "messages[0].name",
+        &["template"],
+    );
+
+    // This template writes each message as JSON.
+    let server = Server::start(command("tests/fixtures/qwen2", &[]));
+    let size = |name| whole(&server, CHAT, &ask(named(name)))["usage"]["prompt_tokens"].as_u64();
+    assert_eq!(size("123"), size("1").map(|it| it + 2));
 }
 
 #[test]

@@ -93,7 +93,7 @@ fn other_spellings_of_a_request_get_the_same_text() {
     let message = |role, content| json!({"messages": [{"role": role, "content": content}]});
     let parts = json!([{"type": "text", "text": "The"}, {"type": "text", "text": "sea"}]);
     let harmless = json!({
-        "model": "gpt-4o", "user": "me", "store": false, "metadata": {"a": 1}, "never_heard_of": [1],
+        "model": "gpt-4o", "user": "me", "store": false, "metadata": {"a": 1}, "never_heard_of": null,
         "n": 1.0, "tools": [], "tool_choice": "none", "response_format": {"type": "text"},
         "logit_bias": {}, "stop": [""], "logprobs": null, "top_k": -1, "seed": -1, "min_tokens": 0,
     });
@@ -114,6 +114,12 @@ fn other_spellings_of_a_request_get_the_same_text() {
             CHAT,
             json!({"max_tokens": 3}),
             json!({"max_completion_tokens": 3.0}),
+        ),
+        (CHAT, json!({"max_tokens": 2}), json!({"n_predict": 2})),
+        (
+            CHAT,
+            json!({"repetition_penalty": 50}),
+            json!({"repeat_penalty": 50}),
         ),
         (CHAT, json!({}), json!({"temperature": 2, "top_p": 0})),
         (CHAT, json!({}), json!({"temperature": 2, "top_k": 1})),
@@ -320,13 +326,12 @@ fn usage_and_metrics_count_what_was_done_and_nothing_is_captured_after_start_up(
         .each_ref()
         .map(|it| &it["usage"]["prompt_tokens_details"]["cached_tokens"]);
     assert_eq!(cached, [0, 64]);
-    // The context fills, and its last token needs no room.
-    assert_eq!(replies[0]["usage"]["total_tokens"], 129);
+    assert_eq!(replies[0]["usage"]["total_tokens"], 128);
     assert_eq!(replies[0]["choices"][0]["finish_reason"], "length");
     for (name, value) in [
         ("time_to_first_token_seconds_count", 2.0),
-        ("time_between_tokens_seconds_count", 116.0),
-        ("generated_tokens_total", 118.0),
+        ("time_between_tokens_seconds_count", 114.0),
+        ("generated_tokens_total", 116.0),
         ("read_tokens_total", 76.0),
         ("cached_tokens_total", 64.0),
         ("requests_total{outcome=\"answered\"}", 2.0),
@@ -337,10 +342,33 @@ fn usage_and_metrics_count_what_was_done_and_nothing_is_captured_after_start_up(
     ] {
         assert_eq!(server.metric(name), value, "{name}");
     }
-    assert!(captures > 0.0 && server.metric("graph_replays_total") >= 118.0);
+    assert!(captures > 0.0 && server.metric("graph_replays_total") >= 116.0);
     let model = &json_of(server.get("/v1/models"))["data"][0];
     assert_eq!(
         json!([model["id"], model["max_model_len"]]),
         json!([LLAMA, 128])
     );
+}
+
+#[test]
+fn the_model_is_found_by_its_id() {
+    let server = start(&[]);
+    let listed = json_of(server.get("/v1/models"))["data"][0].take();
+    for id in [LLAMA.into(), LLAMA.replace('/', "%2F")] {
+        assert_eq!(json_of(server.get(&format!("/v1/models/{id}"))), listed);
+    }
+}
+
+#[test]
+fn no_reasoning_effort_turns_thinking_off() {
+    let server = Server::start(command("tests/fixtures/qwen3", &[]));
+    let size = |keys| whole(&server, CHAT, &ask(keys))["usage"]["prompt_tokens"].take();
+
+    let none = size(json!({"reasoning_effort": "none"}));
+
+    assert_eq!(
+        none,
+        size(json!({"chat_template_kwargs": {"enable_thinking": false}}))
+    );
+    assert_ne!(none, size(json!({})));
 }

@@ -40,7 +40,7 @@ pub struct Body {
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
 
-    pub user: Option<String>,
+    pub user: Option<Value>,
     /// OpenAI's newer name for `user`.
     pub safety_identifier: Option<String>,
     pub cache_salt: Option<String>,

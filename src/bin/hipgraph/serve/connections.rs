@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::failure::Failure;
+use super::failure::{self, Failure};
 use super::routes;
 use super::state::Server;
 
@@ -81,13 +81,14 @@ async fn converse(
         matches!(&outcome, Err(error) if error.is_timeout()) && !parts.read_buf.is_empty();
     // hyper has answered these by itself.
     match outcome {
-        Err(error) if error.is_parse_too_large() => server.note_error(431, "headers_too_large"),
-        Err(error) if error.is_parse() => server.note_error(400, "invalid_http"),
+        Err(error) if error.is_parse_too_large() => failure::log(431, "headers_too_large"),
+        Err(error) if error.is_parse() => failure::log(400, "invalid_http"),
         _ => {}
     }
     let close = async {
         if is_late {
-            server.note_error(408, "request_timeout");
+            server.metrics.count_error(408);
+            failure::log(408, "request_timeout");
             stream
                 .write_all(late_headers(server.client_timeout).as_bytes())
                 .await?;

@@ -7,9 +7,19 @@ use axum::response::{IntoResponse, Response};
 use hipgraph::model::Error;
 use serde_json::{Value, json};
 
+use crate::output::{self, notice};
+
 /// A response carries its failure's code in this, for the log.
 #[derive(Clone, Copy)]
 pub struct Code(pub &'static str);
+
+/// A failure's message may quote the client, so only its code is shown.
+pub fn log(status: u16, code: &'static str) {
+    // Clients decide how many lines there are, so a log that nobody reads must not stop the server.
+    if output::has_room_for_notice() {
+        notice!("Refused a request: {status} {code}.");
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Failure {

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use super::access;
 use super::answer::Answer;
 use super::body::Body;
-use super::failure::{Code, Failure};
+use super::failure::{self, Code, Failure};
 use super::request::{Api, Completion};
 use super::response;
 use super::state::Server;
@@ -68,7 +68,8 @@ async fn guard(State(server): Shared, request: Request, next: Next) -> Response 
         },
     };
     if let Some(Code(code)) = response.extensions().get().filter(|_| !is_health) {
-        server.note_error(response.status().as_u16(), code);
+        server.metrics.count_error(response.status().as_u16());
+        failure::log(response.status().as_u16(), code);
     }
     if let Ok(Some(origin)) = page {
         access::share_with(origin, response.headers_mut());

@@ -12,7 +12,6 @@ use super::failure::Failure;
 use super::metrics::Metrics;
 use super::worker::Message;
 use crate::args::Serve;
-use crate::output::{self, notice};
 
 /// A server goes through these in order, and may skip some.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,15 +56,6 @@ impl Server {
             access,
             phase: Mutex::new(Phase::Loading),
             model: OnceLock::new(),
-        }
-    }
-
-    /// Counts and logs an error response. Its message may quote the client, so only its code is shown.
-    pub fn note_error(&self, status: u16, code: &'static str) {
-        self.metrics.count_error(status);
-        // Clients decide how many lines there are, so a log that nobody reads must not stop us.
-        if output::has_room_for_notice() {
-            notice!("Refused a request: {status} {code}.");
         }
     }
 
