@@ -6,6 +6,7 @@
 //! If the plain rendering has the same ones, as in any ordinary chat, it is used as it is. If not,
 //! the masked one is split at its control tokens, and the masks are taken off the text in between.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
@@ -51,10 +52,10 @@ impl ControlTokens {
             Message::user("c"),
         ];
         let with_system = [&[Message::system("d")], &turns[..]].concat();
-        let between_turns: String = [&turns[..], &with_system]
-            .iter()
-            .filter_map(|it| template.render(&Conversation::history(it)).ok())
-            .collect();
+        let between_turns = LazyCell::new(|| {
+            let render = |messages| template.render(&Conversation::history(messages)).ok();
+            String::from_iter([&turns[..], &with_system].into_iter().filter_map(render))
+        });
         // White space and plain words are added tokens in some vocabularies.
         let is_marker = |text: &str| {
             text.starts_with(|c: char| !c.is_alphanumeric() && !c.is_whitespace())
