@@ -3,6 +3,9 @@
 mod damage;
 #[path = "../common/gguf_edit.rs"]
 pub mod edit;
+mod markers;
+mod optional;
+mod public_vocabularies;
 mod tokenizer;
 
 use std::fs;
@@ -63,10 +66,6 @@ fn the_end_tokens_are_those_named_and_those_known_by_their_spelling() {
         .set("tokenizer.ggml.eom_token_id", number(7))
         .set("tokenizer.ggml.eos_token_id", number(u32::MAX));
     assert_eq!(open(&more).unwrap().config().end_tokens, [0, 2, 7, 9]);
-
-    let all_text = list((0..408).map(|_| number(1)));
-    let ordinary = Edited::of(QWEN2).set("tokenizer.ggml.token_type", all_text);
-    assert_eq!(open(&ordinary).unwrap().config().end_tokens, [2]);
 }
 
 #[test]
@@ -163,7 +162,9 @@ fn an_impossible_setting_is_named() {
         ("llama.attention.head_count", number(0)),
         ("llama.attention.head_count_kv", number(4)),
         ("llama.attention.layer_norm_rms_epsilon", float(-1.0)),
-        ("llama.feed_forward_length", list([160, 320].map(number))),
+        ("llama.feed_forward_length", list([160; 3].map(number))),
+        ("llama.feed_forward_length", list([1.5; 2].map(float))),
+        ("llama.feed_forward_length", list(["a"; 2].map(string))),
         ("llama.rope.freq_base", float(f32::NAN)),
         ("llama.rope.scaling.factor", float(f32::INFINITY)),
     ] {

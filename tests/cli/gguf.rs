@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use self::edit::{Edited, LLAMA, QWEN2, number, string};
+use self::edit::{Edited, LLAMA, MISTRAL, NORMAL, QWEN2, number, string};
 use crate::{hipgraph, notices, objects, text};
 
 fn on(model: impl AsRef<Path>, args: &[&str]) -> Command {
@@ -69,6 +69,64 @@ fn quantize_takes_an_unquantised_file_and_refuses_a_quantised_one() {
     let output = generate("llama", &["--quantize", "q8_0"]).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(notices(&output).contains("already quantised"));
+}
+
+#[test]
+fn an_end_of_turn_marker_typed_as_text_ends_the_reply_unprinted() {
+    let reply = |file: Edited| {
+        let args = ["generate", "--prompt-tokens", "5,6,7", "--max-tokens", "6"];
+        objects(on(file.save().path(), &args)).remove(0)
+    };
+    let usual = reply(Edited::of(LLAMA));
+    let first = usual["tokens"][0].as_u64().unwrap() as usize;
+    assert_eq!(usual["tokens"].as_array().unwrap().len(), 6);
+    let ended = reply(
+        Edited::of(LLAMA)
+            .respell(&[(first, "<|eot_id|>")])
+            .retype(first, NORMAL),
+    );
+    assert_eq!(ended["tokens"], serde_json::json!([first]));
+    assert_eq!(ended["text"], "");
+}
+
+/// Joins each layer's queries, keys and values, as the converter's `--fuse-qkv` does. `part` is
+/// `weight` or `bias`.
+fn fused(file: Edited, part: &str) -> Edited {
+    file.change_tensors(|tensors| {
+        for layer in 0..2 {
+            let mut take = |name| tensors.remove(&format!("blk.{layer}.attn_{name}.{part}"));
+            let mut joined = take("q").unwrap();
+            for next in ["k", "v"].map(|name| take(name).unwrap()) {
+                *joined.shape.last_mut().unwrap() += next.shape.last().unwrap();
+                joined.bytes.extend(next.bytes);
+            }
+            tensors.insert(format!("blk.{layer}.attn_qkv.{part}"), joined);
+        }
+    })
+}
+
+#[test]
+fn other_ways_to_store_a_model_give_the_same_logits() {
+    let logprobs = |file: &Edited| {
+        let args = ["generate", "--prompt-tokens", "5,6,7", "--max-tokens", "4"];
+        let saved = file.save();
+        let mut command = on(&saved, &args);
+        command.arg("--logprobs");
+        objects(command)[0]["logprobs"].as_array().unwrap().clone()
+    };
+    for name in [LLAMA, MISTRAL, QWEN2] {
+        let file = Edited::of(name);
+        let expected = logprobs(&file);
+        let padded = file.clone().change_tensors(|tensors| {
+            for tensor in tensors.values_mut() {
+                tensor.shape.extend([1, 1]);
+            }
+        });
+        assert_eq!(logprobs(&padded), expected, "{name}");
+        // Only these tensors have one type for all three.
+        let part = if name == MISTRAL { "weight" } else { "bias" };
+        assert_eq!(logprobs(&fused(file, part)), expected, "{name}");
+    }
 }
 
 #[test]

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::Checkpoint;
 use super::layout::{self, EMBEDDING, HEAD};
 use super::weights_file::{Entry, WeightsFile};
+use super::{Checkpoint, Format};
 use crate::model::config::{Architecture, Config, TensorFacts};
 use crate::model::error::{Error, Result};
 use crate::model::{files, gguf};
@@ -16,7 +16,7 @@ const ROPE_DIVISORS: &str = "rope_freqs.weight";
 /// The tensors that have not been taken yet, by their names in the files.
 struct Stored<'a> {
     files: &'a [WeightsFile],
-    tensors: BTreeMap<&'a str, (usize, &'a Entry)>,
+    tensors: BTreeMap<String, (usize, Entry)>,
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint> {
@@ -25,11 +25,12 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
     let mut stored = Stored::of(&files)?;
     let mut config = architecture.config(&stored.facts()?)?;
     stored.take_rope_divisors(&mut config)?;
+    stored.split_fused_qkv(&config)?;
 
     let mut tensors = BTreeMap::new();
     for (name, shape) in layout::shapes(&config) {
-        let (file, entry) = stored.take(&gguf_name(&name), &shape)?;
-        tensors.insert(name, (file, entry.clone()));
+        let taken = stored.take(&gguf_name(&name), &shape)?;
+        tensors.insert(name, taken);
     }
     if let Some((name, (file, _))) = stored.tensors.first_key_value() {
         return Err(Error::Unsupported {
@@ -50,7 +51,8 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
 
 impl<'a> Stored<'a> {
     fn of(files: &'a [WeightsFile]) -> Result<Self> {
-        let mut tensors = BTreeMap::new();
+        let tensors = BTreeMap::new();
+        let mut stored = Self { files, tensors };
         for (index, file) in files.iter().enumerate() {
             for (name, entry) in file.entries() {
                 if let Err(type_name) = &entry.format {
@@ -61,22 +63,29 @@ impl<'a> Stored<'a> {
                                Q5_1, Q4_K, Q5_K and Q6_K, such as Q4_K_M",
                     });
                 }
-                if tensors.insert(name.as_str(), (index, entry)).is_some() {
-                    let problem = format!("holds a second `{name}`");
-                    return Err(files::damaged(file.path(), problem));
-                }
+                stored.add(name.clone(), index, entry.clone())?;
             }
         }
-        Ok(Self { files, tensors })
+        Ok(stored)
+    }
+
+    fn add(&mut self, name: String, file: usize, entry: Entry) -> Result<()> {
+        if self.tensors.contains_key(&name) {
+            let problem = format!("holds a second `{name}`");
+            return Err(files::damaged(self.files[file].path(), problem));
+        }
+        self.tensors.insert(name, (file, entry));
+        Ok(())
     }
 
     fn facts(&self) -> Result<TensorFacts> {
-        let has = |name| self.tensors.contains_key(gguf_name(name).as_str());
+        let has = |name| self.tensors.contains_key(&gguf_name(name));
         let (_, embedding) = self.find(&gguf_name(EMBEDDING))?;
         Ok(TensorFacts {
-            vocab_size: embedding.shape.first().copied().unwrap_or(0),
+            vocab_size: trimmed(&embedding.shape).first().copied().unwrap_or(0),
             tied_head: !has(HEAD),
-            qkv_bias: has("model.layers.0.self_attn.q_proj.bias"),
+            qkv_bias: has("model.layers.0.self_attn.q_proj.bias")
+                || self.tensors.contains_key("blk.0.attn_qkv.bias"),
             out_bias: has("model.layers.0.self_attn.o_proj.bias"),
         })
     }
@@ -87,7 +96,7 @@ impl<'a> Stored<'a> {
         }
         let (file, entry) = self.take(ROPE_DIVISORS, &[config.head_size / 2])?;
         let file = &self.files[file];
-        let divisors = file.tensor(ROPE_DIVISORS, entry)?.to_f32();
+        let divisors = file.tensor(ROPE_DIVISORS, &entry)?.to_f32();
         if !divisors.iter().all(|it| it.is_normal() && *it > 0.0) {
             let problem = format!("has something other than positive numbers in `{ROPE_DIVISORS}`");
             return Err(files::damaged(file.path(), problem));
@@ -96,22 +105,62 @@ impl<'a> Stored<'a> {
         Ok(())
     }
 
-    fn find(&self, name: &str) -> Result<(usize, &'a Entry)> {
-        let lacking = || files::damaged(self.files[0].path(), format!("has no tensor `{name}`"));
-        self.tensors.get(name).copied().ok_or_else(lacking)
+    /// The converter's `--fuse-qkv` stores a layer's query, key and value rows as one tensor.
+    fn split_fused_qkv(&mut self, config: &Config) -> Result<()> {
+        let queries = config.heads * config.head_size;
+        let keys = config.kv_heads * config.head_size;
+        let all_rows = queries + 2 * keys;
+        for layer in 0..config.layers {
+            for (part, row_shape) in [("weight", &[config.hidden_size][..]), ("bias", &[])] {
+                let name = |of| format!("blk.{layer}.attn_{of}.{part}");
+                let shape = |rows| [&[rows], row_shape].concat();
+                if !self.tensors.contains_key(&name("qkv")) {
+                    continue;
+                }
+                let (file, fused) = self.take(&name("qkv"), &shape(all_rows))?;
+                // A cut inside a quantised block would mix up the three.
+                if part == "bias" && !matches!(fused.format, Ok(Format::Plain(_))) {
+                    let problem = format!("has quantised the bias `{}`", name("qkv"));
+                    return Err(files::damaged(self.files[file].path(), problem));
+                }
+                let mut start = fused.range.start;
+                for (of, rows) in [("q", queries), ("k", keys), ("v", keys)] {
+                    let end = start + fused.range.len() / all_rows * rows;
+                    let entry = Entry {
+                        format: fused.format.clone(),
+                        shape: shape(rows),
+                        range: start..end,
+                    };
+                    self.add(name(of), file, entry)?;
+                    start = end;
+                }
+            }
+        }
+        Ok(())
     }
 
-    fn take(&mut self, name: &str, shape: &[usize]) -> Result<(usize, &'a Entry)> {
-        let (file, entry) = self.find(name)?;
-        if entry.shape != shape {
+    fn find(&self, name: &str) -> Result<(usize, Entry)> {
+        let lacking = || files::damaged(self.files[0].path(), format!("has no tensor `{name}`"));
+        self.tensors.get(name).cloned().ok_or_else(lacking)
+    }
+
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<(usize, Entry)> {
+        let (file, mut entry) = self.find(name)?;
+        if trimmed(&entry.shape) != trimmed(shape) {
             let found = &entry.shape;
             let problem =
                 format!("has `{name}` in shape {found:?}, but its metadata calls for {shape:?}");
             return Err(files::damaged(self.files[file].path(), problem));
         }
         self.tensors.remove(name);
+        entry.shape = shape.into();
         Ok((file, entry))
     }
+}
+
+/// A shape without its outer dimensions of 1, which a file may write or leave out.
+fn trimmed(shape: &[usize]) -> &[usize] {
+    &shape[shape.iter().take_while(|&&size| size == 1).count()..]
 }
 
 /// GGUF's name for one of [`layout::shapes`].

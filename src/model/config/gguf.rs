@@ -9,8 +9,7 @@ use super::rope::{Rope, Scaling};
 use super::{Config, SizeFault};
 use crate::model::error::{Error, Result};
 use crate::model::files;
-use crate::model::gguf::Metadata;
-use crate::model::gguf::vocabulary::{self, Kind};
+use crate::model::gguf::{Metadata, vocabulary};
 use crate::model::json::{Positive, Settings, Size};
 
 /// Keys that turn on something unimplemented when they are present and not zero.
@@ -24,22 +23,6 @@ const REFUSED: [(&str, &str); 9] = [
     ("final_logit_softcapping", PLAIN),
     ("rope.dimension_sections", PLAIN),
     ("rope.scaling.alpha", PLAIN),
-];
-
-/// A file names one end token or two, though its model may have more. llama.cpp also stops at
-/// these.
-const END_SPELLINGS: [&str; 11] = [
-    "</s>",
-    "<|end|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<｜end▁of▁sentence｜>",
-    "<|file_sep|>",
-    "<|fim_pad|>",
-    "<|repo_name|>",
 ];
 
 /// The settings under the name of a supported architecture, such as `llama.block_count`.
@@ -186,8 +169,9 @@ impl<'a> Architecture<'a> {
     }
 
     fn size(&self, key: &str) -> Result<Option<usize>> {
-        let size = self.settings().parse_key(&self.key(key))?;
-        Ok(size.map(|Size(size)| size))
+        let layers = self.settings().parse_key(&self.key("block_count"))?;
+        let layers = layers.map_or(0, |Size(layers)| layers);
+        self.metadata.size_per_layer(&self.key(key), layers)
     }
 
     fn required_size(&self, key: &str) -> Result<usize> {
@@ -203,17 +187,8 @@ impl<'a> Architecture<'a> {
 /// The end tokens in ascending order. A model opens without a working vocabulary, so a damaged one
 /// names no token here.
 fn end_tokens(metadata: &Metadata, vocab_size: usize) -> Vec<u32> {
-    let named = ["eos", "eot", "eom"].map(|role| vocabulary::id_of(metadata, role));
-    let mut ids = Vec::from_iter(named.into_iter().flatten());
     let pieces = vocabulary::read(metadata).unwrap_or_default();
-    for (id, piece) in pieces.iter().enumerate() {
-        // In Qwen's vocabulary `</s>` is ordinary text.
-        if piece.kind != Kind::Normal && END_SPELLINGS.contains(&&*piece.text) {
-            ids.push(id);
-        }
-    }
-    ids.sort_unstable();
-    ids.dedup();
-    let known = ids.into_iter().filter(|&id| id < vocab_size);
+    let ids = vocabulary::end_tokens(metadata, &pieces).into_iter();
+    let known = ids.filter(|&id| id < vocab_size);
     known.map(|id| id as u32).collect()
 }

@@ -10,8 +10,8 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::reader::{Problem, Reader};
-use crate::model::error::Result;
-use crate::model::json::Settings;
+use crate::model::error::{Error, Result};
+use crate::model::json::{Settings, Size};
 
 // The format's numbers for the types that are not plain numbers.
 const STRING: u32 = 8;
@@ -69,12 +69,44 @@ impl Metadata {
         )
     }
 
-    /// The items of a list that must have `len` finite numbers.
+    /// A size that is written once, or listed for each of the `layers`.
+    pub(in crate::model) fn size_per_layer(
+        &self,
+        key: &str,
+        layers: usize,
+    ) -> Result<Option<usize>> {
+        let Some(list) = self.lists.get(key) else {
+            return Ok(self.settings.parse_key(key)?.map(|Size(size)| size));
+        };
+        let mut reader = Reader::new(&list.bytes);
+        let first = scalar(&mut reader, list.item_type).ok();
+        let size = first
+            .and_then(|it| it.as_u64())
+            .filter(|_| list.len == layers);
+        let Some(size) = size else {
+            let expected = format!("a whole number, or one for each of the {layers} layers");
+            return Err(self.settings.invalid(&[key], &expected));
+        };
+        let first_bytes = reader.since(0);
+        if (list.bytes.chunks(first_bytes.len())).any(|item| item != first_bytes) {
+            return Err(Error::Unsupported {
+                path: self.path().into(),
+                feature: format!("layers that differ in `{key}`"),
+                cure: "use a model whose layers all have the same sizes",
+            });
+        }
+        Ok(Some(size as usize))
+    }
+
+    /// The first `len` items of a list of numbers, which may be infinite.
     pub(in crate::model) fn numbers(&self, key: &str, len: usize) -> Result<Vec<f64>> {
-        let list = self.lists.get(key).filter(|list| list.len == len);
+        let list = self.lists.get(key).filter(|list| list.len >= len);
         let numbers = list.and_then(|list| {
             let mut reader = Reader::new(&list.bytes);
-            let next = |_| scalar(&mut reader, list.item_type).ok()?.as_f64();
+            let next = |_| match scalar(&mut reader, list.item_type).ok()? {
+                Value::String(not_finite) => not_finite.parse().ok(),
+                number => number.as_f64(),
+            };
             (0..len).map(next).collect()
         });
         numbers.ok_or_else(|| (self.settings).invalid(&[key], &format!("a list of {len} numbers")))

@@ -1,12 +1,15 @@
 //! The tokens that a GGUF file lists.
 
+mod markers;
+
 use std::borrow::Cow;
 
+pub(in crate::model) use self::markers::{end_tokens, id_of};
 use super::Metadata;
 use crate::model::error::Result;
 use crate::model::files;
-use crate::model::json::Size;
 
+pub(in crate::model) const MERGES: &str = "tokenizer.ggml.merges";
 const TOKENS: &str = "tokenizer.ggml.tokens";
 const TYPES: &str = "tokenizer.ggml.token_type";
 const MAX_TOKENS: usize = 1 << 20;
@@ -31,6 +34,7 @@ pub(in crate::model) enum Kind {
     Byte,
 }
 
+/// The tokens, each of the kind that it should have, which is not always the one in the file.
 pub(in crate::model) fn read(metadata: &Metadata) -> Result<Vec<Piece<'_>>> {
     let texts = metadata.strings(TOKENS)?;
     if texts.len() > MAX_TOKENS {
@@ -49,11 +53,7 @@ pub(in crate::model) fn read(metadata: &Metadata) -> Result<Vec<Piece<'_>>> {
         6 => Kind::Byte,
         _ => Kind::Normal,
     });
-    Ok((texts.zip(kinds).map(|(text, kind)| Piece { text, kind })).collect())
-}
-
-/// The id of the token that has a role such as `eos`. Some files write -1 for none.
-pub(in crate::model) fn id_of(metadata: &Metadata, role: &str) -> Option<usize> {
-    let key = format!("tokenizer.ggml.{role}_token_id");
-    metadata.settings.parse_key(&key).ok()?.map(|Size(id)| id)
+    let mut pieces = Vec::from_iter(texts.zip(kinds).map(|(text, kind)| Piece { text, kind }));
+    markers::correct_kinds(metadata, &mut pieces);
+    Ok(pieces)
 }

@@ -1,6 +1,7 @@
 //! Builds a tokenizer from the vocabulary in a GGUF file.
 //!
-//! The aim is the ids that transformers gives with the model that the file was made from.
+//! The aim is the ids that transformers gives with the model that the file was made from, but
+//! for a leading space, where they are SentencePiece's.
 
 mod byte_level;
 mod sentencepiece;
@@ -79,7 +80,7 @@ fn ids(pieces: &[Piece]) -> Vocab {
 
 /// The id and the spelling of the token that has a role such as `eos`.
 fn with_role(metadata: &Metadata, pieces: &[Piece], role: &str) -> Option<(u32, String)> {
-    let id = vocabulary::id_of(metadata, role)?;
+    let id = vocabulary::id_of(metadata, pieces, role)?;
     Some((id as u32, pieces.get(id)?.text.to_string()))
 }
 

@@ -2,21 +2,21 @@
 
 use hipgraph::model::{Message, Result, Tokenizer};
 
-use super::edit::{Edited, LLAMA, QWEN2, float, list, number, string, truth};
+use super::edit::{
+    Edited, LLAMA, MISTRAL_PIECES, QWEN2, TOKENS, TYPES, float, list, number, string, truth,
+};
 use super::{FOLDERS, open};
 use crate::fixture::{self, assert_refused, read_json};
 use crate::tokenizer::{assert_matches_reference, ids, streamed, tokenizer};
 
 const SPLITTING: &str = "tokenizer.ggml.pre";
-const TOKENS: &str = "tokenizer.ggml.tokens";
-const TYPES: &str = "tokenizer.ggml.token_type";
 
 /// The file itself must open, whatever its tokenizer.
-fn built(file: &Edited) -> Result<Tokenizer> {
+pub fn built(file: &Edited) -> Result<Tokenizer> {
     open(file).unwrap().tokenizer()
 }
 
-fn encoded(file: &Edited, text: &str) -> Vec<u32> {
+pub fn encoded(file: &Edited, text: &str) -> Vec<u32> {
     built(file).unwrap().encode(text).unwrap()
 }
 
@@ -25,10 +25,37 @@ fn each_file_gives_the_tokens_and_text_that_transformers_gives() {
     for folder in FOLDERS.map(fixture::path) {
         let (tokenizer, path) = (tokenizer(&folder), folder.join("reference.json"));
         assert_matches_reference(&tokenizer, &path);
+        let is_sentencepiece = folder.ends_with("llama") || folder.ends_with("mistral-pieces");
         for case in read_json(&path)["texts"].as_array().unwrap() {
-            let (text, tokens) = (case["text"].as_str().unwrap(), ids(&case["tokens"]));
+            let (mut text, tokens) = (case["text"].as_str().unwrap(), ids(&case["tokens"]));
+            if is_sentencepiece {
+                // transformers takes a text's own first space for the one that is put before it.
+                text = text.strip_prefix(' ').unwrap_or(text);
+            }
             assert_eq!(tokenizer.encode(text).unwrap(), tokens, "{path:?} {text}");
             assert_eq!(streamed(&tokenizer, &tokens).concat(), case["decoded"]);
+        }
+    }
+}
+
+#[test]
+fn sentencepiece_puts_a_space_before_a_text_that_starts_with_one() {
+    let scheme = "tokenizer.ggml.metaspace.prepend_scheme";
+    // The ids of `▁` and `▁the`.
+    for (file, space, the) in [
+        (Edited::of(LLAMA), 354, 262),
+        (Edited::of(LLAMA).set(scheme, string("always")), 354, 262),
+        (Edited::of(MISTRAL_PIECES), 307, 311),
+    ] {
+        let tokenizer = built(&file).unwrap();
+        assert_eq!(tokenizer.encode("the").unwrap(), [1, the]);
+        assert_eq!(tokenizer.encode(" the").unwrap(), [1, space, the]);
+        assert_eq!(tokenizer.encode("▁the").unwrap(), [1, space, the]);
+        assert_eq!(tokenizer.encode("<|im_end|> the").unwrap(), [1, 2, the]);
+        for text in ["", " ", "  ", " the", "   the ", " \n", "\n the", " 🌊"] {
+            let tokens = tokenizer.encode(text).unwrap();
+            assert_eq!(tokenizer.decode(&tokens).unwrap(), text);
+            assert_eq!(streamed(&tokenizer, &tokens).concat(), text);
         }
     }
 }
@@ -103,7 +130,6 @@ fn a_vocabulary_that_is_absent_or_not_implemented_is_refused_by_name() {
         (file().unset(model), "no vocabulary"),
         (file().set(model, string("bert")), "\"bert\""),
         (file().set(SPLITTING, string("falcon3")), "\"falcon3\""),
-        (file().unset(SPLITTING), "convert the model again"),
     ] {
         assert_refused(built(&file), &[named, "token ids"]);
     }
@@ -126,7 +152,7 @@ fn a_damaged_or_absurd_vocabulary_is_refused() {
         (file().set(TYPES, list([number(1)])), "list of 408 numbers"),
         (file().set(merges, list([string("a")])), "merge 0"),
         (file().set(merges, list([too_long])), "merge 0"),
-        (Edited::of(LLAMA).unset(scores), scores),
+        (Edited::of(LLAMA).set(scores, list([float(0.0)])), scores),
         (one_long_token(1), "absurdly long"),
         (one_long_token(3), "limit of 1 MiB"),
     ] {

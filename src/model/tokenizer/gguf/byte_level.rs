@@ -10,7 +10,7 @@ use tokenizers::{PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer};
 use super::{Splitter, ids, malformed};
 use crate::model::error::Result;
 use crate::model::gguf::Metadata;
-use crate::model::gguf::vocabulary::Piece;
+use crate::model::gguf::vocabulary::{MERGES, Piece};
 
 const MAX_MERGES: usize = 1 << 21;
 
@@ -65,7 +65,7 @@ impl Splitting {
             },
             "smollm" | "starcoder" | "refact" => plain(&[r"\p{N}", GPT2_WORDS]),
             "gpt-2" => plain(&[GPT2_WORDS]),
-            "default" => plain(&[r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}"]),
+            "default" | "" => plain(&[r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}"]),
             _ => return None,
         })
     }
@@ -83,10 +83,8 @@ impl Splitting {
 
 pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
     let (settings, key) = (&metadata.settings, "tokenizer.ggml.pre");
-    let name: String = settings.parse_key(key)?.ok_or_else(|| {
-        let cure = "convert the model again with a newer llama.cpp, or give token ids";
-        settings.unsupported(&[key], cure)
-    })?;
+    // Files from before llama.cpp had this key lack it.
+    let name: String = settings.parse_key(key)?.unwrap_or_default();
     let splitting = Splitting::named(&name).ok_or_else(|| {
         let cure = "use a model that splits text as llama-bpe, tekken, qwen2, smollm or gpt-2 do, \
                     or give token ids";
@@ -113,7 +111,7 @@ pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
 }
 
 fn merges(metadata: &Metadata, ids: &Vocab) -> Result<Merges> {
-    let listed = metadata.strings("tokenizer.ggml.merges")?;
+    let listed = metadata.strings(MERGES)?;
     if listed.len() > MAX_MERGES {
         let cause = format!("its merges are past the limit of {MAX_MERGES}");
         return Err(malformed(metadata, cause));

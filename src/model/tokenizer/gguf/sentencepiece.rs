@@ -11,7 +11,7 @@ use tokenizers::decoders::strip::Strip;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::Replace;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{DecoderWrapper, Tokenizer};
+use tokenizers::{DecoderWrapper, Tokenizer, pre_tokenizers};
 
 use super::{Splitter, ids, malformed, with_role};
 use crate::model::error::Result;
@@ -47,12 +47,26 @@ pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
     }
     let mut inner = Tokenizer::new(model.build().map_err(failed)?);
     inner
-        .with_pre_tokenizer(Some(Metaspace::new(SPACE, scheme, false)))
+        .with_pre_tokenizer(Some(pre_tokenizer(scheme)))
         .with_decoder(Some(Sequence::new(steps)));
     Ok(Splitter {
         inner,
         adds_begin_token: true,
     })
+}
+
+/// Spells spaces as [`SPACE`], and puts one before the text.
+///
+/// SentencePiece adds that one even if the text starts with a space. `Metaspace` adds its character
+/// only where the text does not start with it, so the first steps hide the text's own spaces and
+/// then add a plain one.
+fn pre_tokenizer(scheme: PrependScheme) -> pre_tokenizers::sequence::Sequence {
+    let step = |space, scheme| Metaspace::new(space, scheme, false).into();
+    let mut steps = vec![step(SPACE, PrependScheme::Never)];
+    if scheme != PrependScheme::Never {
+        steps.extend([step(' ', PrependScheme::First), step(SPACE, scheme)]);
+    }
+    pre_tokenizers::sequence::Sequence::new(steps)
 }
 
 /// Where a space is put before text. Unless the file says otherwise it is only at the start, as in
@@ -67,7 +81,11 @@ fn prepend_scheme(metadata: &Metadata) -> Result<PrependScheme> {
 }
 
 fn merges(metadata: &Metadata, pieces: &[Piece], ids: &Vocab) -> Result<Merges> {
-    let mut scores = metadata.numbers("tokenizer.ggml.scores", pieces.len())?;
+    let key = "tokenizer.ggml.scores";
+    let mut scores = match metadata.settings.has(key) {
+        true => metadata.numbers(key, pieces.len())?,
+        false => usual_scores(pieces),
+    };
     // A model that came without its `tokenizer.model` has one score for all. Its tokens are in the
     // order in which they were merged.
     if scores.iter().all(|score| *score == scores[0]) {
@@ -92,4 +110,13 @@ fn merges(metadata: &Metadata, pieces: &[Piece], ids: &Vocab) -> Result<Merges> 
     merges.sort_by(|(a, ..), (b, ..)| b.total_cmp(a));
     let owned = |(_, left, right): (f64, &str, &str)| (left.into(), right.into());
     Ok(merges.into_iter().map(owned).collect())
+}
+
+/// Scores that rank tokens as Llama 2's do: by their ids, but with runs of spaces last.
+fn usual_scores(pieces: &[Piece]) -> Vec<f64> {
+    let score = |(id, piece): (usize, &Piece)| match piece.text.chars().all(|it| it == SPACE) {
+        true => f64::NEG_INFINITY,
+        false => -(id as f64),
+    };
+    pieces.iter().enumerate().map(score).collect()
 }
