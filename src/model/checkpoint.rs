@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use self::layout::{EMBEDDING, HEAD};
 use self::shards::ShardIndex;
 pub(crate) use self::tensor::{DType, Format, Tensor};
-use self::weights_file::{Entry, WeightsFile};
+use self::weights_file::{Contents, Entry, Opener, WeightsFile};
 use super::config::Config;
 use super::error::{Error, Result};
 use super::files;
@@ -66,14 +66,28 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if is_gguf(path) {
-            return gguf::open(path);
+            return gguf::open(path, &Contents::map);
         }
         files::check_folder(path)?;
         if !shards::has_weights(path)
             && let Some(file) = names::in_folder(path)?
         {
-            return gguf::open(&file);
+            return gguf::open(&file, &Contents::map);
         }
+        Self::of_safetensors(path, &Contents::map)
+    }
+
+    /// Makes the checks of [`open`](Self::open) on a folder of safetensors weights or on a
+    /// `.gguf` file, for which `opener` may give only headers.
+    #[cfg(feature = "hub")]
+    pub(super) fn check(path: &Path, opener: Opener) -> Result<()> {
+        match names::stem(&path.to_string_lossy()) {
+            Some(_) => gguf::open(path, opener).map(drop),
+            None => Self::of_safetensors(path, opener).map(drop),
+        }
+    }
+
+    fn of_safetensors(path: &Path, opener: Opener) -> Result<Self> {
         let mut checkpoint = Self {
             path: path.into(),
             config: Config::read(path)?,
@@ -82,7 +96,7 @@ impl Checkpoint {
             files: Vec::new(),
             tensors: BTreeMap::new(),
         };
-        checkpoint.map_weights()?;
+        checkpoint.map_weights(opener)?;
         checkpoint.settle_tied_head();
         checkpoint.check_tensors()?;
         Ok(checkpoint)
@@ -170,15 +184,15 @@ impl Checkpoint {
         }
     }
 
-    fn map_weights(&mut self) -> Result<()> {
-        if let Some(file) = WeightsFile::open(&self.path.join(files::WEIGHTS))? {
+    fn map_weights(&mut self, opener: Opener) -> Result<()> {
+        if let Some(file) = WeightsFile::open(&self.path.join(files::WEIGHTS), opener)? {
             return self.add(file, |_| true);
         }
         let index =
             ShardIndex::read(&self.path)?.ok_or_else(|| shards::explain_absence(&self.path))?;
         for shard in index.shards() {
             let path = self.path.join(shard);
-            let file = WeightsFile::open(&path)?.ok_or(Error::MissingFile {
+            let file = WeightsFile::open(&path, opener)?.ok_or(Error::MissingFile {
                 path,
                 cure: "model.safetensors.index.json lists this shard, so download it too",
             })?;

@@ -276,8 +276,8 @@ pub enum Error {
 
     /// The model is not wholly cached, and downloads are turned off.
     #[error(
-        "`{id}` is not wholly in the cache at {cache}, and HF_HUB_OFFLINE forbids a download; \
-         unset it, or pass a folder"
+        "`{id}` is not wholly in the cache at {cache}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE \
+         forbids a download; unset it, or pass a folder"
     )]
     #[non_exhaustive]
     Offline {

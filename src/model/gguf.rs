@@ -12,8 +12,10 @@ pub(super) mod vocabulary;
 use std::io::Read;
 use std::path::Path;
 
+#[cfg(feature = "hub")]
+pub(super) use self::header::ends_in_header;
 pub(super) use self::metadata::Metadata;
-use super::checkpoint::weights_file::WeightsFile;
+use super::checkpoint::weights_file::{Opener, WeightsFile};
 use super::error::{Error, Result};
 use super::files;
 use super::json::Size;
@@ -30,15 +32,15 @@ pub(super) fn is_gguf(path: &Path) -> bool {
     path.is_file() && (names::stem(&path.to_string_lossy()).is_some() || starts_with_magic())
 }
 
-/// Maps one file, with no regard to other parts. Gives `None` if nothing is at `path`.
-pub(super) fn open_part(path: &Path) -> Result<Option<(WeightsFile, Metadata)>> {
-    WeightsFile::open_with(path, |bytes| header::read(path, bytes))
+/// Opens one file, with no regard to other parts. Gives `None` if nothing is at `path`.
+pub(super) fn open_part(path: &Path, opener: Opener) -> Result<Option<(WeightsFile, Metadata)>> {
+    WeightsFile::open_with(path, opener, |start, len| header::read(path, start, len))
 }
 
-/// Maps the file at `path` and any other parts of it. The metadata is that of the first part.
-pub(super) fn open(path: &Path) -> Result<(Vec<WeightsFile>, Metadata)> {
+/// Opens the file at `path` and any other parts of it. The metadata is that of the first part.
+pub(super) fn open(path: &Path, opener: Opener) -> Result<(Vec<WeightsFile>, Metadata)> {
     let open_needed = |path: &Path| {
-        open_part(path)?.ok_or_else(|| Error::MissingFile {
+        open_part(path, opener)?.ok_or_else(|| Error::MissingFile {
             path: path.into(),
             cure: "the model is split into parts, so download this one too",
         })

@@ -1,20 +1,24 @@
 //! Turns a hub id or a path into a checkpoint's folder or GGUF file, downloading what is missing.
 //!
-//! The small files come first, so an unsupported safetensors model is refused before its weights
-//! are fetched.
+//! The small files come first, then the headers of the weights, and only then the weights, so a
+//! model that cannot be run is refused early.
 
+mod cache;
+mod checksum;
+mod download;
 mod environment;
-mod file;
+mod failure;
 mod gguf;
+mod http;
 mod remote;
 mod snapshot;
-mod watchdog;
-mod without_xet;
+mod weights;
 
 use std::path::{Path, PathBuf};
 
-use self::remote::Remote;
-use self::snapshot::Snapshot;
+use self::cache::Cache;
+use self::download::{Download, Kind};
+use self::remote::{MAIN, Remote, is_failed_transfer};
 use super::checkpoint::shards::ShardIndex;
 use super::config::Config;
 use super::error::{Error, Result};
@@ -32,16 +36,16 @@ use super::progress::Progress;
 /// file's whole name may follow the colon too. A repository that has one GGUF model and no
 /// safetensors weights needs no colon.
 ///
-/// `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_HUB_DISABLE_XET`,
-/// `HF_HUB_ETAG_TIMEOUT` and `HF_HUB_DOWNLOAD_TIMEOUT` mean what they do in Python. A file whose
-/// Xet transfer fails or stalls is downloaded over plain HTTP, and its progress starts again.
+/// Each file is checked against the hub's checksum, and a download that was interrupted goes on
+/// from where it was. `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`,
+/// `HF_HUB_ETAG_TIMEOUT` and `HF_HUB_DOWNLOAD_TIMEOUT` mean what they do in Python.
 ///
 /// # Errors
 ///
 /// [`Error::NotAFolder`] for what is not a folder, a GGUF file or shaped like an id;
 /// [`Error::ChooseFile`] if the id does not single out one of several GGUF models;
 /// [`Error::UnknownModel`], [`Error::GatedModel`], [`Error::Offline`] or [`Error::Download`] if the
-/// files cannot be had; and the errors of `Checkpoint::open` for the model's configuration.
+/// files cannot be had; and the errors of `Checkpoint::open` for a model that is not cached yet.
 pub fn locate(id_or_dir: &str, progress: impl Fn(Progress)) -> Result<PathBuf> {
     let path = Path::new(id_or_dir);
     let (id, choice) = match id_or_dir.split_once(':') {
@@ -54,28 +58,34 @@ pub fn locate(id_or_dir: &str, progress: impl Fn(Progress)) -> Result<PathBuf> {
         }
         return Ok(path.into());
     }
-    if let Some(choice) = choice {
-        return gguf::locate(id, choice, &progress);
+
+    let root = environment::cache();
+    let cache = Cache::of(&root, id);
+    // Safetensors weights whose snapshot may lack a file that a model need not have.
+    let mut usable = None;
+    for snapshot in cache.snapshots() {
+        if let Some(file) = gguf::cached(&snapshot, choice) {
+            return Ok(file);
+        }
+        if choice.is_none() && snapshot.is_usable() {
+            if snapshot.is_complete() {
+                return Ok(snapshot.into_dir());
+            }
+            usable = Some(snapshot.into_dir());
+            break;
+        }
     }
-    let cache = hf_hub::resolve_cache_dir();
-    let offline = environment::is_on("HF_HUB_OFFLINE");
-    let snapshot = Snapshot::of_main(&cache, id);
-    if let Some(file) = snapshot.as_ref().and_then(|it| gguf::cached(it, None)) {
-        return Ok(file);
+    if environment::is_offline() {
+        let id = id_or_dir.into();
+        return usable.ok_or(Error::Offline { id, cache: root });
     }
-    match snapshot.filter(Snapshot::is_usable) {
-        Some(snapshot) if offline || snapshot.is_complete() => Ok(snapshot.into_dir()),
-        None if offline => Err(Error::Offline {
-            id: id.into(),
-            cache,
-        }),
-        // All that may be lacking is a file that the model need not have.
-        Some(snapshot) => download(id, &progress).or_else(|cause| {
+    download(id, choice, &cache, &progress).or_else(|cause| match usable {
+        Some(dir) => {
             tracing::warn!(%cause, "using the cached files of the model");
-            Ok(snapshot.into_dir())
-        }),
-        None => download(id, &progress),
-    }
+            Ok(dir)
+        }
+        None => Err(cause),
+    })
 }
 
 fn is_hub_id(text: &str) -> bool {
@@ -90,88 +100,77 @@ fn is_hub_id(text: &str) -> bool {
         .is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
-fn download(id: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
-    let mut remote = Remote::new(id)?;
-    download_safetensors(&mut remote, progress).or_else(|cause| {
-        // A repository of GGUF files may have some of the other files too, such as `config.json`.
-        let files = (!remote.has_failed()).then(|| remote.list().ok()).flatten();
-        let files = files.filter(|it| gguf::is_only_format(it)).ok_or(cause)?;
-        gguf::download(&mut remote, &files, None, progress)
-    })
+fn download(
+    id: &str,
+    choice: Option<&str>,
+    cache: &Cache,
+    progress: &dyn Fn(Progress),
+) -> Result<PathBuf> {
+    let remote = Remote::new(id)?;
+    let files = match choice {
+        Some(_) => remote.list()?,
+        None => match download_safetensors(&remote, cache, progress) {
+            // A repository of GGUF files may have some of the other files too, such as `config.json`.
+            Err(cause) if !is_failed_transfer(&cause) => {
+                let files = remote.list().ok();
+                files.filter(|it| gguf::is_only_format(it)).ok_or(cause)?
+            }
+            outcome => return outcome,
+        },
+    };
+    gguf::download(&remote, cache, &files, choice, progress)
 }
 
-fn download_safetensors(remote: &mut Remote, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
-    let config = remote.fetch("main", files::CONFIG, &|_| ())?;
-    let snapshot = config
-        .and_then(|config| Snapshot::holding(&config, files::CONFIG))
-        .ok_or_else(|| Error::UnknownModel {
-            id: remote.id().into(),
-        })?;
+fn download_safetensors(
+    remote: &Remote,
+    cache: &Cache,
+    progress: &dyn Fn(Progress),
+) -> Result<PathBuf> {
+    let fetch_text = |file| Download::new(remote, cache, file, Kind::Text).finish(&|_| ());
+    let config = remote.describe(MAIN, files::CONFIG)?;
+    let config = config.ok_or_else(|| Error::UnknownModel {
+        id: remote.id.clone(),
+    })?;
+    // The rest comes from the same commit, even if the model changes meanwhile.
+    let snapshot = cache.snapshot(&config.commit);
+    fetch_text(config)?;
     Config::read(snapshot.dir())?;
 
-    // The rest comes from the same commit, even if the model changes meanwhile.
-    let fetch = |remote: &mut Remote, file: &str, progress: &dyn Fn(Progress)| -> Result<bool> {
-        let found =
-            snapshot.has(file) || remote.fetch(snapshot.commit(), file, progress)?.is_some();
-        if !found {
-            snapshot.note_absent(file);
+    let describe = |name| {
+        let file = remote.describe(snapshot.commit(), name)?;
+        if file.is_none() {
+            snapshot.note_absent(name);
         }
-        Ok(found)
+        Ok::<_, Error>(file)
     };
-    for file in [
+    let fetch_if_any = |name| match snapshot.has(name) {
+        true => Ok(()),
+        false => describe(name)?.map_or(Ok(()), fetch_text),
+    };
+    for name in [
         files::GENERATION_CONFIG,
         files::TOKENIZER_CONFIG,
         files::SPECIAL_TOKENS,
         files::CHAT_TEMPLATE,
+        files::TOKENIZER,
     ] {
-        fetch(remote, file, &|_| ())?;
+        fetch_if_any(name)?;
     }
-    if !fetch(remote, files::TOKENIZER, &|_| ())? {
+    if !snapshot.has(files::TOKENIZER) {
         let cure = "save the model again with transformers, and pass that folder";
         return Err(remote.lacking(files::TOKENIZER, cure));
     }
 
-    snapshot.discard_if_damaged(files::WEIGHTS);
-    if fetch(remote, files::WEIGHTS, progress)? {
-        return Ok(snapshot.into_dir());
-    }
-    fetch(remote, files::SHARD_INDEX, &|_| ())?;
-    let cure = "choose a version with safetensors weights or GGUF files, not .bin";
-    let index =
-        ShardIndex::read(snapshot.dir())?.ok_or_else(|| remote.lacking(files::WEIGHTS, cure))?;
-    let fetch_shard = |shard: &str, progress: &dyn Fn(Progress)| {
-        snapshot.discard_if_damaged(shard);
-        if !fetch(remote, shard, progress)? {
-            let cure = "its index lists that shard, so tell the model's owner";
-            return Err(remote.lacking(shard, cure));
-        }
-        Ok(snapshot.dir().join(shard))
+    let index;
+    let names = if snapshot.has(files::WEIGHTS) || describe(files::WEIGHTS)?.is_some() {
+        vec![files::WEIGHTS]
+    } else {
+        fetch_if_any(files::SHARD_INDEX)?;
+        let cure = "choose a version with safetensors weights or GGUF files, not .bin";
+        index = ShardIndex::read(snapshot.dir())?
+            .ok_or_else(|| remote.lacking(files::WEIGHTS, cure))?;
+        Vec::from_iter(index.shards())
     };
-    let total_bytes = index.total_bytes.unwrap_or(0);
-    fetch_in_turn(index.shards(), total_bytes, fetch_shard, progress)?;
+    weights::fetch(remote, cache, &snapshot, snapshot.dir(), &names, progress)?;
     Ok(snapshot.into_dir())
-}
-
-/// Fetches several files, with one progress for them all. `total_bytes` is 0 if it is not known.
-fn fetch_in_turn<'a>(
-    files: impl IntoIterator<Item = &'a str>,
-    total_bytes: u64,
-    mut fetch: impl FnMut(&str, &dyn Fn(Progress)) -> Result<PathBuf>,
-    progress: &dyn Fn(Progress),
-) -> Result<Vec<PathBuf>> {
-    let (mut paths, mut earlier_bytes) = (Vec::new(), 0_u64);
-    for file in files {
-        let overall = |file: Progress| {
-            let known_bytes = earlier_bytes.saturating_add(file.total_bytes);
-            progress(Progress::of_bytes(
-                earlier_bytes + file.done_bytes,
-                known_bytes.max(total_bytes),
-            ));
-        };
-        let path = fetch(file, &overall)?;
-        earlier_bytes += path.metadata().map_or(0, |file| file.len());
-        paths.push(path);
-    }
-    progress(Progress::of_bytes(earlier_bytes, earlier_bytes));
-    Ok(paths)
 }

@@ -2,12 +2,16 @@
 //!
 //! It reads the environment, which threads share, so each call runs in a process of its own.
 
+mod environment;
 mod gguf;
-mod xet;
+mod headers;
+mod mirrors;
+mod older_commits;
+mod resuming;
 
 use std::cell::RefCell;
 use std::path::PathBuf;
-use std::process::{self, Command};
+use std::process::{self, Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -15,14 +19,16 @@ use hipgraph::model::{Checkpoint, locate};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use crate::fixture::{self, Scratch, a_shard, assert_refused};
-use crate::mock_hub::{Fault, MockHub, TOKEN};
+use crate::mock_hub::{Etag, Fault, MockHub, TOKEN};
 
 /// Makes the test named by `CHILD_TEST` call `locate` on this variable's value and exit.
 const CHILD_ID: &str = "HIPGRAPH_TEST_LOCATE";
 const CHILD_TEST: &str = "hub::an_existing_folder_is_returned_as_it_is";
 const WEIGHTS: &str = "model.safetensors";
+const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Located {
@@ -45,40 +51,73 @@ impl User {
         }
     }
 
+    /// The hub gives checksums and serves ranges, as the real one does.
+    fn of_full_hub() -> Self {
+        let user = Self::new();
+        user.hub.change(|setup| {
+            setup.etag = Etag::Checksum;
+            setup.has_ranges = true;
+        });
+        user
+    }
+
     fn locate(&self, id: &str) -> Result<Located, String> {
         self.locate_with(id, &[])
     }
 
     fn locate_with(&self, id: &str, variables: &[(&str, &str)]) -> Result<Located, String> {
-        let mut child = Command::new(env::current_exe().unwrap());
-        for (name, _) in env::vars_os() {
-            if ["HF_", "HUGGINGFACE_"]
-                .iter()
-                .any(|prefix| name.to_string_lossy().starts_with(prefix))
-            {
-                child.env_remove(name);
-            }
-        }
-        let output = child
-            .args(["--exact", CHILD_TEST, "--nocapture"])
-            .current_dir(self.home.path())
-            .env(CHILD_ID, id)
-            .env("HF_HOME", self.home.path())
-            .env("HF_ENDPOINT", &self.hub.endpoint)
-            .env("NO_PROXY", "127.0.0.1")
-            .envs(variables.iter().copied())
-            .output()
-            .unwrap();
-        serde_json::from_slice(&output.stderr).unwrap_or_else(|_| panic!("{output:?}"))
+        finish(self.start(id, variables))
     }
 
-    fn downloads(&self) -> Vec<String> {
-        let requests = self.hub.take_requests();
-        requests
-            .iter()
-            .filter_map(|request| Some(request.strip_prefix("GET ")?.into()))
-            .collect()
+    fn start(&self, id: &str, variables: &[(&str, &str)]) -> Child {
+        let mut command = self.command(id);
+        command.envs(variables.iter().copied()).spawn().unwrap()
     }
+
+    fn command(&self, id: &str) -> Command {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command
+            .args(["--exact", CHILD_TEST, "--nocapture"])
+            .current_dir(self.home.path())
+            .env_clear()
+            .env(CHILD_ID, id)
+            .env("HOME", self.home.path())
+            .env("HF_HOME", self.home.path())
+            .env("HF_ENDPOINT", &self.hub.endpoint)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped());
+        command
+    }
+
+    fn path(&self, within_home: &str) -> PathBuf {
+        self.home.path().join(within_home)
+    }
+
+    /// The files that were asked for since the last look at the requests.
+    fn downloads(&self) -> Vec<String> {
+        let requests = self.hub.take_requests().into_iter();
+        let downloads = requests.filter(|it| it.method == "GET");
+        downloads.map(|it| it.file).collect()
+    }
+
+    /// The bytes that were sent of files with this ending, since the last look at the requests.
+    fn sent_bytes(&self, ending: &str) -> usize {
+        let requests = self.hub.take_requests().into_iter();
+        let of_files = requests.filter(|it| it.file.ends_with(ending));
+        of_files.map(|it| it.sent_bytes).sum()
+    }
+
+    /// The size of everything in the cache.
+    fn kept_bytes(&self) -> usize {
+        let entries = WalkDir::new(self.path("hub")).into_iter().flatten();
+        let files = entries.filter(|it| it.file_type().is_file());
+        files.map(|it| it.metadata().unwrap().len() as usize).sum()
+    }
+}
+
+fn finish(child: Child) -> Result<Located, String> {
+    let output = child.wait_with_output().unwrap();
+    serde_json::from_slice(&output.stderr).unwrap_or_else(|_| panic!("{output:?}"))
 }
 
 fn locate_for_parent(id: &str) -> ! {
@@ -194,48 +233,23 @@ fn a_cached_model_makes_no_network_call() {
     let bare = Scratch::of("llama3")
         .remove("generation_config.json")
         .remove("tokenizer_config.json");
-    user.hub.set(Fault::Serves(bare.file("")));
+    user.hub.serve(bare.path());
     let first = user.locate("tiny/bare").unwrap();
     user.hub.take_requests();
 
     assert_eq!(user.locate("tiny/bare").unwrap().dir, first.dir);
     assert_eq!(
-        user.locate_with("tiny/bare", &[("HF_HUB_OFFLINE", "1")])
-            .unwrap()
-            .dir,
+        user.locate_with("tiny/bare", OFFLINE).unwrap().dir,
         first.dir
     );
     assert!(user.hub.take_requests().is_empty());
 }
 
 #[test]
-fn offline_mode_refuses_to_download() {
-    let user = User::new();
-
-    assert_refused(
-        user.locate_with("tiny/llama", &[("HF_HUB_OFFLINE", "True")]),
-        &["tiny/llama", "HF_HUB_OFFLINE"],
-    );
-    assert!(user.hub.take_requests().is_empty());
-}
-
-#[test]
-fn hf_hub_cache_wins_over_hf_home() {
-    let (user, cache) = (User::new(), tempfile::tempdir().unwrap());
-
-    let located = user.locate_with(
-        "tiny/llama",
-        &[("HF_HUB_CACHE", cache.path().to_str().unwrap())],
-    );
-
-    assert!(located.unwrap().dir.starts_with(cache.path()));
-}
-
-#[test]
 fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let user = User::new();
     let model = Scratch::of("llama").set("model_type", json!("mixtral"));
-    user.hub.set(Fault::Serves(model.file("")));
+    user.hub.serve(model.path());
 
     assert_refused(user.locate("tiny/experts"), &["mixtral"]);
     assert_eq!(user.downloads(), ["config.json"]);
@@ -245,7 +259,7 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 fn a_model_without_safetensors_says_so() {
     let user = User::new();
     let model = Scratch::of("llama").remove(WEIGHTS);
-    user.hub.set(Fault::Serves(model.file("")));
+    user.hub.serve(model.path());
 
     assert_refused(
         user.locate("tiny/pickled"),
@@ -313,10 +327,7 @@ fn an_interrupted_download_is_never_taken_for_a_whole_file() {
             let (user, id) = (User::new(), format!("tiny/{name}"));
             user.hub.set(fault(file.clone()));
             assert_refused(user.locate(&id), &["cannot download", &file]);
-            assert_refused(
-                user.locate_with(&id, &[("HF_HUB_OFFLINE", "1")]),
-                &["not wholly"],
-            );
+            assert_refused(user.locate_with(&id, OFFLINE), &["not wholly"]);
 
             user.hub.set(Fault::None);
 

@@ -13,9 +13,6 @@ use crate::model::json::Settings;
 
 pub(in crate::model) struct ShardIndex {
     shard_by_tensor: BTreeMap<String, String>,
-    /// The size of all tensors, if the index states it.
-    #[cfg(feature = "hub")]
-    pub(in crate::model) total_bytes: Option<u64>,
 }
 
 impl ShardIndex {
@@ -37,13 +34,7 @@ impl ShardIndex {
                 "the name of a file inside the model's folder",
             ));
         }
-        Ok(Some(Self {
-            shard_by_tensor,
-            #[cfg(feature = "hub")]
-            total_bytes: json
-                .get("metadata")
-                .and_then(|metadata| metadata["total_size"].as_u64()),
-        }))
+        Ok(Some(Self { shard_by_tensor }))
     }
 
     pub(in crate::model) fn shards(&self) -> BTreeSet<&str> {
@@ -55,9 +46,12 @@ impl ShardIndex {
     }
 }
 
+/// Whether `name`, which a stranger may have chosen, can only mean a file inside a folder.
 pub(in crate::model) fn stays_inside(name: &str) -> bool {
+    let path = Path::new(name);
     let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    !name.is_empty() && !name.contains('\\') && Path::new(name).components().all(is_inside)
+    let is_odd = |it: char| it == '\\' || it.is_control();
+    path.file_name().is_some() && path.components().all(is_inside) && !name.contains(is_odd)
 }
 
 /// Whether `dir` has `model.safetensors` or an index.

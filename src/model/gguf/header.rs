@@ -28,21 +28,40 @@ struct Listed<'a> {
     offset: u64,
 }
 
-pub(super) fn read(path: &Path, file: &[u8]) -> Result<(Entries, Metadata)> {
+/// Reads the header of the file that has this `start`.
+pub(super) fn read(
+    path: &Path,
+    start: &[u8],
+    file_len: Option<usize>,
+) -> Result<(Entries, Metadata)> {
+    read_from(path, &mut Reader::new(start), file_len)
+}
+
+/// Whether `start` is too little of a GGUF file to judge it by.
+#[cfg(feature = "hub")]
+pub(in crate::model) fn ends_in_header(start: &[u8]) -> bool {
+    let mut reader = Reader::new(start);
+    read_from(Path::new(""), &mut reader, None).is_err() && reader.has_run_out
+}
+
+fn read_from(
+    path: &Path,
+    reader: &mut Reader,
+    file_len: Option<usize>,
+) -> Result<(Entries, Metadata)> {
     let damaged = |problem| files::damaged(path, problem);
-    let mut reader = Reader::new(file);
     if reader.array().map_err(damaged)? != MAGIC {
         return Err(damaged("is not a GGUF file".into()));
     }
     check_version(path, reader.u32().map_err(damaged)?)?;
-    let (metadata, tensors) = read_tables(path, &mut reader).map_err(damaged)?;
+    let (metadata, tensors) = read_tables(path, reader).map_err(damaged)?;
 
     let key = "general.alignment";
     let Size(alignment) = metadata.settings.parse_key(key)?.unwrap_or(Size(32));
     if !alignment.is_power_of_two() {
         return Err(metadata.settings.invalid(&[key], "a power of two"));
     }
-    let data = reader.position().next_multiple_of(alignment)..file.len();
+    let data = reader.position().next_multiple_of(alignment)..file_len.unwrap_or(usize::MAX);
     let entries = tensors.into_iter().map(|tensor| tensor.locate(&data));
     let mut entries: Entries = entries.collect::<Result<_, _>>().map_err(damaged)?;
     refuse_overlap(&mut entries).map_err(damaged)?;

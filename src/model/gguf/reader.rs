@@ -9,11 +9,17 @@ pub(super) type Problem = String;
 pub(super) struct Reader<'a> {
     file: &'a [u8],
     position: usize,
+    /// Whether more was asked for than `file` has.
+    pub(super) has_run_out: bool,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(file: &'a [u8]) -> Self {
-        Self { file, position: 0 }
+        Self {
+            file,
+            position: 0,
+            has_run_out: false,
+        }
     }
 
     pub(super) fn position(&self) -> usize {
@@ -35,6 +41,7 @@ impl<'a> Reader<'a> {
             ));
         }
         if end > self.file.len() as u64 {
+            self.has_run_out = true;
             let len = self.file.len();
             return Err(format!("is cut off after {len} bytes, inside its header"));
         }

@@ -2,30 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::remote::Remote;
+use super::cache::Cache;
+use super::remote::{MAIN, Remote};
 use super::snapshot::Snapshot;
-use super::{Progress, environment};
-use crate::model::checkpoint::shards::stays_inside;
+use super::{Progress, weights};
 use crate::model::error::{Error, Result};
 use crate::model::gguf::names;
 
 /// Noted as absent from a repository that has one model, which then needs no choice.
 const SECOND_MODEL: &str = "a second model";
-
-/// The first file of the model that `choice`, such as `Q4_K_M`, names.
-pub(super) fn locate(id: &str, choice: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
-    let cache = hf_hub::resolve_cache_dir();
-    if let Some(file) = Snapshot::of_main(&cache, id).and_then(|it| cached(&it, Some(choice))) {
-        return Ok(file);
-    }
-    if environment::is_on("HF_HUB_OFFLINE") {
-        let id = format!("{id}:{choice}");
-        return Err(Error::Offline { id, cache });
-    }
-    let mut remote = Remote::new(id)?;
-    let files = remote.list()?;
-    download(&mut remote, &files, Some(choice), progress)
-}
 
 /// The first file of a model that is wholly in the cache.
 pub(super) fn cached(snapshot: &Snapshot, choice: Option<&str>) -> Option<PathBuf> {
@@ -46,34 +31,28 @@ pub(super) fn is_only_format(files: &[String]) -> bool {
 
 /// Fetches the one model among a repository's `files` that `choice` leaves.
 pub(super) fn download(
-    remote: &mut Remote,
+    remote: &Remote,
+    cache: &Cache,
     files: &[String],
     choice: Option<&str>,
     progress: &dyn Fn(Progress),
 ) -> Result<PathBuf> {
-    let first = choose(remote.id(), files, choice)?;
+    let first = choose(&remote.id, files, choice)?;
+    let cure = "its list of files calls for this one, so tell the model's owner";
+    let described = remote.describe(MAIN, &first)?;
+    // Every part comes from this commit, even if the model changes meanwhile.
+    let commit = described
+        .ok_or_else(|| remote.lacking(&first, cure))?
+        .commit;
+    let snapshot = cache.snapshot(&commit);
+    let model = snapshot.dir().join(&first);
     let parts = names::parts(&first);
-    if let Some(earlier) = Snapshot::of_main(&hf_hub::resolve_cache_dir(), remote.id()) {
-        parts.iter().for_each(|it| earlier.discard_if_damaged(it));
-    }
-    // The later parts come from the same commit as the first, even if the model changes meanwhile.
-    let mut snapshot: Option<Snapshot> = None;
-    let fetch = |part: &str, progress: &dyn Fn(Progress)| {
-        let revision = snapshot.as_ref().map_or("main", Snapshot::commit);
-        let cure = "its other files call for this one, so tell the model's owner";
-        let path = remote.fetch(revision, part, progress)?;
-        let path = path.ok_or_else(|| remote.lacking(part, cure))?;
-        snapshot = Snapshot::holding(&path, part);
-        Ok(path)
-    };
-    let paths = super::fetch_in_turn(parts.iter().map(String::as_str), 0, fetch, progress)?;
-    if let Some(snapshot) = snapshot
-        && is_only_format(files)
-        && matching(files, None).len() == 1
-    {
+    let parts = Vec::from_iter(parts.iter().map(String::as_str));
+    weights::fetch(remote, cache, &snapshot, &model, &parts, progress)?;
+    if is_only_format(files) && matching(files, None).len() == 1 {
         snapshot.note_absent(SECOND_MODEL);
     }
-    Ok(paths[0].clone())
+    Ok(model)
 }
 
 fn choose(id: &str, files: &[String], choice: Option<&str>) -> Result<String> {
@@ -101,7 +80,7 @@ fn choose(id: &str, files: &[String], choice: Option<&str>) -> Result<String> {
 
 /// The models that `choice` could mean, each by the name of its first part.
 fn matching(files: &[String], choice: Option<&str>) -> Vec<String> {
-    let files = files.iter().filter(|name| stays_inside(name));
+    let files = files.iter();
     let Some(choice) = choice else {
         return names::models(files.cloned());
     };

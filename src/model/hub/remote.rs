@@ -1,191 +1,198 @@
-//! Fetches the files of a hub model into the cache, each whole or not at all, and explains failures.
+//! One model on the hub: the list of its files, the description of each, and its bytes.
 //!
-//! Files in Xet storage come from the Xet service until it first fails or stalls, and over plain
-//! HTTP from then on. That also serves a slow line, where Xet seems stalled: it reports only whole
-//! blocks, of up to 64 MiB.
+//! A mirror may say anything. Whatever will become part of a path is checked here.
 
-use std::cell::Cell;
-use std::iter;
-use std::path::PathBuf;
+use std::collections::HashMap;
 
-use hf_hub::{HFClient, HFError, HFResult};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use ureq::http::Method;
 
-use super::file::HubFile;
-use super::watchdog::Watchdog;
-use super::without_xet::HttpClient;
-use super::{Progress, environment};
+use super::cache::is_commit;
+use super::environment;
+use super::failure::{Failure, retrying};
+use super::http::{Answer, Client};
+use crate::model::checkpoint::shards::stays_inside;
 use crate::model::error::{Error, Result};
-use crate::model::files;
 
-const CHECK_NETWORK: &str = "check the network and HF_ENDPOINT and try again, or pass a folder";
-const CHECK_CACHE: &str = "check that the cache has room and can be written, or set HF_HOME";
+pub(super) const MAIN: &str = "main";
+
+const MAX_LISTING_BYTES: usize = 16 << 20;
+const NO_SUCH_FILE: &str = "the model has no such file";
+
+// The hub says these of a file, often in a redirect to it.
+const COMMIT: &str = "X-Repo-Commit";
+const LINKED_ETAG: &str = "X-Linked-ETag";
+const LINKED_SIZE: &str = "X-Linked-Size";
 
 pub(super) struct Remote {
-    id: String,
-    hub: HFClient,
-    /// Present once Xet is out of use.
-    http: Option<HttpClient>,
-    watchdog: Watchdog,
-    has_failed: bool,
+    pub(super) id: String,
+    client: Client,
+}
+
+/// What the hub says of a file before it is fetched.
+pub(super) struct Description {
+    pub(super) name: String,
+    pub(super) commit: String,
+    pub(super) size: Option<u64>,
+    /// With no quotes. It may be a checksum, or opaque, or empty.
+    pub(super) etag: String,
+    /// The ETag in lower case, if it has the form of a SHA-1 or a SHA-256.
+    pub(super) checksum: Option<String>,
 }
 
 impl Remote {
     pub(super) fn new(id: &str) -> Result<Self> {
-        let use_xet = !environment::is_on("HF_HUB_DISABLE_XET");
-        Self::connect(id, use_xet).map_err(|cause| Error::Download {
+        let client = Client::new().map_err(|cause| Error::Download {
             id: id.into(),
-            file: files::CONFIG.into(),
-            cause: describe(&cause),
-            cure: "check that HF_ENDPOINT is a URL and that the system has its certificates",
-        })
+            file: "the files".into(),
+            cause: cause.into(),
+            cure: "correct it, or pass a folder",
+        })?;
+        let id = id.into();
+        Ok(Self { id, client })
     }
 
-    fn connect(id: &str, use_xet: bool) -> HFResult<Self> {
-        let http = (!use_xet).then(|| HttpClient::new(environment::token()));
-        Ok(Self {
-            id: id.into(),
-            hub: HFClient::builder().retry_max_attempts(3).build()?,
-            http: http.transpose()?,
-            watchdog: Watchdog::new(environment::timeouts())?,
-            has_failed: false,
-        })
-    }
-
-    pub(super) fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// Whether a file could not be had, for another reason than that the model has none.
-    pub(super) fn has_failed(&self) -> bool {
-        self.has_failed
-    }
-
-    /// The names of all files on the main branch.
+    /// The names of the files on the main branch, but for any that could not lie in the cache.
     pub(super) fn list(&self) -> Result<Vec<String>> {
-        let (owner, name) = hf_hub::split_id(&self.id);
-        let model = self.hub.model(owner, name);
-        let request = |_| async move { model.info().expand(vec!["siblings".into()]).send().await };
-        let info = (self.watchdog.run(request, &|_| ()))
-            .map_err(|cause| self.explain("the list of files", &cause))?;
-        let files = info.siblings.into_iter().flatten();
-        Ok(files.map(|file| file.rfilename).collect())
+        retrying(|| self.try_list()).map_err(|failure| match failure {
+            Failure::Status { status: 404, .. } => Error::UnknownModel {
+                id: self.id.clone(),
+            },
+            failure => failure.explain(&self.id, "the list of files"),
+        })
     }
 
-    /// The file's path in the cache, or `None` if the hub has no such file.
-    pub(super) fn fetch(
-        &mut self,
-        revision: &str,
-        name: &str,
-        progress: &dyn Fn(Progress),
-    ) -> Result<Option<PathBuf>> {
-        match self.transfer(revision, name, progress) {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(cause) => {
-                self.has_failed = true;
-                Err(self.explain(name, &cause))
-            }
+    fn try_list(&self) -> Result<Vec<String>, Failure> {
+        #[derive(Deserialize)]
+        struct Listing {
+            #[serde(default)]
+            siblings: Vec<Listed>,
         }
+        #[derive(Deserialize)]
+        struct Listed {
+            rfilename: String,
+        }
+
+        let path = format!("/api/models/{}?expand=siblings", self.id);
+        let patience = environment::answer_timeout();
+        let answer = (self.client).send(Method::GET, &path, None, patience, |_, _| true)?;
+        let mut json = Vec::new();
+        answer.read(|piece| {
+            json.extend(piece);
+            Ok(json.len() <= MAX_LISTING_BYTES)
+        })?;
+        if json.len() > MAX_LISTING_BYTES {
+            let limit = MAX_LISTING_BYTES >> 20;
+            let problem = format!("it is past the limit of {limit} MiB");
+            return Err(Failure::BadAnswer(problem));
+        }
+        let listing: Listing = serde_json::from_slice(&json)
+            .map_err(|_| Failure::BadAnswer("it is not the JSON that the hub sends".into()))?;
+        let names = listing.siblings.into_iter().map(|file| file.rfilename);
+        Ok(names.filter(|name| stays_inside(name)).collect())
+    }
+
+    /// Gives `None` if `revision`, which is [`MAIN`] or a commit, has no such file.
+    pub(super) fn describe(&self, revision: &str, name: &str) -> Result<Option<Description>> {
+        match retrying(|| self.try_describe(revision, name)) {
+            Ok(description) => Ok(Some(description)),
+            Err(Failure::Status {
+                status: 404,
+                code: None,
+                ..
+            }) => Ok(None),
+            Err(Failure::Status { code, .. }) if code.as_deref() == Some("EntryNotFound") => {
+                Ok(None)
+            }
+            Err(failure) => Err(failure.explain(&self.id, name)),
+        }
+    }
+
+    fn try_describe(&self, revision: &str, name: &str) -> Result<Description, Failure> {
+        // The first answer that has a header decides.
+        let mut said = HashMap::new();
+        let mut note = |answer: &Answer| {
+            for name in [COMMIT, LINKED_ETAG, LINKED_SIZE] {
+                if let Some(value) = answer.header(name) {
+                    said.entry(name).or_insert_with(|| value.to_owned());
+                }
+            }
+        };
+        // A CDN's ETag is not the hub's checksum, and its signed URL may be good only for a GET.
+        let follows = |redirect: &Answer, leaves_origin: bool| {
+            note(redirect);
+            let is_to_cdn = leaves_origin && redirect.header(COMMIT).is_some();
+            !is_to_cdn && redirect.header(LINKED_SIZE).is_none()
+        };
+        let path = self.path_of(revision, name);
+        let patience = environment::answer_timeout();
+        let last = (self.client).send(Method::HEAD, &path, None, patience, follows)?;
+        note(&last);
+        let said = |name| said.get(name).map(String::as_str);
+
+        let bad_header = |problem| Failure::BadAnswer(format!("the answer's {problem}"));
+        let commit = match said(COMMIT) {
+            Some(commit) if !is_commit(commit) => Err(bad_header("X-Repo-Commit is not a commit")),
+            _ if revision != MAIN => Ok(revision),
+            commit => commit.ok_or_else(|| bad_header("X-Repo-Commit is missing")),
+        }?;
+        let etag = said(LINKED_ETAG).or(last.header("ETag")).unwrap_or("");
+        let etag = etag.trim_start_matches("W/").trim_matches('"');
+        if etag.starts_with('/') || etag.contains("../") {
+            return Err(bad_header("ETag is a path"));
+        }
+        // A mirror may pass on the ETag of Xet storage, which only looks like a SHA-256.
+        let is_xet_hash = said(LINKED_ETAG).is_none() && last.header("X-Xet-Hash") == Some(etag);
+        let is_hash =
+            matches!(etag.len(), 40 | 64) && etag.bytes().all(|it| it.is_ascii_hexdigit());
+        // The length of a redirect, or of a compressed answer, is not that of the file.
+        let is_compressed = last.header("Content-Encoding") == Some("gzip");
+        let is_plain = last.status() == 200 && !is_compressed;
+        let own_length = last.header("Content-Length").filter(|_| is_plain);
+        let size = said(LINKED_SIZE).or(own_length);
+        Ok(Description {
+            name: name.into(),
+            commit: commit.into(),
+            // Some servers give a length of 0 in every answer to a HEAD.
+            size: size.and_then(|it| it.parse().ok()).filter(|&it| it > 0),
+            etag: etag.into(),
+            checksum: (is_hash && !is_xet_hash).then(|| etag.to_ascii_lowercase()),
+        })
+    }
+
+    /// Asks for a file's bytes. The server may ignore the `range`.
+    pub(super) fn get(&self, file: &Description, range: Option<&str>) -> Result<Answer, Failure> {
+        let path = self.path_of(&file.commit, &file.name);
+        let patience = environment::stall_timeout();
+        (self.client).send(Method::GET, &path, range, patience, |_, _| true)
     }
 
     /// The error for a file that is needed and that the hub does not have.
     pub(super) fn lacking(&self, file: &str, cure: &'static str) -> Error {
-        self.failed(file, "the model has no such file".into(), cure)
-    }
-
-    fn transfer(
-        &mut self,
-        revision: &str,
-        name: &str,
-        progress: &dyn Fn(Progress),
-    ) -> HFResult<PathBuf> {
-        let file = self.file(revision, name);
-        if self.store_without_xet(&file, progress)? {
-            return self.download(&file, &|_| ());
-        }
-        let started = Cell::new(false);
-        let outcome = self.download(&file, &|so_far| {
-            started.set(true);
-            progress(so_far);
-        });
-        match outcome {
-            Err(cause) if started.get() && self.http.is_none() => {
-                // Dropping the old watchdog ends a transfer that is stalled.
-                *self = Self::connect(&self.id, false)?;
-                let file = self.file(revision, name);
-                if !self.store_without_xet(&file, progress)? {
-                    return Err(cause);
-                }
-                tracing::warn!(name, %cause, "Xet failed, so the download went over HTTP");
-                self.download(&file, &|_| ())
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn file(&self, revision: &str, name: &str) -> HubFile {
-        HubFile {
-            hub: self.hub.clone(),
-            id: self.id.clone(),
-            revision: revision.into(),
-            name: name.into(),
-        }
-    }
-
-    fn download(&self, file: &HubFile, progress: &dyn Fn(Progress)) -> HFResult<PathBuf> {
-        self.watchdog
-            .run(|reporter| file.clone().download(reporter), progress)
-    }
-
-    /// Returns false, having stored nothing, if Xet is in use or the file is not in Xet storage.
-    fn store_without_xet(&self, file: &HubFile, progress: &dyn Fn(Progress)) -> HFResult<bool> {
-        let Some(http) = self.http.clone() else {
-            return Ok(false);
-        };
-        self.watchdog
-            .run(|reporter| http.store_blob(file.clone(), reporter), progress)
-    }
-
-    fn explain(&self, file: &str, cause: &HFError) -> Error {
-        let id = self.id.clone();
-        match cause {
-            // The hub answers 401 for an unknown id too, so as not to reveal private models.
-            HFError::AuthRequired { context } | HFError::Forbidden { context }
-                if context.error_code.as_deref() == Some("GatedRepo") =>
-            {
-                Error::GatedModel { id }
-            }
-            HFError::AuthRequired { .. } | HFError::RepoNotFound { .. } => {
-                Error::UnknownModel { id }
-            }
-            HFError::Forbidden { .. } => self.failed(
-                file,
-                describe(cause),
-                "check that HF_TOKEN and your network allow this model",
-            ),
-            HFError::Io(_) => self.failed(file, describe(cause), CHECK_CACHE),
-            _ => self.failed(file, describe(cause), CHECK_NETWORK),
-        }
-    }
-
-    fn failed(&self, file: &str, cause: String, cure: &'static str) -> Error {
         Error::Download {
             id: self.id.clone(),
             file: file.into(),
-            cause,
+            cause: NO_SUCH_FILE.into(),
             cure,
         }
     }
+
+    fn path_of(&self, revision: &str, name: &str) -> String {
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+            .remove(b'/')
+            .remove(b'-')
+            .remove(b'_')
+            .remove(b'.');
+        let name = utf8_percent_encode(name.trim_start_matches("./"), ESCAPED);
+        format!("/{}/resolve/{revision}/{name}", self.id)
+    }
 }
 
-/// For a failed request, its address and innermost cause: the rest says only that it failed.
-fn describe(error: &HFError) -> String {
-    let causes = iter::successors(Some(error as &dyn std::error::Error), |cause| {
-        cause.source()
-    });
-    match (error, causes.last()) {
-        (HFError::Request { url: Some(url), .. }, Some(root)) => format!("{root} at {url}"),
-        (HFError::Request { .. }, Some(root)) => root.to_string(),
-        _ => error.to_string(),
+/// Whether a file could not be had, for another reason than that the model has none.
+pub(super) fn is_failed_transfer(error: &Error) -> bool {
+    match error {
+        Error::Download { cause, .. } => cause != NO_SUCH_FILE,
+        error => matches!(error, Error::GatedModel { .. }),
     }
 }

@@ -1,16 +1,12 @@
 //! One commit of a model in the Hugging Face cache, and whether it is all there.
-//!
-//! The layout is shared with Python. Under `models--owner--name`, `refs/main` names a commit,
-//! `snapshots/<commit>` links to the files, and `.no_exist/<commit>` marks those the hub lacks.
 
 use std::fs;
-use std::path::{MAIN_SEPARATOR, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
 use crate::model::checkpoint::shards::ShardIndex;
-use crate::model::checkpoint::weights_file::WeightsFile;
-use crate::model::error::{Error, Result};
+use crate::model::checkpoint::weights_file::{Contents, WeightsFile};
 use crate::model::json::Settings;
 use crate::model::{files, gguf};
 
@@ -21,24 +17,8 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    /// The commit that the main branch had at the last download.
-    pub(super) fn of_main(cache: &Path, id: &str) -> Option<Self> {
-        let model = cache.join(model_folder(id));
-        let commit =
-            files::read_text(&model.join("refs/main"), files::MAX_SETTINGS_BYTES).ok()??;
-        Some(Self::new(&model, commit.trim()))
-    }
-
-    /// The snapshot in which the file `name` is at `path`.
-    pub(super) fn holding(path: &Path, name: &str) -> Option<Self> {
-        let dir = path.ancestors().nth(name.split('/').count())?;
-        Some(Self::new(
-            dir.parent()?.parent()?,
-            dir.file_name()?.to_str()?,
-        ))
-    }
-
-    fn new(model: &Path, commit: &str) -> Self {
+    /// `model` is the model's folder in the cache.
+    pub(super) fn new(model: &Path, commit: &str) -> Self {
         Self {
             dir: model.join("snapshots").join(commit),
             absent_dir: model.join(".no_exist").join(commit),
@@ -95,32 +75,17 @@ impl Snapshot {
         }
     }
 
-    /// Makes way for a new download of weights that are cut off.
-    pub(super) fn discard_if_damaged(&self, weights: &str) {
-        if let Err(Error::DamagedFile { .. }) = self.open(weights) {
-            discard(&self.dir.join(weights));
-        }
-    }
-
     /// Whether a file of weights is here at its full length.
     pub(super) fn is_whole(&self, weights: &str) -> bool {
-        matches!(self.open(weights), Ok(Some(_)))
+        is_whole(weights, &self.dir.join(weights))
     }
 
-    fn open(&self, weights: &str) -> Result<Option<WeightsFile>> {
-        let path = self.dir.join(weights);
-        match gguf::names::stem(weights) {
-            Some(_) => Ok(gguf::open_part(&path)?.map(|(file, _)| file)),
-            None => WeightsFile::open(&path),
-        }
-    }
-
-    /// The names of the files that are here, with a `/` after each folder as on the hub.
+    /// The names of the files that are here, each after its folders as on the hub.
     pub(super) fn files(&self) -> Vec<String> {
         let entries = WalkDir::new(&self.dir).into_iter().flatten();
         let names = entries.filter_map(|entry| {
             let name = entry.path().strip_prefix(&self.dir).ok()?.to_str()?;
-            Some(name.replace(MAIN_SEPARATOR, "/")).filter(|name| self.has(name))
+            self.has(name).then(|| name.into())
         });
         names.collect()
     }
@@ -130,18 +95,10 @@ impl Snapshot {
     }
 }
 
-/// The name of a model's folder in the cache.
-pub(super) fn model_folder(id: &str) -> String {
-    format!("models--{}", id.replace('/', "--"))
-}
-
-/// Removes a snapshot's file and its blob, which `hf-hub` would otherwise link again.
-pub(super) fn discard(file: &Path) {
-    let is_blob = |target: &PathBuf| target.parent().is_some_and(|dir| dir.ends_with("blobs"));
-    let blob = fs::canonicalize(file).ok().filter(is_blob);
-    for path in blob.as_deref().into_iter().chain([file]) {
-        if let Err(cause) = fs::remove_file(path) {
-            tracing::warn!(path = %path.display(), %cause, "cannot remove a damaged download");
-        }
+/// Whether `path` holds the weights of this `name`, at the length that their header gives.
+pub(super) fn is_whole(name: &str, path: &Path) -> bool {
+    match gguf::names::stem(name) {
+        Some(_) => matches!(gguf::open_part(path, &Contents::map), Ok(Some(_))),
+        None => matches!(WeightsFile::open(path, &Contents::map), Ok(Some(_))),
     }
 }

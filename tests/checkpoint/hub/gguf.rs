@@ -4,13 +4,12 @@ use std::fs;
 
 use hipgraph::model::Checkpoint;
 
-use super::User;
+use super::{OFFLINE, User};
 use crate::fixture::{self, Scratch, assert_refused};
 use crate::gguf::edit::{Edited, LLAMA};
 use crate::gguf::part;
 use crate::mock_hub::{Fault, TOKEN};
 
-const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
 const MODELS: [&str; 5] = [
     "m-BF16.gguf",
     "m-F16.gguf",
@@ -25,7 +24,7 @@ fn served(mut folder: Scratch, names: &[&str]) -> (User, Scratch) {
         folder = folder.write(name, Edited::of(LLAMA).0);
     }
     let user = User::new();
-    user.hub.set(Fault::Serves(folder.file("")));
+    user.hub.serve(folder.path());
     (user, folder)
 }
 
@@ -161,7 +160,7 @@ fn a_choice_that_cannot_be_served_says_why() {
     let _folder = folder.remove(&last);
     assert_refused(user.locate("tiny/many:Q4_K_M"), &[&last, "no such file"]);
 
-    user.hub.set(Fault::None);
+    user.hub.change(|setup| setup.folder = None);
     assert_refused(
         user.locate("tiny/absent:Q8_0"),
         &["tiny/absent", "spelling"],
@@ -178,4 +177,13 @@ fn a_choice_that_cannot_be_served_says_why() {
         user.locate_with("tiny/many:F16", &[("HF_HUB_ETAG_TIMEOUT", "1")]),
         &["list of files", "nothing for 1 s"],
     );
+}
+
+#[test]
+fn a_name_with_signs_that_mean_something_in_a_url_is_fetched() {
+    let (user, _folder) = served(Scratch::of("gguf/llama3"), &["m #2-F16.gguf"]);
+
+    let located = user.locate("tiny/signs:F16").unwrap();
+
+    assert_eq!(fs::read(located.dir).unwrap(), Edited::of(LLAMA).0);
 }
