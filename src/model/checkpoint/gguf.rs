@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::Checkpoint;
 use super::layout::{self, EMBEDDING, HEAD};
-use super::weights_file::{Entry, WeightsFile};
+use super::weights_file::{Entry, Opener, WeightsFile};
 use crate::model::config::{Architecture, Config, TensorFacts};
 use crate::model::error::{Error, Result};
 use crate::model::{files, gguf};
@@ -19,8 +19,8 @@ struct Stored<'a> {
     tensors: BTreeMap<&'a str, (usize, &'a Entry)>,
 }
 
-pub(super) fn open(path: &Path) -> Result<Checkpoint> {
-    let (files, metadata) = gguf::open(path)?;
+pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
+    let (files, metadata) = gguf::open(path, opener)?;
     let architecture = Architecture::of(&metadata)?;
     let mut stored = Stored::of(&files)?;
     let mut config = architecture.config(&stored.facts()?)?;

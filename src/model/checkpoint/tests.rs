@@ -8,6 +8,7 @@ use safetensors::tensor::TensorView;
 
 use super::blocks::BlockType;
 use super::{Checkpoint, DType, EMBEDDING, Format, HEAD, Tensor};
+use crate::model::checkpoint::weights_file::Contents;
 use crate::model::gguf::open_part;
 
 fn fixture(name: &str) -> PathBuf {
@@ -96,7 +97,9 @@ fn a_stored_head_that_differs_is_used() {
 
 #[test]
 fn each_gguf_type_unpacks_to_the_values_that_the_gguf_package_gives() {
-    let (file, _) = open_part(&fixture("gguf/blocks.gguf")).unwrap().unwrap();
+    let (file, _) = open_part(&fixture("gguf/blocks.gguf"), &Contents::map)
+        .unwrap()
+        .unwrap();
     let tensor = |name: &str| {
         let (_, entry) = file.entries().iter().find(|(it, _)| it == name).unwrap();
         file.tensor(name, entry).unwrap()
