@@ -6,7 +6,7 @@
 pub struct Progress {
     /// The bytes that have arrived.
     pub done_bytes: u64,
-    /// The bytes of all the weights. In a download of shards, it is an estimate until the last starts.
+    /// The bytes of all the weights.
     pub total_bytes: u64,
     /// The kernels that are ready.
     pub done_kernels: usize,
