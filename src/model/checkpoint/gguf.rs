@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::layout::{self, EMBEDDING, HEAD};
-use super::weights_file::{Entry, WeightsFile};
+use super::weights_file::{Entry, Opener, WeightsFile};
 use super::{Checkpoint, Format};
 use crate::model::config::{Architecture, Config, TensorFacts};
 use crate::model::error::{Error, Result};
@@ -19,8 +19,8 @@ struct Stored<'a> {
     tensors: BTreeMap<String, (usize, Entry)>,
 }
 
-pub(super) fn open(path: &Path) -> Result<Checkpoint> {
-    let (files, metadata) = gguf::open(path)?;
+pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
+    let (files, metadata) = gguf::open(path, opener)?;
     let architecture = Architecture::of(&metadata)?;
     let mut stored = Stored::of(&files)?;
     let mut config = architecture.config(&stored.facts()?)?;
