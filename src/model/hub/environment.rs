@@ -1,12 +1,11 @@
 //! The hub's variables, read as Python's `huggingface_hub` reads them, so that both use one cache
 //! and one token.
 
-#![allow(unsafe_code)]
-
-use std::ffi::{CStr, CString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, mem, ptr};
+use std::{env, fs};
+
+use uzers::os::unix::UserExt;
 
 /// The folder that holds every cached model.
 pub(super) fn cache() -> PathBuf {
@@ -80,33 +79,10 @@ fn expand(path: PathBuf) -> PathBuf {
     };
     let (first, rest) = text.split_at(text.find('/').unwrap_or(text.len()));
     let home = first.strip_prefix('~').and_then(|user| match user {
-        "" => env::home_dir()?.into_os_string().into_string().ok(),
-        user => home_of(user),
+        "" => env::home_dir(),
+        user => Some(uzers::get_user_by_name(user)?.home_dir().into()),
     });
-    let text = home.unwrap_or(first.into()) + rest;
+    let text = format!("{}{rest}", home.unwrap_or(first.into()).display());
     let text = shellexpand::env_with_context_no_errors(&text, |name| env::var(name).ok());
     text.into_owned().into()
-}
-
-fn home_of(user: &str) -> Option<String> {
-    let user = CString::new(user).ok()?;
-    let mut entry = mem::MaybeUninit::uninit();
-    let mut strings = [0; 16 << 10];
-    let mut found = ptr::null_mut();
-    // SAFETY: `user` ends in a zero, and the other pointers are to live values that may be
-    // written, `strings` for the length given.
-    unsafe {
-        libc::getpwnam_r(
-            user.as_ptr(),
-            entry.as_mut_ptr(),
-            strings.as_mut_ptr(),
-            strings.len(),
-            &mut found,
-        )
-    };
-    // SAFETY: `found` is null, or points to `entry`, which the call then has filled.
-    let home = unsafe { found.as_ref() }?.pw_dir;
-    // SAFETY: an entry's home folder is a C string in `strings`, which is still alive.
-    let home = unsafe { CStr::from_ptr(home) };
-    home.to_str().ok().map(Into::into)
 }
