@@ -20,6 +20,7 @@ mod sampling;
 mod scheduling;
 mod split;
 mod split_failures;
+mod split_models;
 mod split_orders;
 
 use hipgraph::Device;
@@ -40,6 +41,7 @@ fn main() -> std::process::ExitCode {
         requests::CASES,
         split::CASES,
         split_failures::CASES,
+        split_models::CASES,
         split_orders::CASES,
     ])
 }

@@ -124,7 +124,7 @@ fn split_batches_match_their_references(device: &Device) -> Outcome {
 }
 
 /// The tiny Qwen2 in Q4_K_M, with two blocks in each row of `ffn_down`, cut from three heads to two.
-fn k_quants_with_2_heads() -> Edited {
+pub fn k_quants_with_2_heads() -> Edited {
     let mut file = Edited::of(QWEN2).set("qwen2.attention.head_count", number(2));
     for key in ["key_length", "value_length"] {
         file = file.set(&format!("qwen2.attention.{key}"), number(32));

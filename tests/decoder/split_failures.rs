@@ -25,7 +25,7 @@ pub const CASES: &[Case] = cases![
 ];
 
 /// What this rank's part comes to, if rank 0 loads the model and then calls `body`.
-fn outcome(
+pub fn outcome(
     communicator: &Communicator,
     checkpoint: &Checkpoint,
     progress: impl Fn(Progress),
@@ -43,7 +43,7 @@ fn outcome(
     }
 }
 
-fn decode(decoder: &mut Decoder) -> Result<()> {
+pub fn decode(decoder: &mut Decoder) -> Result<()> {
     (decoder.generate([request([5, 6], 3)])?).try_for_each(|token| token.map(drop))
 }
 

@@ -6,6 +6,7 @@
 //! device.
 
 mod checker;
+mod fingerprint;
 mod leader;
 mod meet;
 mod orders;
@@ -23,7 +24,8 @@ use crate::{Communicator, Error, Stats};
 
 impl Decoder {
     /// As [`new`](Self::new), for rank 0 of a model that is split over GPUs. Every other rank calls
-    /// [`follow`](Self::follow) with the same model, and each loads only its own share.
+    /// [`follow`](Self::follow) with the same model. Each reads all the weights to
+    /// compare them, and keeps only its own share.
     ///
     /// The result is used as any decoder is, and dropping it ends the others' calls. Until then it
     /// has the communicator to itself. Sizes in bytes, in `options` too, are those of one rank.
@@ -105,9 +107,9 @@ fn load(
         communicator.rank(),
         communicator.ranks(),
     );
-    let (mut channel, options, free_bytes) = communicator.watch(|| {
-        let channel = Channel::new(communicator)?;
-        meet::compare(&channel, source)?;
+    let mut channel = communicator.watch(|| Channel::new(communicator))?;
+    meet::compare(&channel, source)?;
+    let (options, free_bytes) = communicator.watch(|| {
         let options = match options {
             Some(options) => channel
                 .send(&Options(options.clone()))
@@ -116,11 +118,7 @@ fn load(
         };
         // With the same room, all come to the same limits.
         let free = communicator.exchange(&channel.stream, free_bytes(device)?)?;
-        Ok((
-            channel,
-            options,
-            free.into_iter().fold(usize::MAX, usize::min),
-        ))
+        Ok((options, free.into_iter().fold(usize::MAX, usize::min)))
     })?;
     let mut decoder = meet::while_loading(&channel, || {
         let loader = Loader {

@@ -4,16 +4,13 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
-
+use super::fingerprint;
 use super::orders::{Channel, PROTOCOL};
 use crate::Error;
 use crate::model::{Result, Source};
 
 /// What a rank can say at a time. This and the first thing said stay the same in every version.
 const TEXT_BYTES: usize = 512;
-/// How much of each tensor goes into a model's fingerprint.
-const SAMPLE_BYTES: usize = 1024;
 const ROLL_CALL: Duration = Duration::from_millis(100);
 const LOADING: &str = "loading";
 const READY: &str = "ready";
@@ -32,40 +29,46 @@ fn hear(channel: &Channel, text: &str) -> crate::Result<Vec<String>> {
 
 /// Fails the ranks unless all have the same version, card and model. Cards that differ would plan
 /// other graphs, and might choose other tokens.
-pub(super) fn compare(channel: &Channel, source: Source<'_>) -> crate::Result<()> {
+pub(super) fn compare(channel: &Channel, source: Source<'_>) -> Result<()> {
     let info = channel.communicator.device().info();
     let version = format!("{}, protocol {PROTOCOL}", env!("CARGO_PKG_VERSION"));
+    require_same(channel, "version of hipgraph", &version)?;
     let card = format!("{}, {} compute units", info.arch, info.multiprocessors);
-    for (what, ours) in [
-        ("version of hipgraph", version),
-        ("card", card),
-        ("model", describe(source)),
-    ] {
-        let all = hear(channel, &ours)?;
-        if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
-            channel.communicator.abort(format!(
-                "rank {rank} has another {what} ({}) than rank 0 ({}); give them all the same",
-                all[rank], all[0]
-            ));
-        }
+    require_same(channel, "card", &card)?;
+
+    // The settings come first, since reading the weights can take minutes.
+    let config = source.config();
+    let sizes = format!("{} layers of width {}", config.layers, config.hidden_size);
+    let settings = fingerprint::of_settings(source);
+    require_same(
+        channel,
+        "model",
+        &format!("{sizes}, settings {settings:016x}"),
+    )?;
+    if let Some(checkpoint) = source.checkpoint() {
+        let hash = || Ok(fingerprint::of_weights(checkpoint, &channel.communicator)?);
+        let weights = while_loading(channel, hash)?;
+        require_same(
+            channel,
+            "model",
+            &format!("{sizes}, weights {weights:016x}"),
+        )?;
+    }
+    Ok(())
+}
+
+fn require_same(channel: &Channel, what: &str, ours: &str) -> crate::Result<()> {
+    let all = hear(channel, ours)?;
+    if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
+        channel.communicator.abort(format!(
+            "rank {rank} has another {what} ({}) than rank 0 ({}); give them all the same",
+            all[rank], all[0]
+        ));
     }
     channel.communicator.check()
 }
 
-/// Its main sizes, and a fingerprint of its settings and of the start of every tensor.
-fn describe(source: Source<'_>) -> String {
-    let (config, mut hasher) = (source.config(), Sha256::new());
-    hasher.update(format!("{config:?} {:?}", source.quantization()));
-    for tensor in source.checkpoint().into_iter().flat_map(|it| it.tensors()) {
-        hasher.update(format!("{:?}", tensor.format));
-        hasher.update(&tensor.bytes[..tensor.bytes.len().min(SAMPLE_BYTES)]);
-    }
-    let fingerprint = u64::from_be_bytes(hasher.finalize().as_chunks().0[0]);
-    let (layers, width) = (config.layers, config.hidden_size);
-    format!("{layers} layers of width {width}, fingerprint {fingerprint:016x}")
-}
-
-/// Runs `load`, and returns when every rank has loaded or one has failed. That may take much longer
+/// Runs `load`, and returns when every rank has done so or one has failed. That may take much longer
 /// than the timeout, so another thread calls the roll meanwhile.
 pub(super) fn while_loading<T>(channel: &Channel, load: impl FnOnce() -> Result<T>) -> Result<T> {
     thread::scope(|scope| {

@@ -12,7 +12,7 @@ use crate::model::decoder::options::Limits;
 use crate::{Communicator, Error, Result, Stream};
 
 /// Raise it when an order, or the sequence of collectives that it leads to, changes.
-pub(super) const PROTOCOL: u32 = 1;
+pub(super) const PROTOCOL: u32 = 2;
 /// A message's first broadcast. It has room for a decode step of the largest batch.
 pub(super) const HEAD_BYTES: usize = 8 << 10;
 const LENGTH_BYTES: usize = size_of::<u64>();

@@ -1,0 +1,44 @@
+//! Hashes of a model, by which ranks find out whether they have the same one. They catch mistakes
+//! and damage, and not an attacker: the ranks' network is trusted.
+
+use rayon::prelude::*;
+use twox_hash::XxHash3_64;
+
+use crate::model::checkpoint::Tensor;
+use crate::model::{Checkpoint, Source};
+use crate::{Communicator, Result};
+
+/// Tensors are hashed in pieces of this size, whatever the number of threads.
+const PIECE_BYTES: usize = 4 << 20;
+
+/// Covers all that decides a result, apart from the tensors' bytes and the options that rank 0 sends.
+pub(super) fn of_settings(source: Source<'_>) -> u64 {
+    let storage = source.checkpoint().map(|checkpoint| {
+        let formats = Vec::from_iter(checkpoint.tensors().map(|tensor| tensor.format));
+        // These two decide which rows are rotary pairs, and which type a mix of types becomes.
+        (
+            checkpoint.pairs_are_adjacent(),
+            checkpoint.is_gguf(),
+            formats,
+        )
+    });
+    let settings = (source.config(), source.quantization(), storage);
+    XxHash3_64::oneshot(format!("{settings:?}").as_bytes())
+}
+
+/// Covers every byte of every tensor. It gives up as soon as the ranks have failed.
+pub(super) fn of_weights(checkpoint: &Checkpoint, communicator: &Communicator) -> Result<u64> {
+    let mut pieces = Vec::new();
+    for tensor in checkpoint.tensors() {
+        pieces.extend((tensor.bytes.chunks(PIECE_BYTES)).map(|bytes| Tensor { bytes, ..tensor }));
+    }
+    let hash = |piece: &Tensor<'_>| {
+        communicator.check()?;
+        let hash = XxHash3_64::oneshot(piece.bytes);
+        // Or the whole model would stay resident in every rank.
+        checkpoint.release(piece);
+        Ok(hash)
+    };
+    let hashes: Vec<u64> = pieces.par_iter().map(hash).collect::<Result<_>>()?;
+    Ok(XxHash3_64::oneshot(bytemuck::cast_slice(&hashes)))
+}
