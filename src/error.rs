@@ -1,5 +1,8 @@
 //! The engine's one error type. Each message gives the cause and the cure.
 
+use std::io;
+use std::path::PathBuf;
+
 use crate::Backend;
 use crate::benchmark::Mode;
 
@@ -72,6 +75,23 @@ pub enum Error {
         arch: String,
         /// The compiler's log.
         log: String,
+    },
+
+    /// A program has compiled, but is not in the cache that
+    /// [`Compiler::with_required_cache`](crate::Compiler::with_required_cache) named.
+    #[error(
+        "cannot store `{program}` in the kernel cache at {}: {cause}; \
+         mend that, or choose another folder, as with HIPGRAPH_CACHE_DIR",
+        folder.display()
+    )]
+    #[non_exhaustive]
+    NotCached {
+        /// The program's name.
+        program: String,
+        /// The cache's folder.
+        folder: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
     },
 
     /// The installed compiler cannot target an architecture.

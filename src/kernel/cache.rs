@@ -1,4 +1,4 @@
-//! The disk cache of compiled code. It is disposable: any trouble with it only costs a compile.
+//! The disk cache of compiled code. Unless it is required, trouble with it only costs a compile.
 //!
 //! An entry is named by the SHA-256 of all that shaped it, and holds a checksum of name and code,
 //! then the code. Entries appear by rename, so processes can share a folder.
@@ -66,6 +66,15 @@ fn names_file(option: &str) -> bool {
     is_for_headers || values.any(|value| value.contains('/') || Path::new(value).exists())
 }
 
+/// What it means if an entry cannot be stored.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Storing {
+    /// A later compile, and no more.
+    Optional,
+    /// A failure.
+    Required,
+}
+
 pub(super) struct Entry<'a> {
     folder: &'a Path,
     name: String,
@@ -89,13 +98,17 @@ impl<'a> Entry<'a> {
         (checksum == self.checksum(code)).then(|| code.to_vec())
     }
 
-    pub fn store(&self, code: &[u8]) -> io::Result<()> {
+    pub fn store(&self, code: &[u8], storing: Storing) -> io::Result<()> {
         fs::create_dir_all(self.folder)?;
         // Opened with the usual mode, so that a cache made by one user serves another.
         let create = |path: &Path| fs::File::create_new(path);
         let mut file = tempfile::Builder::new().make_in(self.folder, create)?;
         file.write_all(&self.checksum(code))?;
         file.write_all(code)?;
+        if storing == Storing::Required {
+            // A network file system may report a full disk no sooner than this.
+            file.as_file().sync_data()?;
+        }
         file.persist(self.folder.join(&self.name))?;
         Ok(())
     }
@@ -126,7 +139,9 @@ mod tests {
     fn an_entry_is_found_only_under_its_whole_key() {
         let folder = tempfile::tempdir().unwrap();
         let entry = |key: [&'static str; 2]| Entry::new(folder.path(), key);
-        entry(["ab", "c"]).store(b"code").unwrap();
+        entry(["ab", "c"])
+            .store(b"code", Storing::Optional)
+            .unwrap();
         assert_eq!(entry(["ab", "c"]).load().unwrap(), b"code");
         assert_eq!(entry(["a", "bc"]).load(), None);
     }
@@ -174,7 +189,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let entry = Entry::new(folder.path(), ["key"]);
         let path = folder.path().join(&entry.name);
-        entry.store(b"code").unwrap();
+        entry.store(b"code", Storing::Optional).unwrap();
         let whole = fs::read(&path).unwrap();
         for at in 0..whole.len() {
             fs::write(&path, &whole[..at]).unwrap();
@@ -184,7 +199,7 @@ mod tests {
             fs::write(&path, flipped).unwrap();
             assert_eq!(entry.load(), None);
         }
-        entry.store(b"code").unwrap();
+        entry.store(b"code", Storing::Optional).unwrap();
         assert_eq!(entry.load().unwrap(), b"code");
     }
 }

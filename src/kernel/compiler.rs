@@ -2,10 +2,11 @@
 
 use std::ffi::CString;
 use std::path::PathBuf;
-use std::{env, fmt, fs};
+use std::{env, fmt, fs, io};
 
+use super::cache::{self, Storing};
 use super::headers::{self, Headers, Libc};
-use super::{Builtins, CodeObject, Program, cache};
+use super::{Builtins, CodeObject, Program};
 use crate::backend::{Compiled, Rtc, Unit};
 use crate::{Backend, Error, Result};
 
@@ -26,7 +27,11 @@ pub struct Compiler {
     backend: Backend,
     arch: String,
     cache: Option<PathBuf>,
+    storing: Storing,
 }
+
+/// A program's code, and why it is not in the cache if it is not.
+type Built = (Compiled, io::Result<()>);
 
 impl Compiler {
     /// Loads the compiler for an architecture such as `gfx942` or `sm_90`.
@@ -51,6 +56,7 @@ impl Compiler {
             backend,
             arch: arch.into(),
             cache: cache::default_folder(),
+            storing: Storing::Optional,
         })
     }
 
@@ -59,6 +65,16 @@ impl Compiler {
     #[must_use]
     pub fn with_cache(mut self, folder: Option<PathBuf>) -> Self {
         self.cache = folder;
+        self.storing = Storing::Optional;
+        self
+    }
+
+    /// Uses this cache folder, and makes it an error if compiled code does not end up there. That is
+    /// for filling a cache ahead of time.
+    #[must_use]
+    pub fn with_required_cache(mut self, folder: PathBuf) -> Self {
+        self.cache = Some(folder);
+        self.storing = Storing::Required;
         self
     }
 
@@ -78,14 +94,22 @@ impl Compiler {
     /// an option that names a file, is compiled every time.
     ///
     /// # Errors
-    /// [`Error::Compile`], with the compiler's log.
+    /// [`Error::Compile`], with the compiler's log. After
+    /// [`with_required_cache`](Self::with_required_cache), also [`Error::NotCached`].
     pub fn compile(&self, program: impl Into<Program>) -> Result<CodeObject> {
         let program = &program.into();
-        let compiled = self.build(program).map_err(|log| Error::Compile {
+        let (compiled, stored) = self.build(program).map_err(|log| Error::Compile {
             program: program.name.clone(),
             arch: self.arch.clone(),
             log,
         })?;
+        if let (Storing::Required, Some(folder), Err(cause)) = (self.storing, &self.cache, stored) {
+            return Err(Error::NotCached {
+                program: program.name.clone(),
+                folder: folder.clone(),
+                cause,
+            });
+        }
         let mut code = CodeObject::new(compiled.code)?;
         let expressions = program.name_expressions.iter().cloned();
         code.lowered_names = expressions.zip(compiled.lowered_names).collect();
@@ -101,7 +125,7 @@ impl Compiler {
     }
 
     /// The error is the log.
-    fn build(&self, program: &Program) -> Result<Compiled, String> {
+    fn build(&self, program: &Program) -> Result<Built, String> {
         if program.overlap && !program.texts().any(|it| it.contains("hipgraph_wait")) {
             return Err("it asks for overlap, but never calls hipgraph_wait()".into());
         }
@@ -130,12 +154,12 @@ impl Compiler {
         program: &Program,
         options: &[String],
         headers: &Headers<'_>,
-    ) -> Result<Compiled, String> {
+    ) -> Result<Built, String> {
         let source = format!("{OVERLAP_MACROS}#line 1\n{}\n", program.source);
         let entry = self.cache_entry(program, &source, options, headers);
         let cached = entry.as_ref().and_then(cache::Entry::load);
         if let Some(compiled) = cached.and_then(|it| unpack(&it, program.name_expressions.len())) {
-            return Ok(compiled);
+            return Ok((compiled, Ok(())));
         }
 
         // hiprtc writes a temporary file of this name.
@@ -154,10 +178,15 @@ impl Compiler {
             name_expressions: c_strings(&program.name_expressions)?,
         })?;
         tracing::debug!(program = program.name, arch = self.arch, "compiled");
-        if let Some(Err(error)) = entry.map(|entry| entry.store(&pack(&compiled))) {
-            tracing::warn!(%error, "cannot write the kernel cache");
-        }
-        Ok(compiled)
+        let stored = match entry {
+            Some(entry) => (entry.store(&pack(&compiled), self.storing))
+                .inspect_err(|error| tracing::warn!(%error, "cannot write the kernel cache")),
+            None => Err(io::Error::other(format!(
+                "its source, its options or one of {} names a file, and such code is never cached",
+                OPTION_VARIABLES.join(", ")
+            ))),
+        };
+        Ok((compiled, stored))
     }
 
     /// `None` if there is no cache, or if the code can depend on a file that no key would cover.

@@ -9,6 +9,7 @@
 mod edit;
 mod hollow;
 mod quantized;
+mod unwritable;
 
 use std::collections::BTreeMap;
 use std::process::{Command, Output};

@@ -1,6 +1,6 @@
 //! `hipgraph compile`.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use hipgraph::model::Decoder;
 use hipgraph::{CodeObject, Compiler, DeviceOptions};
@@ -12,19 +12,13 @@ use crate::console::notice;
 use crate::open::{self, Model};
 
 pub fn run(args: &Compile) -> Result {
-    let compiler =
-        |arch: &String| Compiler::new(arch).map_err(|error| format!("--arch {arch}: {error}"));
-    let compilers = args
-        .arch
-        .iter()
-        .map(compiler)
-        .collect::<std::result::Result<Vec<_>, _>>()?;
-    // Elsewhere a cache that cannot be written only costs time, but here it is the whole point.
-    let cure = "set HIPGRAPH_CACHE_DIR to a folder that can be written";
     let cache = (DeviceOptions::default().kernel_cache)
-        .ok_or(format!("there is no cache folder; {cure}"))?;
-    (std::fs::create_dir_all(&cache).and_then(|()| tempfile::tempfile_in(&cache)))
-        .map_err(|cause| format!("cannot write to {}: {cause}; {cure}", cache.display()))?;
+        .ok_or("there is no cache folder; set HIPGRAPH_CACHE_DIR to one that can be written")?;
+    let mut compilers = Vec::new();
+    for arch in &args.arch {
+        let compiler = Compiler::new(arch).map_err(|error| format!("--arch {arch}: {error}"))?;
+        compilers.push(compiler.with_required_cache(cache.clone()));
+    }
 
     let model = Model::open(&args.model.weights, args.model.shape.as_deref())?;
     let source = model.source();
@@ -43,7 +37,11 @@ pub fn run(args: &Compile) -> Result {
                 Some(spills @ 1..) => format!("{arch:8} {kernel:40} {bytes:7} bytes, {spills} registers spilled"),
                 _ => format!("{arch:8} {kernel:40} {bytes:7} bytes"),
             };
-            writeln!(std::io::stdout(), "{line}")
+            match writeln!(std::io::stdout(), "{line}") {
+                // A reader such as `head` has seen enough, but the cache must still be filled.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+                outcome => outcome,
+            }
         };
         report("transfer", compiler.compile_builtins()?)?;
         for program in Decoder::split_programs(source, compiler, args.tensor_parallel)? {
