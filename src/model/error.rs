@@ -189,14 +189,14 @@ pub enum Error {
         known: &'static [&'static str],
     },
 
-    /// The context is longer than the model allows.
+    /// The prompt and one more token are longer than the model's context.
     #[error(
-        "a context of {tokens} tokens is past the model's `{key}` of {limit_tokens}; \
-         shorten the prompt or generate fewer tokens"
+        "a prompt of {tokens} tokens leaves no room for a reply within the model's `{key}` of \
+         {limit_tokens}; shorten the prompt"
     )]
     #[non_exhaustive]
     ContextTooLong {
-        /// The context asked for.
+        /// The prompt's length.
         tokens: usize,
         /// The setting that limits it: `max_position_embeddings` or `sliding_window`.
         key: &'static str,
