@@ -37,7 +37,7 @@ fn main() -> Result<()> {
         for ranks in [2, 4, 8] {
             let communicator = Communicator::join(&device, 0, ranks, Duration::from_secs(60))?;
             let mut options = DecoderOptions::default();
-            (options.max_context_tokens, options.blas) = (PROMPT_TOKENS + STEPS, false);
+            (options.max_context_tokens, options.blas) = (PROMPT_TOKENS + STEPS + 1, false);
             let mut decoder = Decoder::lead(&communicator, source, &options, |_| ())?;
             let (gigabytes, step) = (
                 decoder.step_bytes(0) as f64 / 1e9,

@@ -140,10 +140,11 @@ impl Config {
         }
     }
 
-    /// Refuses a context that the model was not made for, or in which its window would slide.
+    /// Refuses a prompt of so many `tokens` that one more would pass the context that the model was
+    /// made for, or make its window slide.
     pub(crate) fn check_context(&self, tokens: usize) -> Result<()> {
         let (key, limit_tokens) = self.context_limit();
-        if tokens > limit_tokens {
+        if tokens >= limit_tokens {
             return Err(Error::ContextTooLong {
                 tokens,
                 key,

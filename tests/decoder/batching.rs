@@ -106,7 +106,7 @@ fn an_end_token_stops_a_sequence_exactly(device: &Device) -> Outcome {
 
 fn a_full_context_stops_a_sequence(device: &Device) -> Outcome {
     let mut decoder = random(device, vec![], 6)?;
-    for (prompt_len, expected) in [(3, 4), (6, 1)] {
+    for (prompt_len, expected) in [(3, 3), (5, 1)] {
         let tokens = answer(&mut decoder, &Request::new(vec![9; prompt_len], usize::MAX))?;
         assert_eq!(tokens.len(), expected);
         assert_eq!(tokens[expected - 1].finish, Some(Finish::ContextFull));

@@ -1,7 +1,7 @@
 //! Requests and options that cannot be served.
 
 use hipgraph::Device;
-use hipgraph::model::{Config, Decoder, DecoderOptions, Error, Request, Source};
+use hipgraph::model::{Config, Decoder, DecoderOptions, Error, Finish, Request, Source};
 
 use crate::harness::{Case, Outcome, cases};
 use crate::{answer, load, tiny};
@@ -13,6 +13,7 @@ pub const CASES: &[Case] = cases![
     Cpu:
         impossible_options_are_refused_by_name,
         a_sliding_window_limits_the_prompt,
+        prompt_and_output_fill_the_context_exactly_whichever_limit_binds,
         damaged_weights_give_an_error_and_no_text;
 ];
 
@@ -24,8 +25,8 @@ fn a_bad_request_is_refused_by_name_and_the_decoder_goes_on(device: &Device) -> 
     let faults: [(Spoil, &str); _] = [
         (|it| it.prompt.clear(), "empty"),
         (|it| it.prompt.push(320), "token id 320"),
-        (|it| it.prompt = vec![1; 9], "max_context_tokens"),
-        (|it| it.prompt = vec![1; 1025], "max_position_embeddings"),
+        (|it| it.prompt = vec![1; 8], "max_context_tokens"),
+        (|it| it.prompt = vec![1; 1024], "max_position_embeddings"),
         (|it| it.max_tokens = 0, "max_tokens"),
         (|it| it.temperature = f32::NAN, "temperature"),
         (|it| it.temperature = -1.0, "temperature"),
@@ -88,7 +89,7 @@ fn impossible_options_are_refused_by_name(device: &Device) -> Outcome {
 fn a_sliding_window_limits_the_prompt(device: &Device) -> Outcome {
     let mut decoder = load(device, &tiny("mistral")?, |_| ())?;
     let error = decoder
-        .generate([Request::new(vec![1; 513], 1)])
+        .generate([Request::new(vec![1; 512], 1)])
         .unwrap_err();
     assert!(matches!(
         error,
@@ -97,6 +98,38 @@ fn a_sliding_window_limits_the_prompt(device: &Device) -> Outcome {
             ..
         }
     ));
+    Ok(())
+}
+
+fn prompt_and_output_fill_the_context_exactly_whichever_limit_binds(device: &Device) -> Outcome {
+    let mut config = tiny("llama")?.config().clone();
+    (config.max_context_tokens, config.end_tokens) = (70, Vec::new());
+    type Limit = fn(&mut DecoderOptions);
+    let limits: [(Limit, usize, &str); _] = [
+        (|it| it.max_context_tokens = 64, 64, "max_context_tokens"),
+        (|_| (), 70, "max_position_embeddings"),
+        (|it| it.kv_cache_bytes = Some(8192), 32, "kv_cache_bytes"),
+    ];
+    for (limit, context, key) in limits {
+        let mut decoder = load(device, Source::Random(&config), limit)?;
+        assert_eq!(decoder.context_tokens(), context);
+        for (max_tokens, finish) in [(3, Finish::MaxTokens), (4, Finish::ContextFull)] {
+            let request = Request::new(vec![9; context - 3], max_tokens);
+            let tokens = answer(&mut decoder, &request)?;
+            assert_eq!((tokens.len(), tokens[2].finish), (3, Some(finish)), "{key}");
+        }
+        for prompt_tokens in [context, context + 5] {
+            let request = Request::new(vec![9; prompt_tokens], 1);
+            let refusal = decoder.generate([request]).unwrap_err().to_string();
+            for word in [
+                key,
+                &format!("{prompt_tokens} tokens"),
+                &context.to_string(),
+            ] {
+                assert!(refusal.contains(word), "{refusal}");
+            }
+        }
+    }
     Ok(())
 }
 

@@ -231,17 +231,17 @@ fn the_kv_cache_budget_limits_the_context(device: &Device) -> Outcome {
         options.kv_cache_bytes = Some(2 * page_bytes(checkpoint.config()) - 1);
     })?;
     let refusal = decoder
-        .generate([request(0..33, 1)])
+        .generate([request(0..32, 1)])
         .unwrap_err()
         .to_string();
     assert!(
-        refusal.contains("kv_cache_bytes") && refusal.contains("33"),
+        refusal.contains("kv_cache_bytes") && refusal.contains("prompt's 32"),
         "{refusal}"
     );
     let tokens = answer(&mut decoder, &request(0..30, 100))?;
     assert_eq!(
-        (tokens.len(), tokens[2].finish),
-        (3, Some(Finish::ContextFull))
+        (tokens.len(), tokens[1].finish),
+        (2, Some(Finish::ContextFull))
     );
     Ok(())
 }
@@ -329,9 +329,7 @@ fn a_share_of_the_free_memory_cuts_the_kv_cache(device: &Device) -> Outcome {
 
     let tokens = decoder.context_tokens();
     assert!((31 << 20..32 << 20).contains(&(tokens / PAGE_TOKENS * page_bytes(&config))));
-    let refusal = decoder
-        .scheduler()
-        .submit(Request::new(vec![1; tokens + 1], 1));
+    let refusal = decoder.scheduler().submit(Request::new(vec![1; tokens], 1));
     assert!(
         refusal
             .unwrap_err()

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use hipgraph::benchmark::{self, Benchmark, Report, Samples};
+use hipgraph::model::Error::ContextTooLong;
 use hipgraph::model::{Decoder, DecoderOptions, Request, Token};
 use hipgraph::{Backend, Error, StepError};
 use serde::Serialize;
@@ -62,9 +63,20 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
     let (config, info) = (model.source().config(), device.info());
     let mut options = DecoderOptions::default();
     options.max_batch = args.batch.iter().copied().max().unwrap_or(1);
-    options.max_context_tokens = args.context + args.tokens - 1;
-    let longest = Request::new(vec![0; options.max_context_tokens], 1);
-    (longest.check(config)).map_err(|error| format!("--context and --tokens: {error}"))?;
+    options.max_context_tokens = args.context + args.tokens;
+    // A request for only the last token shows whether the model has room for them all.
+    let last = Request::new(vec![0; options.max_context_tokens - 1], 1);
+    if let Err(ContextTooLong {
+        key, limit_tokens, ..
+    }) = last.check(config)
+    {
+        return Err(format!(
+            "--context and --tokens make {} tokens, which is past the model's `{key}` of \
+             {limit_tokens}; lower either",
+            options.max_context_tokens
+        )
+        .into());
+    }
     let step_tokens = if info.backend == Backend::Cpu {
         128
     } else {

@@ -118,10 +118,10 @@ fn a_context_past_either_limit_is_refused_by_name() {
         ("mistral", 512, "sliding_window"),
     ] {
         let config = Config::read(&fixture(name)).unwrap();
-        assert!(config.check_context(limit).is_ok());
+        assert!(config.check_context(limit - 1).is_ok());
         assert!(
             config
-                .check_context(limit + 1)
+                .check_context(limit)
                 .unwrap_err()
                 .to_string()
                 .contains(key)

@@ -171,10 +171,9 @@ impl Batcher {
         }
     }
 
-    /// The request is valid, and its prompt fits the context.
+    /// The request is valid, and its prompt is shorter than the context.
     pub fn submit(&mut self, request: Request) -> usize {
-        // The last token is never read, so it needs no room.
-        let longest = self.limits.context + 1;
+        let longest = self.limits.context;
         let end = match request.prompt.len().saturating_add(request.max_tokens) {
             wanted if wanted <= longest => (wanted, Finish::MaxTokens),
             _ => (longest, Finish::ContextFull),

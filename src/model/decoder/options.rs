@@ -127,20 +127,23 @@ impl Limits {
         }
     }
 
-    /// Refuses a prompt that does not fit, naming the option to raise.
+    /// Refuses a prompt that leaves no room for a token, naming the option to raise.
     pub fn check_prompt(&self, request: &Request, options: &DecoderOptions) -> Result<()> {
         let tokens = request.prompt.len();
         let (key, value): (_, &dyn Display) =
             match (&options.kv_cache_bytes, &options.max_kv_cache_share) {
-                (Some(bytes), _) if tokens <= options.max_context_tokens => {
+                (Some(bytes), _) if tokens < options.max_context_tokens => {
                     ("kv_cache_bytes", bytes)
                 }
-                (_, Some(share)) if tokens <= options.max_context_tokens => {
+                (_, Some(share)) if tokens < options.max_context_tokens => {
                     ("max_kv_cache_share", share)
                 }
                 _ => ("max_context_tokens", &options.max_context_tokens),
             };
-        let expected = format_args!("enough for the prompt's {tokens} tokens");
-        require(tokens <= self.context, ORIGIN, key, value, expected)
+        let expected = format_args!(
+            "enough for the prompt's {tokens} tokens and a reply, since the context holds {} in all",
+            self.context
+        );
+        require(tokens < self.context, ORIGIN, key, value, expected)
     }
 }

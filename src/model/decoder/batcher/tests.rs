@@ -34,7 +34,7 @@ fn choose(cached: &[(u64, u32)], seed: u64) -> Choice {
 fn solo(request: &Request, context: usize) -> Option<Vec<u32>> {
     let mut cached: Vec<(u64, u32)> = Vec::new();
     let mut tokens = request.prompt.clone();
-    for position in 0..context {
+    for position in 0..context - 1 {
         let before = cached.last().map_or(0, |it| it.0);
         cached.push((extend_hash(before, tokens[position]), tokens[position]));
         if cached.len() == tokens.len() {
@@ -127,7 +127,7 @@ impl Rig {
     }
 
     fn submit(&mut self, mut prompt: Vec<u32>, max_tokens: usize, salt: u8) {
-        prompt.truncate(self.batcher.limits.context);
+        prompt.truncate(self.batcher.limits.context - 1);
         let mut request = Request::new(prompt, max_tokens);
         request.seed = self.requests.len() as u64;
         request.cache_salt[31] = salt;
@@ -245,7 +245,7 @@ proptest! {
 
     #[test]
     fn every_request_ends_with_its_own_tokens_and_every_page_comes_back(
-        (batch, context, pages, step_tokens) in (1..7usize, 1..260usize, 1..20usize, 1..100usize),
+        (batch, context, pages, step_tokens) in (1..7usize, 2..260usize, 1..20usize, 1..100usize),
         actions in actions(),
     ) {
         let mut rig = Rig::new(limits(batch, context, pages, step_tokens));

@@ -167,7 +167,9 @@ mod tests {
     /// The first step reads 3 rows of slot 0, which it samples, and 37 of slot 1. The second has a
     /// decode row of slot 0, and the last 27 rows of slot 1, which fill its context.
     fn check_damaged(damage: impl FnOnce(&mut [Batch; 3])) -> Checked {
-        let mut batcher = Batcher::new(LIMITS, Vec::new());
+        // A batcher never reads its context's last position, which the cache has room for.
+        let context = LIMITS.context + 1;
+        let mut batcher = Batcher::new(Limits { context, ..LIMITS }, Vec::new());
         batcher.submit(Request::new([1; 3], 9));
         batcher.submit(Request::new([2; 64], 9));
         let mut steps = [(); 3].map(|()| batcher.next_batch().unwrap());
