@@ -118,6 +118,10 @@ pub(crate) trait Driver: Pages + Send + Sync {
     fn allocate(&self, space: Space, bytes: usize) -> Result<usize>;
     /// As `allocate`, on a thread that has a capture open, which it leaves intact.
     fn allocate_beside_capture(&self, space: Space, bytes: usize) -> Result<usize>;
+    /// Whether the allocation at `address` is known to have held zeros when it was made.
+    fn came_zeroed(&self, _address: usize) -> bool {
+        false
+    }
     /// The driver's number for the allocation that `address` points into, whoever made it.
     fn identify(&self, address: usize) -> Result<Option<u64>>;
     /// The address by which this device's kernels reach that memory, if they can.

@@ -42,7 +42,7 @@ pub use self::scheduler::{Scheduler, Update};
 pub use self::source::{Quantization, Source};
 #[cfg(doc)]
 use super::Error;
-use super::kernels::{Catalog, Sizes, Spec, Target};
+use super::kernels::{Catalog, PAGE_TOKENS, Sizes, Spec, Target};
 use super::{Config, Progress, Result};
 use crate::{Compiler, Device, Program, Stats};
 
@@ -178,10 +178,21 @@ impl Decoder {
         self.with_ranks(None, |runner| runner.engine.stream().synchronize())
     }
 
-    /// The most tokens in a prompt: [`DecoderOptions::max_context_tokens`], cut to what the model
-    /// allows and the KV cache holds.
+    /// The most tokens in a prompt and its output together: [`DecoderOptions::max_context_tokens`],
+    /// cut to what the model allows and the KV cache holds. A prompt must be shorter.
     pub fn context_tokens(&self) -> usize {
         self.limits.context
+    }
+
+    /// The tokens that the KV cache has room for, over all sequences.
+    pub fn kv_cache_tokens(&self) -> usize {
+        self.limits.pages * PAGE_TOKENS
+    }
+
+    /// The size of the KV cache, or in a split model that of one rank's. On the CPU, only the part
+    /// that has been used takes memory.
+    pub fn kv_cache_bytes(&self) -> usize {
+        self.kv_cache_tokens() * Self::cache_bytes(&self.config, self.sizes)
     }
 
     /// Starts serving requests that come and go. It begins with an empty KV cache, so keep one

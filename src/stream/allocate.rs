@@ -5,6 +5,7 @@ use bytemuck::Pod;
 use super::Stream;
 use super::step::{Target, with_memory};
 use crate::memory::{Block, Span, same_length};
+use crate::sync::thread::in_step;
 use crate::{Buffer, Error, Param, ParamArray, Result};
 
 impl Stream {
@@ -39,7 +40,8 @@ impl Stream {
     }
 
     /// A buffer of zeros that comes straight from the driver and goes straight back: it is not
-    /// rounded to a size class, nor kept for reuse. It suits weights.
+    /// rounded to a size class, nor kept for reuse. It suits weights and KV caches. On the CPU, a
+    /// large one takes memory only as it is written.
     ///
     /// # Errors
     /// [`Error::OutOfMemory`].
@@ -54,7 +56,11 @@ impl Stream {
             None => Span::of(block.clone(), bytes),
         });
         self.keep(&buffer)?;
-        self.fill(&buffer, T::zeroed())?;
+        // A fill would make all of the CPU's untouched pages resident. A step needs it all the same,
+        // since a replay finds what the last one left.
+        if in_step() || !self.0.driver().came_zeroed(block.address) {
+            self.fill(&buffer, T::zeroed())?;
+        }
         block.users.ready_after(&self.0.timeline);
         Ok(buffer)
     }

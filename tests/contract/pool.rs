@@ -12,6 +12,7 @@ pub const CASES: &[Case] = cases![
         memory_in_use_on_one_stream_is_not_given_to_another,
         an_impossible_allocation_is_an_error_and_harms_nothing;
     Cpu:
+        unpooled_zeros_are_zeros_without_poison_and_at_every_replay,
         a_full_device_is_trimmed_and_tried_again;
 ];
 
@@ -85,6 +86,31 @@ fn an_unpooled_buffer_is_neither_rounded_to_a_class_nor_cached(device: &Device) 
     ops.synchronize()?;
     let memory = device.memory()?;
     assert_eq!((memory.used_bytes, memory.idle_bytes), (0, 0));
+    Ok(())
+}
+
+/// Without poison the CPU's new memory holds zeros, and only a step still fills it.
+fn unpooled_zeros_are_zeros_without_poison_and_at_every_replay(device: &Device) -> Outcome {
+    device.faults().unwrap().poison_freed_memory(false);
+    let engine = Engine::new(device)?;
+    let stream = engine.stream();
+    for _ in 0..3 {
+        let buffer = stream.zeros_unpooled::<u8>(4352)?;
+        assert_eq!(stream.read(&buffer)?.wait()?, [0; 4352]);
+        stream.fill(&buffer, 7)?;
+        drop(buffer);
+        device.trim()?;
+    }
+    let seen = stream.buffer_from(&[1u32])?;
+    engine.capture((), || {
+        let buffer = stream.zeros_unpooled::<u32>(1)?;
+        stream.copy(&seen, &buffer)?;
+        stream.fill(&buffer, 7)
+    })?;
+    for _ in 0..2 {
+        engine.replay(())?;
+        assert_eq!(stream.read(&seen)?.wait()?, [0]);
+    }
     Ok(())
 }
 

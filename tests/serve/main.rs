@@ -8,6 +8,7 @@ mod server;
 mod access;
 mod lifecycle;
 mod limits;
+mod memory;
 mod refusals;
 mod replies;
 mod soak;

@@ -181,6 +181,10 @@ impl Driver for Cpu {
         Ok(address)
     }
 
+    fn came_zeroed(&self, address: usize) -> bool {
+        self.heap.lock().came_zeroed(address)
+    }
+
     /// The only memory that a framework can get from this back end is the pool's.
     fn identify(&self, _address: usize) -> Result<Option<u64>> {
         Ok(None)

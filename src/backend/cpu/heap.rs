@@ -12,6 +12,7 @@ const POISON: u8 = 0xFF;
 struct Region {
     start: usize,
     layout: Layout,
+    came_zeroed: bool,
 }
 
 impl Drop for Region {
@@ -42,11 +43,20 @@ impl Heap {
             // SAFETY: the range lies inside the allocation just made.
             unsafe { poison(address, bytes) };
         }
-        self.regions.insert(address, Region { start, layout });
+        let region = Region {
+            start,
+            layout,
+            came_zeroed: !poisoned,
+        };
+        self.regions.insert(address, region);
         if space == Space::Device {
             self.used_bytes += bytes;
         }
         Some(address)
+    }
+
+    pub fn came_zeroed(&self, address: usize) -> bool {
+        self.regions.get(&address).is_some_and(|it| it.came_zeroed)
     }
 
     /// # Safety

@@ -94,6 +94,11 @@ pub fn resident_decoder(
         quantized(&checkpoint.into(), choice.weights.quantize),
         &options,
     )?;
+    notice!(
+        "The KV cache has room for {} tokens in {:.1} MiB.",
+        decoder.kv_cache_tokens(),
+        decoder.kv_cache_bytes() as f64 / f64::from(1 << 20)
+    );
     let tokens = decoder.context_tokens();
     if choice.context.is_some_and(|wanted| wanted > tokens) {
         notice!(

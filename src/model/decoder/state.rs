@@ -70,7 +70,7 @@ impl State {
             tables: (stream.zeros(limits.batch * table_pitch)?).labelled("page tables"),
             table_pitch: table_pitch as u32,
             caches: (0..layers).map(cache).collect::<Result<_>>()?,
-            logits: stream.zeros(rows * sizes.vocab_pitch)?.labelled("logits"),
+            logits: (stream.zeros_unpooled(rows * sizes.vocab_pitch)?).labelled("logits"),
             cutoffs: stream.zeros(rows)?.labelled("cutoffs"),
             leaders: (stream.zeros(rows * sample::pick_blocks(sizes))?).labelled("leaders"),
             choices: stream.zeros(rows)?.labelled("choices"),
