@@ -1,228 +1,86 @@
-//! The filters and tests of Jinja2 that minijinja lacks, or gives another meaning.
+//! The filters, tests and functions to which minijinja gives another meaning than Jinja2.
 
-use minijinja::value::{Kwargs, ValueKind, from_args};
-use minijinja::{Environment, ErrorKind, State, Value, filters as builtin};
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Environment, State, Value, escape_formatter, filters, functions};
 
-use super::arguments::{Arguments, bind, indent_text};
-use super::namespace::Namespace;
-use super::{Result, charge_bytes, failure, strings};
+use super::{Result, failure, strings, to_json};
 
 pub(super) fn add_to(environment: &mut Environment) {
-    environment.add_test("mapping", is_mapping);
-    environment.add_test("sequence", is_sequence);
-    environment.add_test("iterable", |value: &Value| {
-        is_sequence(value) || value.kind() == ValueKind::Iterable
-    });
-    environment.add_test("callable", is_callable);
-
-    environment.add_filter("default", default);
-    environment.add_filter("d", default);
-    environment.add_filter("escape", escape);
-    environment.add_filter("e", escape);
-    environment.add_filter("int", int);
-    environment.add_filter("float", float);
-    environment.add_filter("trim", trim);
-    environment.add_filter("center", center);
+    environment.add_test("iterable", is_collection);
+    environment.add_test("sequence", is_collection);
+    // These spell quotes differently, and an error is better than a prompt that is nearly right.
+    environment.remove_filter("escape");
+    environment.remove_filter("e");
+    environment.add_function("dict", dict);
     environment.add_filter("indent", indent);
-    environment.add_filter("truncate", truncate);
-    environment.add_filter("wordcount", word_count);
-
-    for (name, filter) in [
-        ("list", Value::from_function(builtin::list)),
-        ("join", Value::from_function(builtin::join)),
-        ("sort", Value::from_function(builtin::sort)),
-        ("unique", Value::from_function(builtin::unique)),
-    ] {
-        add_with_input(environment, name, filter, refuse_none);
-    }
-    for (name, filter) in [
-        ("map", Value::from_function(builtin::map)),
-        ("select", Value::from_function(builtin::select)),
-        ("reject", Value::from_function(builtin::reject)),
-        ("selectattr", Value::from_function(builtin::selectattr)),
-        ("rejectattr", Value::from_function(builtin::rejectattr)),
-    ] {
-        add_with_input(environment, name, filter, empty_if_false);
-    }
+    environment.add_filter("trim", |value: &Value, chars: Option<&str>| {
+        Value::from(strings::strip(
+            &spell_float(value).to_string(),
+            "strip",
+            chars,
+        ))
+    });
+    environment.add_filter("string", |state: &State, value: &Value| {
+        filters::string(state, &spell_float(value))
+    });
+    environment
+        .set_formatter(|out, state, value| escape_formatter(out, state, &spell_float(value)));
 }
 
-/// Adds one of minijinja's own filters, with `prepare` applied to its input.
-fn add_with_input(
-    environment: &mut Environment,
-    name: &'static str,
-    filter: Value,
-    prepare: fn(Value) -> Result<Value>,
-) {
-    environment.add_filter(
-        name,
-        move |state: &mut State, input: Value, args: Arguments| {
-            filter.call(state, &[vec![prepare(input)?], args.into_values()].concat())
-        },
-    );
+/// Whatever has items, as Jinja2's undefined value does and none does not.
+fn is_collection(value: &Value) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Iterable | Map | Seq | String | Undefined)
 }
 
-pub(super) fn refuse_none(items: Value) -> Result<Value> {
-    match items.is_none() {
-        true => Err(failure("none is not iterable")),
-        false => Ok(items),
-    }
+/// Python's `dict` also takes a list of pairs.
+fn dict(items: Option<Value>, named: Kwargs) -> Result<Value> {
+    let pair = |item: Value| match item.len() {
+        Some(2) => Ok((item.get_item_by_index(0)?, item.get_item_by_index(1)?)),
+        _ => Err(failure("each item of a `dict` must be a key and a value")),
+    };
+    let items = match items {
+        Some(list) if list.kind() != ValueKind::Map => {
+            let pairs: Result<Vec<_>> = list.try_iter()?.map(pair).collect();
+            Some(Value::from_pairs(pairs?))
+        }
+        items => items,
+    };
+    functions::dict(items, named)
 }
 
-fn empty_if_false(items: Value) -> Result<Value> {
-    Ok(if items.is_true() {
-        items
-    } else {
-        Vec::<Value>::new().into()
-    })
-}
-
-/// minijinja's macro is a dictionary of facts about it, and only its text tells it from others.
-fn is_macro(value: &Value) -> bool {
-    value.kind() == ValueKind::Map
-        && value.get_attr("caller").is_ok_and(|it| !it.is_undefined())
-        && value.to_string().starts_with("<macro ")
-}
-
-fn is_mapping(value: &Value) -> bool {
-    value.kind() == ValueKind::Map && !is_macro(value)
-}
-
-/// Whatever has a length and items, as Jinja2's undefined value does too.
-fn is_sequence(value: &Value) -> bool {
-    use ValueKind::{Iterable, Seq, String, Undefined};
-    match value.kind() {
-        Seq | String | Undefined => true,
-        Iterable => value.len().is_some(),
-        _ => is_mapping(value),
-    }
-}
-
-fn is_callable(value: &Value) -> bool {
-    let is_function =
-        value.kind() == ValueKind::Plain && value.downcast_object_ref::<Namespace>().is_none();
-    is_function || is_macro(value) || value.is_undefined()
-}
-
-fn or(argument: Value, default: impl Into<Value>) -> Value {
-    if argument.is_undefined() {
-        default.into()
-    } else {
-        argument
-    }
-}
-
-fn default(value: Value, args: Arguments) -> Result<Value> {
-    let args = args.into_values();
-    let [default, if_false] = bind(&args, ["default_value", "boolean"])?;
-    Ok(
-        match value.is_undefined() || if_false.is_true() && !value.is_true() {
-            true if args.is_empty() => "".into(),
-            true => default,
-            false => value,
-        },
-    )
-}
-
-fn escape(value: Value) -> Value {
-    if value.is_safe() {
-        return value;
-    }
-    let entities = [
-        ('&', "&amp;"),
-        ('<', "&lt;"),
-        ('>', "&gt;"),
-        ('\'', "&#39;"),
-        ('"', "&#34;"),
-    ];
-    let replace = |text: String, (c, entity)| text.replace::<char>(c, entity);
-    Value::from_safe_string(entities.into_iter().fold(value.to_string(), replace))
-}
-
-/// What `int` and `float` convert. They give their default for anything else that is no number.
-fn numeral(value: Value) -> Result<Value> {
-    match value.as_str() {
-        Some(text) => Ok(text.trim().into()),
-        None if value.is_undefined() => Err(ErrorKind::UndefinedError.into()),
-        None => Ok(value),
-    }
-}
-
-fn no_named_arguments() -> Kwargs {
-    std::iter::empty::<(&str, Value)>().collect()
-}
-
-fn int(state: &State, value: Value, args: Arguments) -> Result<Value> {
-    let [default, base] = bind(&args.into_values(), ["default", "base"])?;
-    let (default, base) = (or(default, 0), or(base, 10).try_into()?);
-    builtin::int(
-        state,
-        &numeral(value)?,
-        Some(default),
-        Some(base),
-        no_named_arguments(),
-    )
-}
-
-fn float(state: &State, value: Value, args: Arguments) -> Result<Value> {
-    let [default] = bind(&args.into_values(), ["default"])?;
-    builtin::float(
-        state,
-        &numeral(value)?,
-        Some(or(default, 0.0)),
-        no_named_arguments(),
-    )
-}
-
-fn trim(state: &mut State, value: &Value, args: Arguments) -> Result<Value> {
-    let chars = bind(&args.into_values(), ["chars"])?;
-    strings::call_method(state, &value.to_string().into(), "strip", &chars)
-}
-
-fn center(state: &mut State, value: &Value, args: Arguments) -> Result<Value> {
-    let [width] = bind(&args.into_values(), ["width"])?;
-    strings::call_method(state, &value.to_string().into(), "center", &[or(width, 80)])
-}
-
-fn indent(state: &State, value: &Value, args: Arguments) -> Result<String> {
-    let [width, first, blank] = bind(&args.into_values(), ["width", "first", "blank"])?;
-    let indent = indent_text(state, &or(width, 4))?;
-    let mut indented = String::new();
+/// minijinja's own drops a final line ending, and knows fewer kinds of them.
+fn indent(
+    value: &Value,
+    width: Option<usize>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    named: Kwargs,
+) -> Result<String> {
+    let spaces = " ".repeat(width.or(named.get("width")?).unwrap_or(4));
+    let indents_first = first.or(named.get("first")?).unwrap_or(false);
+    let indents_blank = blank.or(named.get("blank")?).unwrap_or(false);
+    named.assert_all_used()?;
     // The added line ending keeps a last line that is empty.
-    for (index, line) in strings::lines(&format!("{value}\n"), false).enumerate() {
-        let is_indented = match index {
-            0 => first.is_true(),
-            _ => blank.is_true() || !line.is_empty(),
-        };
-        charge_bytes(state, indent.len())?;
-        indented += if index > 0 { "\n" } else { "" };
-        indented += if is_indented { &indent } else { "" };
-        indented += line;
-    }
-    Ok(indented)
+    let text = format!("{value}\n");
+    let lines = strings::lines(&text, false)
+        .enumerate()
+        .map(|(index, line)| {
+            let is_indented = match index {
+                0 => indents_first,
+                _ => indents_blank || !line.is_empty(),
+            };
+            [if is_indented { &spaces } else { "" }, line].concat()
+        });
+    Ok(Vec::from_iter(lines).join("\n"))
 }
 
-fn truncate(text: &str, args: Arguments) -> Result<String> {
-    let args = bind(
-        &args.into_values(),
-        ["length", "killwords", "end", "leeway"],
-    )?;
-    let (length, cuts_words, end, leeway): (Option<usize>, Value, Option<&str>, Option<usize>) =
-        from_args(&args)?;
-    let (length, end) = (length.unwrap_or(255), end.unwrap_or("..."));
-    let room = length.checked_sub(end.chars().count());
-    let room = room.ok_or_else(|| failure("the `length` of `truncate` cannot hold its `end`"))?;
-    if text.chars().count() <= length.saturating_add(leeway.unwrap_or(5)) {
-        return Ok(text.into());
+/// Python prints a tool's default of 0.00001 as `1e-05`. Other values stay as they are.
+fn spell_float(value: &Value) -> Value {
+    match f64::try_from(value.clone()) {
+        Ok(number) if value.is_number() && !value.is_integer() && number.is_finite() => {
+            to_json::float(number).into()
+        }
+        _ => value.clone(),
     }
-    let kept: String = text.chars().take(room).collect();
-    Ok(match kept.rsplit_once(' ') {
-        Some((whole_words, _)) if !cuts_words.is_true() => format!("{whole_words}{end}"),
-        _ => kept + end,
-    })
-}
-
-fn word_count(value: &Value) -> usize {
-    let text = value.to_string();
-    let runs = text.split(|c: char| !c.is_alphanumeric() && c != '_');
-    runs.filter(|run| !run.is_empty()).count()
 }

@@ -1,13 +1,11 @@
 //! The `tojson` of transformers, which is Python's `json.dumps` and escapes nothing for HTML.
 
-use minijinja::value::{ValueKind, from_args};
-use minijinja::{State, Value};
+use minijinja::Value;
+use minijinja::value::{Kwargs, ValueKind};
 
-use super::arguments::{Arguments, bind, indent_text, pairs};
-use super::{Result, charge_bytes, failure, repeat};
+use super::{Result, failure};
 
-struct JsonWriter<'a> {
-    state: &'a State<'a, 'a>,
+struct JsonWriter {
     ensure_ascii: bool,
     /// `None` keeps everything on one line.
     indent: Option<String>,
@@ -16,32 +14,36 @@ struct JsonWriter<'a> {
     sort_keys: bool,
 }
 
-pub(super) fn to_json(state: &State, value: &Value, args: Arguments) -> Result<String> {
-    let names = ["ensure_ascii", "indent", "separators", "sort_keys"];
-    let [ensure_ascii, indent, separators, sort_keys] = bind(&args.into_values(), names)?;
-    let given = |value: Value| (!value.is_none() && !value.is_undefined()).then_some(value);
-    let indent = given(indent)
-        .map(|it| indent_text(state, &it))
-        .transpose()?;
-    let (item_separator, key_separator) = match given(separators) {
-        Some(pair) => from_args::<(&str, &str)>(&Vec::from_iter(pair.try_iter()?))
-            .map(|(item, key)| (item.into(), key.into()))
+pub(super) fn to_json(value: &Value, named: Kwargs) -> Result<String> {
+    let indent = match named.get::<Option<Value>>("indent")? {
+        Some(text) if text.as_str().is_some() => Some(text.to_string()),
+        Some(spaces) => Some(" ".repeat(i64::try_from(spaces)?.max(0) as usize)),
+        None => None,
+    };
+    let [item_separator, key_separator] = match named.get::<Option<Vec<String>>>("separators")? {
+        Some(pair) => pair
+            .try_into()
             .map_err(|_| failure("the `separators` of `tojson` must be two strings"))?,
-        None if indent.is_some() => (",".into(), ": ".into()),
-        None => (", ".into(), ": ".into()),
+        None if indent.is_some() => [",".into(), ": ".into()],
+        None => [", ".into(), ": ".into()],
+    };
+    let flag = |name| {
+        named
+            .get(name)
+            .map(|it: Option<Value>| it.is_some_and(|it| it.is_true()))
     };
     let writer = JsonWriter {
-        state,
-        ensure_ascii: ensure_ascii.is_true(),
+        ensure_ascii: flag("ensure_ascii")?,
         indent,
         item_separator,
         key_separator,
-        sort_keys: sort_keys.is_true(),
+        sort_keys: flag("sort_keys")?,
     };
+    named.assert_all_used()?;
     writer.value(value, 0)
 }
 
-impl JsonWriter<'_> {
+impl JsonWriter {
     fn value(&self, value: &Value, depth: usize) -> Result<String> {
         match value.kind() {
             ValueKind::String => self.string(&value.to_string()),
@@ -50,7 +52,8 @@ impl JsonWriter<'_> {
                 Ok(format!("[{}]", self.join(items, depth)?))
             }
             ValueKind::Map => {
-                let mut entries: Vec<_> = pairs(value).collect();
+                let pairs = value.as_object().and_then(|it| it.try_iter_pairs());
+                let mut entries: Vec<_> = pairs.into_iter().flatten().collect();
                 if self.sort_keys {
                     entries.sort_by(|(a, _), (b, _)| a.cmp(b));
                 }
@@ -69,25 +72,16 @@ impl JsonWriter<'_> {
 
     /// What stands between the brackets of a list or a dictionary.
     fn join(&self, items: impl Iterator<Item = Result<String>>, depth: usize) -> Result<String> {
-        let new_line = |depth| match &self.indent {
-            Some(indent) => repeat(self.state, indent, depth).map(|it| format!("\n{it}")),
-            None => Ok(String::new()),
-        };
-        let mut json = String::new();
-        for item in items {
-            let separator = if json.is_empty() {
-                ""
-            } else {
-                &self.item_separator
-            };
-            let item = [separator, &new_line(depth + 1)?, &item?].concat();
-            charge_bytes(self.state, item.len())?;
-            json += &item;
-        }
-        if !json.is_empty() {
-            json += &new_line(depth)?;
-        }
-        Ok(json)
+        let items = items.collect::<Result<Vec<_>>>()?;
+        Ok(match &self.indent {
+            Some(indent) if !items.is_empty() => {
+                let outer = format!("\n{}", indent.repeat(depth));
+                let inner = format!("{outer}{indent}");
+                let items = items.join(&format!("{}{inner}", self.item_separator));
+                format!("{inner}{items}{outer}")
+            }
+            _ => items.join(&self.item_separator),
+        })
     }
 
     fn string(&self, text: &str) -> Result<String> {
@@ -109,13 +103,12 @@ fn scalar(value: &Value) -> Result<String> {
         ValueKind::Bool => Ok(value.is_true().to_string()),
         ValueKind::Number if value.is_integer() => Ok(value.to_string()),
         ValueKind::Number => f64::try_from(value.clone()).map(float),
-        ValueKind::Plain => Err(failure(format!("{value} has no form in JSON"))),
         kind => Err(failure(format!("{kind} has no form in JSON here"))),
     }
 }
 
 /// Rust's `{:?}` turns to an exponent where Python does, but gives it no sign or leading zero.
-fn float(number: f64) -> String {
+pub(super) fn float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
     match text.split_once('e') {
         Some((digits, exponent)) => match exponent.strip_prefix('-') {
