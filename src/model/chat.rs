@@ -72,7 +72,7 @@ struct NamedTemplate {
 /// A template's source. It is compiled on use, so a broken one does not stop raw prompts.
 pub(super) struct ChatTemplate {
     path: PathBuf,
-    source: String,
+    template: jinja::Template,
 }
 
 impl ChatTemplate {
@@ -80,7 +80,8 @@ impl ChatTemplate {
     pub(super) fn read(dir: &Path, settings: &Settings) -> Result<Option<Self>> {
         let path = dir.join(files::CHAT_TEMPLATE);
         if let Some(source) = files::read_text(&path, files::MAX_SETTINGS_BYTES)? {
-            return Ok(Some(Self { path, source }));
+            let template = jinja::Template::new(source);
+            return Ok(Some(Self { path, template }));
         }
         let source = settings
             .parse_key("chat_template")?
@@ -93,7 +94,7 @@ impl ChatTemplate {
             });
         Ok(source.map(|source| Self {
             path: settings.path().into(),
-            source,
+            template: jinja::Template::new(source),
         }))
     }
 
@@ -102,7 +103,7 @@ impl ChatTemplate {
         let source = settings.parse_key("tokenizer.chat_template")?;
         Ok(source.map(|source| Self {
             path: settings.path().into(),
-            source,
+            template: jinja::Template::new(source),
         }))
     }
 
@@ -145,7 +146,7 @@ impl ChatTemplate {
             .chain(variables)
             .map(|(name, value)| (name.into(), value));
         let all = Value::from_pairs(own.chain(extra.into_iter().flatten()));
-        jinja::render(&self.source, all).map_err(|cause| failed(cause.to_string()))
+        self.template.render(&all).map_err(failed)
     }
 }
 
