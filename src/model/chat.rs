@@ -40,7 +40,7 @@ struct NamedTemplate {
 /// It is compiled on use, so a broken one does not stop raw prompts.
 pub(super) struct ChatTemplate {
     path: PathBuf,
-    source: String,
+    template: jinja::Template,
     named_tokens: NamedTokens,
 }
 
@@ -76,7 +76,7 @@ impl ChatTemplate {
     fn new(path: &Path, source: String, named_tokens: NamedTokens) -> Self {
         Self {
             path: path.into(),
-            source,
+            template: jinja::Template::new(source),
             named_tokens,
         }
     }
@@ -84,7 +84,7 @@ impl ChatTemplate {
     pub(super) fn render(&self, conversation: &Conversation) -> Result<String> {
         let tokens = (self.named_tokens.iter()).map(|(name, text)| ((*name).into(), text.into()));
         let variables = Value::from_pairs(tokens.chain(conversation.variables()));
-        let text = jinja::render(&self.source, variables).map_err(|cause| self.failed(cause))?;
+        let text = (self.template.render(&variables)).map_err(|cause| self.failed(cause))?;
         match text.trim() {
             "" => Err(self.failed("it is empty, or writes nothing for these messages")),
             _ => Ok(text),
