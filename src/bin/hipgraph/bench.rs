@@ -1,6 +1,5 @@
 //! `hipgraph bench`: times the decode loop of `generate`, as graphs and eagerly.
 
-use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,7 @@ use serde::Serialize;
 
 use crate::args::{Bench, Mode, Quantize};
 use crate::open::{self, Model};
+use crate::output::Results;
 use crate::ranks::Ranks;
 use crate::{Result, bandwidth};
 
@@ -94,7 +94,7 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
         .shape
         .as_ref()
         .unwrap_or(&args.model.weights.model);
-    let mut out = std::io::stdout();
+    let mut out = Results::new();
     if !args.json {
         let (context, tokens, runs) = (args.context, args.tokens, args.runs);
         writeln!(
@@ -251,7 +251,7 @@ fn time(decoder: &mut Decoder, mode: Mode, requests: &[Request]) -> Result<(Vec<
     Ok((tokens, run))
 }
 
-fn print(out: &mut impl Write, lines @ [eager, graph]: &[Line<'_>; 2], json: bool) -> Result {
+fn print(out: &mut Results, lines @ [eager, graph]: &[Line<'_>; 2], json: bool) -> Result {
     if json {
         for line in lines {
             writeln!(out, "{}", serde_json::to_string(line)?)?;

@@ -1,6 +1,6 @@
 //! `hipgraph compile`.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 
 use hipgraph::model::Decoder;
 use hipgraph::{CodeObject, Compiler, DeviceOptions};
@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::Result;
 use crate::args::Compile;
 use crate::open::{self, Model};
-use crate::output::notice;
+use crate::output::{Results, notice};
 
 pub fn run(args: &Compile) -> Result {
     let cache = (DeviceOptions::default().kernel_cache)
@@ -37,7 +37,7 @@ pub fn run(args: &Compile) -> Result {
                 Some(spills @ 1..) => format!("{arch:8} {kernel:40} {bytes:7} bytes, {spills} registers spilled"),
                 _ => format!("{arch:8} {kernel:40} {bytes:7} bytes"),
             };
-            match writeln!(std::io::stdout(), "{line}") {
+            match writeln!(Results::new(), "{line}") {
                 // A reader such as `head` has seen enough, but the cache must still be filled.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
                 outcome => outcome,

@@ -23,7 +23,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hipgraph::model::Request;
+use hipgraph::model::{Error, Message, Request};
 use hipgraph::{Backend, Device};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout, timeout_at};
@@ -98,6 +98,10 @@ fn decode(
 ) -> Result {
     let checkpoint = open::checkpoint(&choice.weights.model)?;
     let mut tokenizer = checkpoint.tokenizer()?;
+    // This also forks the process that renders templates, which is cheapest before the weights load.
+    if let Err(error @ Error::ChatTemplate { .. }) = tokenizer.encode_chat(&[Message::user("Hi")]) {
+        notice!("warning: {error}");
+    }
     let mut defaults = Request::new([], usize::MAX);
     // OpenAI's default, for a checkpoint that names none.
     defaults.temperature = 1.0;
