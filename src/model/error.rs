@@ -316,13 +316,10 @@ pub enum Error {
 
     /// A prompt has so many more tokens than the context holds that they were not all counted.
     #[error(
-        "the prompt's {bytes} bytes are far more tokens than fit, since the context holds \
-         {context_tokens}; shorten it"
+        "the prompt has far more tokens than fit: the context holds {context_tokens}; shorten it"
     )]
     #[non_exhaustive]
     PromptPastContext {
-        /// The length of the text in UTF-8.
-        bytes: usize,
         /// What [`Tokenizer::limit_to_context`](super::Tokenizer::limit_to_context) was given.
         context_tokens: usize,
     },

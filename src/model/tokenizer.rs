@@ -126,6 +126,11 @@ impl Tokenizer {
         check_length(messages.iter().map(Message::bytes).sum())?;
         let conversation =
             Conversation::new(messages, variables).map_err(|it| template.failed(it))?;
+        // This saves rendering a huge conversation. No ordinary text has so many bytes to a token.
+        let outline = conversation.outline();
+        if outline.len() / 16 > self.context_tokens {
+            self.check_size(&outline)?;
+        }
         let text = template.render(&conversation)?;
         self.check_size(&text)?;
         template.check_names(&conversation)?;
@@ -148,10 +153,8 @@ impl Tokenizer {
             let encoded = self.inner.encode_fast(part, false);
             tokens += encoded.map_err(|cause| self.failed(cause))?.len();
             if tokens > most_tokens {
-                return Err(Error::PromptPastContext {
-                    bytes: text.len(),
-                    context_tokens: self.context_tokens,
-                });
+                let context_tokens = self.context_tokens;
+                return Err(Error::PromptPastContext { context_tokens });
             }
             rest = after;
         }

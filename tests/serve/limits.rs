@@ -65,6 +65,11 @@ fn a_huge_prompt_is_refused_with_little_memory() {
     let text = "1234567890".repeat(400_000);
     for (path, body) in [
         (TEXT, json!({"prompt": text})),
+        (TEXT, json!({"prompt": vec![5; 2_000_000]})),
+        (
+            CHAT,
+            json!({"messages": vec![json!({"role": "user", "content": ""}); 100_000]}),
+        ),
         (
             CHAT,
             json!({"messages": [{"role": "user", "content": text}]}),

@@ -243,6 +243,8 @@ fn a_bad_body_url_or_method_is_refused() {
         &b""[..],
         b"{\"prompt\":",
         b"[1]",
+        br#"{"prompt": "a", "prompt": "b"}"#,
+        br#"{"prompt": "a"} {}"#,
         b"{\"prompt\":\"\xff\"}",
         deep.as_bytes(),
     ] {
@@ -254,5 +256,5 @@ fn a_bad_body_url_or_method_is_refused() {
     error_of(server.get("/v1/embeddings"), 404);
     error_of(server.get(CHAT), 405);
     assert!(read_to_end(send_raw(&server, "not HTTP\r\n\r\n")).starts_with("HTTP/1.1 400"));
-    assert_eq!(server.metric("http_errors_total{status=\"400\"}"), 5.0);
+    assert_eq!(server.metric("http_errors_total{status=\"400\"}"), 7.0);
 }

@@ -91,6 +91,19 @@ impl Conversation {
         }
     }
 
+    /// What any template writes at the least: a word for each turn, and the texts apart from earlier
+    /// replies, whose reasoning it may drop.
+    pub(in crate::model) fn outline(&self) -> String {
+        let mut outline = String::new();
+        for message in &self.messages {
+            outline += " turn ";
+            if message.role != "assistant" {
+                outline += &message.text;
+            }
+        }
+        outline
+    }
+
     /// A copy in which `change` has replaced every text of the caller's, the keys of maps too.
     pub(in crate::model) fn map_text(&self, change: &mut dyn FnMut(Text, &str) -> String) -> Self {
         let messages = self.messages.iter().map(|message| Message {

@@ -1,9 +1,12 @@
 //! The JSON of a completion request, as types. A field that is null is the same as an absent one.
 //!
-//! Each type's `expecting` ends the sentence "`field` must be".
+//! Each type's error ends the sentence "`field` must be".
+
+use std::fmt::Display;
 
 use axum::http::StatusCode;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::failure::Failure;
@@ -11,6 +14,7 @@ use super::other_fields::OtherFields;
 
 /// The fields of both APIs.
 #[derive(Deserialize)]
+#[serde(expecting = "an object")]
 pub struct Body {
     pub messages: Option<Vec<Message>>,
     pub chat_template_kwargs: Option<Map<String, Value>>,
@@ -60,10 +64,21 @@ pub struct Message {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a string or a list of text parts")]
+#[serde(try_from = "Box<RawValue>")]
 pub enum Content {
     Text(String),
     Parts(Vec<Part>),
+}
+
+/// `untagged` would first copy a long list, at several times its size.
+impl TryFrom<Box<RawValue>> for Content {
+    type Error = &'static str;
+
+    fn try_from(json: Box<RawValue>) -> Result<Self, Self::Error> {
+        (serde_json::from_str(json.get()).map(Self::Text))
+            .or_else(|_| serde_json::from_str(json.get()).map(Self::Parts))
+            .or(Err("a string or a list of text parts"))
+    }
 }
 
 #[derive(Deserialize)]
@@ -76,12 +91,23 @@ pub struct Part {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a string or a list of token ids")]
+#[serde(try_from = "Box<RawValue>")]
 pub enum Prompt {
-    Text(String),
-    Tokens(Vec<u32>),
     Texts(Vec<String>),
-    TokenLists(Vec<Vec<u32>>),
+    Tokens(Vec<Vec<u32>>),
+}
+
+impl TryFrom<Box<RawValue>> for Prompt {
+    type Error = &'static str;
+
+    fn try_from(json: Box<RawValue>) -> Result<Self, Self::Error> {
+        let json = json.get();
+        (serde_json::from_str(json).map(|text| Self::Texts(vec![text])))
+            .or_else(|_| serde_json::from_str(json).map(|ids| Self::Tokens(vec![ids])))
+            .or_else(|_| serde_json::from_str(json).map(Self::Texts))
+            .or_else(|_| serde_json::from_str(json).map(Self::Tokens))
+            .or(Err("a string or a list of token ids"))
+    }
 }
 
 #[derive(Deserialize)]
@@ -163,26 +189,35 @@ impl TryFrom<Value> for Limit {
 impl Body {
     /// Reads UTF-8, or UTF-16 with a byte-order mark, as an editor may have saved it.
     pub fn parse(bytes: &[u8]) -> Result<Self, Failure> {
-        let invalid = |problem: String| {
-            let message = format!("the body {problem}; send a JSON object in UTF-8");
-            Failure::new(StatusCode::BAD_REQUEST, "invalid_body", message)
-        };
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-        let json = match serde_json::from_str(&text) {
-            _ if is_malformed => Err(invalid("is not Unicode text".into())),
-            Ok(json @ Value::Object(_)) => Ok(json),
-            Ok(_) => Err(invalid("is not an object".into())),
-            Err(cause) => Err(invalid(format!("is not JSON: {cause}"))),
-        };
-        serde_path_to_error::deserialize(json?).map_err(|error| {
-            // serde first quotes the value, which may be megabytes long.
-            let message = error.inner().to_string();
-            let expected = match message.rsplit(", expected ").next() {
-                Some("a sequence") => "a list",
-                Some("a map") => "an object",
-                other => other.unwrap_or_default(),
-            };
-            Failure::invalid(&error.path().to_string(), expected)
-        })
+        if is_malformed {
+            return Err(invalid_body("is not Unicode text"));
+        }
+        let mut json = serde_json::Deserializer::from_str(&text);
+        let body = serde_path_to_error::deserialize(&mut json).map_err(explain)?;
+        (json.end()).map_err(|cause| invalid_body(format_args!("is not JSON: {cause}")))?;
+        Ok(body)
+    }
+}
+
+fn invalid_body(problem: impl Display) -> Failure {
+    let message = format!("the body {problem}; send a JSON object in UTF-8");
+    Failure::new(StatusCode::BAD_REQUEST, "invalid_body", message)
+}
+
+/// serde's own message quotes the value, which may be megabytes long, and ends with its place.
+fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> Failure {
+    let field = error.path().to_string();
+    let message = error.inner().to_string();
+    let problem = message
+        .rsplit_once(" at line ")
+        .map_or(&*message, |it| it.0);
+    match problem.rsplit(", expected ").next().unwrap_or_default() {
+        _ if !error.inner().is_data() => invalid_body(format_args!("is not JSON: {message}")),
+        _ if problem.starts_with("duplicate") => invalid_body(format_args!("has a {problem}")),
+        _ if field == "." => invalid_body("is not an object"),
+        "a sequence" => Failure::invalid(&field, "a list"),
+        "a map" => Failure::invalid(&field, "an object"),
+        expected => Failure::invalid(&field, expected),
     }
 }

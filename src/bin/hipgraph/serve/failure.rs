@@ -94,13 +94,8 @@ impl Failure {
     pub fn of_request(error: Error, input: &str) -> Self {
         let message = match error {
             Error::InvalidSetting { key, expected, .. } => return Self::invalid(&key, &expected),
-            Error::PromptPastContext {
-                bytes,
-                context_tokens,
-                ..
-            } => {
-                let size = format!("far more, in {bytes} bytes");
-                return Self::past_context(input, &size, context_tokens);
+            Error::PromptPastContext { context_tokens, .. } => {
+                return Self::past_context(input, "far more", context_tokens);
             }
             Error::UnusedName { index, .. } => {
                 let param = format!("messages[{index}].name");

@@ -185,14 +185,10 @@ fn prompt_tokens(prompt: Option<Prompt>, model: &Model) -> Result<Vec<u32>, Fail
             "prompt",
             "a string or a list of token ids",
         )),
-        Some(Prompt::Text(text)) => {
-            (model.tokenizer.encode(&text)).map_err(|error| Failure::of_request(error, "prompt"))
+        Some(Prompt::Texts(all)) if all.len() == 1 => {
+            (model.tokenizer.encode(&all[0])).map_err(|error| Failure::of_request(error, "prompt"))
         }
-        Some(Prompt::Tokens(tokens)) => Ok(tokens),
-        Some(Prompt::Texts(mut all)) if all.len() == 1 => {
-            prompt_tokens(all.pop().map(Prompt::Text), model)
-        }
-        Some(Prompt::TokenLists(mut all)) if all.len() == 1 => Ok(all.remove(0)),
+        Some(Prompt::Tokens(mut all)) if all.len() == 1 => Ok(all.remove(0)),
         Some(_) => Err(Failure::unsupported(
             "prompt",
             "a second `prompt` in one request",
