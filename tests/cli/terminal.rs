@@ -22,10 +22,8 @@ fn on_terminal(mut command: Command) -> String {
     let mut ends = [0; 2];
     let [ours, theirs] = &mut ends;
     // SAFETY: the two pointers are valid, and the other three may be null.
-    assert_eq!(
-        unsafe { libc::openpty(ours, theirs, null_mut(), null(), null()) },
-        0
-    );
+    let status = unsafe { libc::openpty(ours, theirs, null_mut(), null(), null()) };
+    assert_eq!(status, 0);
     // SAFETY: `openpty` has just opened each, and nothing else owns it.
     let [ours, theirs] = ends.map(|it| unsafe { OwnedFd::from_raw_fd(it) });
     command
