@@ -126,16 +126,17 @@ fn the_compiler_suits_the_driver() {
 fn options_from_the_environment_are_part_of_the_cache_key() {
     let machine = Machine::new();
     machine.nvrtc("system", 13);
-    let entries_after = |flags: &str| {
+    let entries_after = |flags: &str, code| {
         let mut command = machine.command(env!("CARGO_BIN_EXE_hipgraph"), &[]);
         command.args(["compile", "--model=tests/fixtures/llama", "--arch=sm_90"]);
         let output = command.env("NVRTC_APPEND_FLAGS", flags).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
+        assert_eq!(output.status.code(), Some(code), "{output:?}");
         machine.path("cache").read_dir().unwrap().count()
     };
-    let programs = entries_after("");
-    assert_eq!(entries_after("--use_fast_math"), 2 * programs);
-    assert_eq!(entries_after("--pre-include=a.h"), 2 * programs);
+    let programs = entries_after("", 0);
+    assert_eq!(entries_after("--use_fast_math", 0), 2 * programs);
+    // No key could cover that file, so `compile` cannot fill the cache.
+    assert_eq!(entries_after("--pre-include=a.h", 1), 2 * programs);
 }
 
 #[test]

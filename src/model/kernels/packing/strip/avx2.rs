@@ -88,7 +88,12 @@ fn unpack_as<F: Fixed>(strip: Strip<'_>, spans: Range<usize>, mut to: Use<'_>) {
             .min(strip.bytes.len())..];
         // The processor does not foresee the jumps between a record's planes.
         for line in record.chunks(64) {
-            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(2 * record.len()).cast());
+            let ahead = line.as_ptr().wrapping_add(2 * record.len());
+            #[allow(unused_unsafe, reason = "Rust 1.89 has it as an unsafe function")]
+            // SAFETY: a prefetch is only a hint, and faults on no address.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(ahead.cast())
+            };
         }
         match &mut to {
             Use::Widen(widened) => {
