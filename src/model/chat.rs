@@ -95,6 +95,9 @@ impl ChatTemplate {
     pub(super) fn check_names(&self, conversation: &Conversation) -> Result<()> {
         /// A character that Unicode keeps for a program's own use.
         const FENCE: char = '\u{fdd0}';
+        if conversation.messages.iter().all(|it| it.name.is_none()) {
+            return Ok(());
+        }
         let mut numbered = conversation.clone();
         let mut named = Vec::new();
         for (index, message) in numbered.messages.iter_mut().enumerate() {
@@ -102,9 +105,6 @@ impl ChatTemplate {
                 *name = format!("{FENCE}{index}{FENCE}");
                 named.push(index);
             }
-        }
-        if named.is_empty() {
-            return Ok(());
         }
         let text = self.render(&numbered)?;
         let written: HashSet<usize> = text.split(FENCE).flat_map(str::parse).collect();

@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use hipgraph::benchmark::{self, Benchmark, Report, Samples};
-use hipgraph::model::Error::ContextTooLong;
 use hipgraph::model::{Decoder, DecoderOptions, Request, Token};
 use hipgraph::{Backend, Error, StepError};
 use serde::Serialize;
@@ -64,12 +63,8 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
     let mut options = DecoderOptions::default();
     options.max_batch = args.batch.iter().copied().max().unwrap_or(1);
     options.max_context_tokens = args.context + args.tokens;
-    // A request for only the last token shows whether the model has room for them all.
-    let last = Request::new(vec![0; options.max_context_tokens - 1], 1);
-    if let Err(ContextTooLong {
-        key, limit_tokens, ..
-    }) = last.check(config)
-    {
+    let (key, limit_tokens) = config.context_limit();
+    if options.max_context_tokens > limit_tokens {
         return Err(format!(
             "--context and --tokens make {} tokens, which is past the model's `{key}` of \
              {limit_tokens}; lower either",

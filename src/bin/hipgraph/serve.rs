@@ -2,7 +2,8 @@
 //!
 //! One thread, the [`worker`], owns the decoder, and never waits for a client. All else runs on
 //! tokio: [`connections`] feed [`routes`], which check [`access`], make a [`request`] of a [`body`],
-//! hand it to the worker, and turn its tokens into an [`answer`] and a [`response`]. This file starts and stops them.
+//! hand it to the worker, and turn its tokens into an [`answer`] and a [`response`]. This file
+//! starts and stops them.
 
 mod access;
 mod answer;

@@ -23,7 +23,7 @@ use crate::args::Serve;
 pub struct Access {
     /// Digests are compared, so that not even the key's length shows in the time taken.
     key_digest: Option<[u8; 32]>,
-    /// In lower case. `*` stands for any.
+    /// In these two, case does not matter, and `*` stands for any.
     origins: Vec<String>,
     hosts: Vec<String>,
 }
@@ -45,7 +45,7 @@ impl Access {
             )
             .into());
         }
-        let own = ["localhost".into(), args.host.to_ascii_lowercase()];
+        let own = ["localhost".into(), args.host.clone()];
         Ok(Self {
             key_digest: key.map(|key| Sha256::digest(key).into()),
             origins: args.allow_origin.clone(),
