@@ -113,7 +113,7 @@ fn a_bad_value_is_named() {
         ("frequency_penalty", json!([-3])),
         ("max_tokens", json!([0, -5, "many"])),
         ("max_completion_tokens", json!([0])),
-        ("seed", json!([0.5, "1"])),
+        ("seed", json!([0.5, 1e30, "1"])),
         ("stop", json!([7, [1], vec!["a"; 65], "a".repeat(257)])),
         ("stream", json!(["yes"])),
         ("stream_options", json!([true])),

@@ -166,7 +166,10 @@ fn each_sampling_field_has_its_effect() {
     let seeded = |seed: Value| with_keys(json!({"temperature": 2, "seed": seed}));
     assert_eq!(seeded(json!(u64::MAX - 1)), seeded(json!(-2)));
     assert_ne!(seeded(json!(1)), seeded(json!(2)));
-    assert_ne!(seeded(Value::Null), seeded(Value::Null));
+    assert_eq!(seeded(json!(1)), seeded(json!(1.0)));
+    for random in [Value::Null, json!(-1), json!(-1.0)] {
+        assert_ne!(seeded(random.clone()), seeded(random));
+    }
     let greedy = with_keys(json!({}));
     for (key, value) in [
         ("repetition_penalty", 0.5),

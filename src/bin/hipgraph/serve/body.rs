@@ -135,11 +135,21 @@ pub struct StreamOptions {
     pub others: OtherFields,
 }
 
+/// Signed or not, and `7.0` does as well as `7`.
 #[derive(Clone, Copy, Deserialize)]
-#[serde(untagged, expecting = "a whole number")]
-pub enum Seed {
-    Signed(i64),
-    Large(u64),
+#[serde(try_from = "Value")]
+pub struct Seed(pub i128);
+
+impl TryFrom<Value> for Seed {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        // Past 2^53, a float may not be the number that was sent.
+        let is_exact = |it: &f64| it.fract() == 0.0 && it.abs() < 2f64.powi(53);
+        let seed = (value.as_number().and_then(|it| it.as_i128()))
+            .or(value.as_f64().filter(is_exact).map(|it| it as i128));
+        seed.map(Self).ok_or("a whole number")
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]

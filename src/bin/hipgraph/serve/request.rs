@@ -124,9 +124,8 @@ fn apply_sampling(body: &Body, request: &mut Request) -> Result<(), Failure> {
         request.top_k = top_k.unwrap_or(0);
     }
     request.seed = match body.seed {
-        None | Some(Seed::Signed(-1)) => crate::random(),
-        Some(Seed::Signed(seed)) => seed as u64,
-        Some(Seed::Large(seed)) => seed,
+        None | Some(Seed(-1)) => crate::random(),
+        Some(Seed(seed)) => seed as u64,
     };
     Ok(())
 }
