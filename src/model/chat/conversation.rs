@@ -4,6 +4,8 @@ use minijinja::Value;
 use minijinja::value::{Serde, ValueKind};
 use serde::Serialize;
 
+use super::jinja::pairs;
+
 /// One turn of a conversation, for [`Tokenizer::encode_chat`](crate::model::Tokenizer::encode_chat).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
@@ -131,11 +133,6 @@ impl Conversation {
         let own = own.map(|(name, value)| (name.into(), value));
         own.into_iter().chain(pairs(&self.extra))
     }
-}
-
-fn pairs(map: &Value) -> impl Iterator<Item = (Value, Value)> {
-    let pairs = map.as_object().and_then(|it| it.try_iter_pairs());
-    pairs.into_iter().flatten()
 }
 
 fn map_strings(value: &Value, change: &mut dyn FnMut(&str) -> String) -> Value {

@@ -96,3 +96,9 @@ fn bad_variables(cause: serde_json::Error) -> String {
 fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
+
+/// The keys and values of a map, in order.
+pub(super) fn pairs(map: &Value) -> impl Iterator<Item = (Value, Value)> {
+    let pairs = map.as_object().and_then(|it| it.try_iter_pairs());
+    pairs.into_iter().flatten()
+}

@@ -3,7 +3,7 @@
 use minijinja::Value;
 use minijinja::value::{Kwargs, ValueKind};
 
-use super::{Result, failure};
+use super::{Result, failure, pairs};
 
 struct JsonWriter {
     ensure_ascii: bool,
@@ -52,8 +52,7 @@ impl JsonWriter {
                 Ok(format!("[{}]", self.join(items, depth)?))
             }
             ValueKind::Map => {
-                let pairs = value.as_object().and_then(|it| it.try_iter_pairs());
-                let mut entries: Vec<_> = pairs.into_iter().flatten().collect();
+                let mut entries: Vec<_> = pairs(value).collect();
                 if self.sort_keys {
                     entries.sort_by(|(a, _), (b, _)| a.cmp(b));
                 }
