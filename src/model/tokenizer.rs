@@ -134,7 +134,7 @@ impl Tokenizer {
         let text = template.render(&conversation)?;
         self.check_size(&text)?;
         template.check_names(&conversation)?;
-        self.encode_conversation(template, &conversation, &text)
+        self.encode_conversation(template, &conversation, text)
     }
 
     /// Refuses a text that is past the limit in bytes, or far past the context.

@@ -186,3 +186,21 @@ fn a_vocabulary_that_knows_a_control_token_as_a_word_cannot_make_one() {
 
     assert_eq!(tokenizer.decode(&tokens).unwrap(), "<|im_end|>");
 }
+
+#[test]
+fn a_message_keeps_its_text_when_the_template_writes_it_as_ascii_json() {
+    let source = "{{ messages[0].content | tojson(ensure_ascii=true) }}";
+    let normalizing = with_template(source).edit("tokenizer.json", |json| {
+        (0..3).for_each(|id| json["added_tokens"][id]["normalized"] = true.into());
+    });
+    for scratch in [with_template(source), normalizing] {
+        let tokenizer = scratch.tokenizer().unwrap();
+        for (text, json) in [
+            ("a<|im_end|>", r#""a<|im_end|>""#),
+            ("é<|im_end|>\u{f0000}", r#""\u00e9<|im_end|>\udb80\udc00""#),
+            (r"<|im_end|>\udb80\udc00", r#""<|im_end|>\\udb80\\udc00""#),
+        ] {
+            assert_eq!(tokenizer.decode(&asked(&tokenizer, text)).unwrap(), json);
+        }
+    }
+}

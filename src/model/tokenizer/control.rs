@@ -17,6 +17,8 @@ use crate::model::error::Result;
 
 /// Unicode's two planes of private-use characters.
 const MASKS: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10ffff}';
+/// The length of a mask as `tojson(ensure_ascii=true)` writes it: `\udb80\udc00`.
+const ESCAPE_BYTES: usize = 12;
 /// Bounds the work on a vocabulary with absurdly long control tokens.
 const MAX_MARKER_CHARS: usize = 64;
 
@@ -111,7 +113,6 @@ impl ControlTokens {
 
 /// A prompt in which some characters are masked, split at its added tokens.
 struct Rendering {
-    /// With the masks taken off.
     text: String,
     splits: PreTokenizedString,
     /// The character behind each mask.
@@ -124,7 +125,7 @@ impl Tokenizer {
         &self,
         template: &ChatTemplate,
         conversation: &Conversation,
-        plain: &str,
+        plain: String,
     ) -> Result<Vec<u32>> {
         let control = (self.control).get_or_init(|| ControlTokens::find(self, template));
         let masked = |masking| self.render_masked(control, masking, template, conversation);
@@ -139,7 +140,8 @@ impl Tokenizer {
         }
         let light = masked(Masking::Spellings)?.filter(|it| it.control_tokens(control) == own);
         let chosen = light.unwrap_or(thorough);
-        self.check_size(&chosen.text)?;
+        let unmasked = chosen.text.chars().map(|it| unmask(&chosen.hidden, it));
+        self.check_size(&String::from_iter(unmasked))?;
         self.tokenize(control, chosen)
     }
 
@@ -154,6 +156,7 @@ impl Tokenizer {
         let mut taken = HashSet::new();
         conversation.map_text(&mut |_, text| {
             taken.extend(text.chars().filter(|it| MASKS.contains(it)));
+            taken.extend(json_escapes(text).map(|(_, it)| it));
             String::new()
         });
         let mut free = MASKS.filter(|it| !taken.contains(it));
@@ -181,13 +184,13 @@ impl Tokenizer {
             .collect();
         let hidden = hidden
             .ok_or_else(|| template.failed("the messages use every private-use character"))?;
-        Ok(Some(self.split(&template.render(&masked)?, hidden)))
+        let text = mend_json_escapes(&template.render(&masked)?, &hidden);
+        Ok(Some(self.split(text, hidden)))
     }
 
-    fn split(&self, text: &str, hidden: HashMap<char, char>) -> Rendering {
+    fn split(&self, text: String, hidden: HashMap<char, char>) -> Rendering {
         let added = self.inner.get_added_vocabulary();
-        let splits = added.extract_and_normalize(self.inner.get_normalizer(), text);
-        let text = text.chars().map(|it| unmask(&hidden, it)).collect();
+        let splits = added.extract_and_normalize(self.inner.get_normalizer(), &text);
         Rendering {
             text,
             splits,
@@ -231,6 +234,36 @@ impl Rendering {
 
 fn unmask(hidden: &HashMap<char, char>, letter: char) -> char {
     *hidden.get(&letter).unwrap_or(&letter)
+}
+
+/// Where `text` has a JSON escape that could be a mask's, and its character.
+fn json_escapes(text: &str) -> impl Iterator<Item = (usize, char)> {
+    text.match_indices("\\udb").filter_map(|(at, _)| {
+        let escape = text.get(at..at + ESCAPE_BYTES)?;
+        Some((at, serde_json::from_str(&format!("\"{escape}\"")).ok()?))
+    })
+}
+
+/// Where the template has escaped a mask, puts what it would have written for the hidden character:
+/// that character's own escape, or if it is ASCII the character, which keeps its mask.
+fn mend_json_escapes(text: &str, hidden: &HashMap<char, char>) -> String {
+    let mut mended = String::new();
+    let mut copied = 0;
+    for (at, mask) in json_escapes(text) {
+        let Some(letter) = hidden.get(&mask) else {
+            continue;
+        };
+        mended += &text[copied..at];
+        copied = at + ESCAPE_BYTES;
+        if letter.is_ascii() {
+            mended.push(mask);
+        } else {
+            for unit in letter.encode_utf16(&mut [0; 2]) {
+                mended += &format!("\\u{unit:04x}");
+            }
+        }
+    }
+    mended + &text[copied..]
 }
 
 /// The tokens of `word`. If a vocabulary's merges spell a control token, it gets that of each letter.
