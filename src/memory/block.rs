@@ -17,6 +17,8 @@ pub(crate) enum Origin {
     Driver,
     Borrowed(Option<Owner>),
     Page(Page),
+    /// It has no address, and stands for memory that a framework has set aside for a graph.
+    SetAside,
 }
 
 pub(crate) struct Block {
@@ -123,6 +125,7 @@ impl Drop for Block {
                 context.retired.add(marks, memory);
             }
             Origin::Borrowed(owner) => context.retired.add(marks, owner.take()),
+            Origin::SetAside => {}
             Origin::Page(page) => {
                 let page = UnusedPage(context.clone(), *page, self.bytes);
                 context.retired.add(marks, page);

@@ -14,6 +14,9 @@ pub const CASES: &[Case] = cases![
         operations_are_compared_in_place_of_bytes,
         the_engines_own_calls_are_compared_beside_a_frameworks_operations,
         a_capture_that_fails_or_panics_is_ended_and_given_up,
+        memory_that_is_set_aside_counts_towards_the_byte_limit;
+    Gpus:
+        a_scalar_of_a_launch_that_is_not_listed_is_compared,
 ];
 
 /// The pool's books. Each of its blocks is one word.
@@ -40,6 +43,10 @@ impl CaptureHooks for SetAside {
         self.1 = blocks;
         Some(operations)
     }
+
+    fn bytes(&self) -> usize {
+        4 * self.1.len()
+    }
 }
 
 impl Drop for SetAside {
@@ -52,7 +59,11 @@ const BLOCKS: usize = 32;
 
 impl Caching {
     fn new(device: &Device) -> Result<(Engine<u32>, Self)> {
-        let (engine, ops) = rig(device)?;
+        Self::limited(device, None)
+    }
+
+    fn limited(device: &Device, max_bytes: Option<usize>) -> Result<(Engine<u32>, Self)> {
+        let (engine, ops) = rig_with(device, |options| options.max_bytes = max_bytes)?;
         // Launches on the engine's stream are the engine's own, and a CPU has no others with bytes.
         let style = match is_cpu(device) {
             true => Style::Pool,
@@ -210,5 +221,31 @@ fn a_capture_that_fails_or_panics_is_ended_and_given_up(device: &Device) -> Outc
     engine.set_capture_hooks(|| Err(Error::other("no pool")))?;
     assert_fails!(engine.wrap(0, add), error if error.to_string().contains("no pool"));
     assert_eq!(state.get()?, [0]);
+    Ok(())
+}
+
+fn memory_that_is_set_aside_counts_towards_the_byte_limit(device: &Device) -> Outcome {
+    let (engine, it) = Caching::limited(device, Some(8))?;
+    let (state, weight) = (it.tensor(0)?, it.tensor(1)?);
+    let add = |times| (0..times).try_for_each(|_| it.add(&state, &weight, 0));
+    (0..3).try_for_each(|bucket| engine.wrap(bucket, || add(1)).map(drop))?;
+    let stats = engine.stats()?;
+    assert_eq!((stats.entries, stats.evictable_bytes), (2, 8));
+    assert!(!engine.contains(0)?);
+    assert_fails!(
+        engine.wrap(3, || add(3)),
+        Error::OverBudget { bytes: 12, .. }
+    );
+    Ok(())
+}
+
+fn a_scalar_of_a_launch_that_is_not_listed_is_compared(device: &Device) -> Outcome {
+    let (engine, it) = Caching::new(device)?;
+    let state = it.tensor(0)?;
+    let add = |term| it.it.combine_into(&state, (&state, 0), &state, term);
+    engine.wrap(0, || add(37))?;
+    engine.compare(0, || add(37))?;
+    assert_fails!(engine.compare(0, || add(38)), Error::Mismatch(at) if at.to_string() == "launch 0 (`combine`), argument 2: it was 37, now 38");
+    assert_fails!(engine.compare(0, || add(37).and(add(37))), Error::Mismatch(at) if at.detail.contains("had 1 launches, now 2"));
     Ok(())
 }

@@ -78,7 +78,7 @@ pub fn search() -> Search<Runtime> {
         cure: INSTALL,
     };
     let accept = |library: &super::library::Loaded| load(&|name| library.address(name));
-    let mut known_names = names.into_iter().chain(["libamdhip64.so.5"]);
+    let mut known_names = (names.into_iter()).chain(["libamdhip64.so.5", "libamdhip64.so.8"]);
     match known_names.find(|name| super::loader::is_loaded(name)) {
         None => Search::first(Backend::Hip, ROCM.candidates(&names), missing, accept),
         Some(name) => Search::first(Backend::Hip, vec![name.into()], missing, |library| {

@@ -11,7 +11,7 @@ use super::step_memory::Mappings;
 use super::{Outputs, memory_nodes};
 use crate::backend::Raw;
 use crate::graph::{Adopted, DriverGraph, Graph, Whole};
-use crate::memory::{Block, Retiring, SharedPages};
+use crate::memory::{Block, Origin, Retiring, SharedPages};
 use crate::queue::Queue;
 use crate::record::{Action, Placed, Recording, Region, Value};
 use crate::sync::UserValue;
@@ -44,6 +44,9 @@ impl Captured {
         recording.counts_borrowed = false;
 
         let mut mappings = self.memory.settle(&self.lasting, &mut recording.kept)?;
+        let set_aside = self.hooks.as_ref().map_or(0, |hooks| hooks.bytes());
+        let block = || Block::new(queue.context(), 0, set_aside, Origin::SetAside);
+        recording.kept.extend((set_aside > 0).then(block));
         let mut whole = None;
         if !queue.driver().rules().launches_memory_nodes {
             let behind_nodes = memory_nodes::map(&layout.memory_nodes, pages, &self.source)?;

@@ -110,7 +110,8 @@ pub(super) fn first_difference(
     let mut ops = Vec::from_iter(recording.ops.iter().cloned());
     let accounts = old.operations.as_ref().zip(new.operations.as_ref());
     if let Some((was, now)) = accounts {
-        if let Some(difference) = between_operations(was, now) {
+        let in_launches = || between_launches(graph.ops(), &ops, &new.layout.own_ops);
+        if let Some(difference) = between_operations(was, now).or_else(in_launches) {
             return Some(difference);
         }
         // That leaves what the step did on the engine's stream, which the framework has not seen.
@@ -183,6 +184,48 @@ fn between_operations(old: &[Operation], new: &[Operation]) -> Option<Difference
         kernel: old.get(launch).or(new.get(launch))?.name.clone(),
         argument,
         detail,
+    })
+}
+
+/// Looks at the parts of a framework's launches that hold neither an address nor padding: the
+/// kernel, its shape, and its arguments of 32 bits. A kernel that the framework does not list, such
+/// as one in Triton, takes its host values there.
+fn between_launches(old: &[Op], new: &[Op], own_ops: &[usize]) -> Option<Difference> {
+    let shape = |op: &Op| match &op.action {
+        Action::Launch(_, dims) => Some(*dims),
+        _ => None,
+    };
+    let scalar = |value: &Value| match value {
+        Value::Plain(bytes) => bytes[..].try_into().ok().map(u32::from_ne_bytes),
+        _ => None,
+    };
+    let compare = |was: &Op, now: &Op| {
+        if was.name() != now.name() {
+            return Some((None, format!("it is now `{}`", now.name())));
+        }
+        if let Some((was, now)) = shape(was).zip(shape(now)).filter(|(a, b)| a != b) {
+            return Some((None, format!("it had {was}, now {now}")));
+        }
+        let mut pairs = (was.args.iter().map(scalar)).zip(now.args.iter().map(scalar));
+        let at = pairs.position(|(was, now)| was != now)?;
+        let (was, now) = scalar(&was.args[at]).zip(scalar(&now.args[at]))?;
+        Some((Some(at), format!("it was {was}, now {now}")))
+    };
+    let mut launches = (0..old.len().max(new.len())).filter(|at| !own_ops.contains(at));
+    launches.find_map(|launch| {
+        let (argument, detail) = match old.get(launch).zip(new.get(launch)) {
+            Some((was, now)) => compare(was, now)?,
+            None => (
+                None,
+                format!("the step had {} launches, now {}", old.len(), new.len()),
+            ),
+        };
+        Some(Difference {
+            launch,
+            kernel: old.get(launch).or(new.get(launch))?.name().into(),
+            argument,
+            detail,
+        })
     })
 }
 

@@ -17,8 +17,15 @@ pub trait CaptureHooks: Send {
     /// Called once, when the capture has ended, even if the step failed or panicked.
     ///
     /// It may list the operations that the step made. Checks then compare those in place of the
-    /// bytes of the framework's launches, and only their [`Operand::Memory`] is watched for a free.
+    /// addresses and structs that the framework's launches take, and only their [`Operand::Memory`]
+    /// is watched for a free.
     fn end(&mut self) -> Option<Vec<Operation>>;
+
+    /// The device memory that dropping this gives back, which counts towards
+    /// [`max_bytes`](crate::EngineOptions::max_bytes). It is asked for after `end`.
+    fn bytes(&self) -> usize {
+        0
+    }
 }
 
 /// One operation of a framework's step, in the framework's own terms.

@@ -1,0 +1,302 @@
+"""The Python state that a step can reach, as it was when the step last ran.
+
+A replay skips the step's code, so it is right only while that state stays as it was. The search
+starts at the function and its arguments. In users' code it follows the variables and attributes
+that the code names. It does not read libraries' code, and so follows all of their objects' attributes.
+"""
+
+import dis
+import sys
+from argparse import Namespace
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import cached_property, lru_cache, partial
+from operator import length_hint
+from threading import local
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ._interrupts import no_collection
+from ._snapshot import MISSING, Change, Snapshot
+from ._values import SCALARS, SMALL_TENSOR, is_dense
+
+# Their objects are not looked into, but for containers and PyTorch's modules.
+_OPAQUE = sys.stdlib_module_names | {"torch", "triton", "numpy", "hipgraph"}
+_LIBRARIES = _OPAQUE | {"transformers"}
+# A class with no other base from a library has no code but the user's.
+_PLAIN_BASES = {"object", "Module", "SimpleNamespace", "Namespace", "Generic", "Protocol", "ABC"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+# What Python and `torch.nn.Module` use without the step naming it.
+_IMPLICIT = {
+    *("__call__", "__getattr__", "__getitem__", "__setitem__", "__len__", "__bool__", "__index__"),
+    *("__iter__", "__next__", "__enter__", "__exit__", "__wrapped__", "forward", "training"),
+    *_MEMBERS,
+    *_HOOKS,
+}
+# The rest of what every module has, which no forward pass depends on.
+_BOOKKEEPING = frozenset(vars(torch.nn.Module()).keys() - _IMPLICIT)
+_LARGEST_ARRAY_BYTES = 64 << 10
+
+
+class Transparent:
+    """Marks those of this package's objects that a step uses, and that must be looked into."""
+
+
+class _Names(NamedTuple):
+    globals: frozenset[str]
+    # Any string may be for `getattr`.
+    attributes: frozenset[str]
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> _Names:
+    globals_: set[str] = set()
+    attributes: set[str] = set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname:
+            is_global = instruction.opname.endswith(("_GLOBAL", "_NAME"))
+            (globals_ if is_global else attributes).add(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            globals_ |= _names_in(constant).globals
+            attributes |= _names_in(constant).attributes
+        else:
+            texts = constant if isinstance(constant, tuple) else [constant]
+            attributes.update(text for text in texts if isinstance(text, str))
+    return _Names(frozenset(globals_), frozenset(attributes))
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def cell_value(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+class _Scope(NamedTuple):
+    """An object of the user's, whose attributes are followed once some code names them."""
+
+    owner: Any
+    attributes: Mapping[str, Any]
+    name: str
+    followed: set[str]
+
+
+class State(Snapshot):
+    def __init__(self, roots: list[tuple[Any, str]], device: torch.device) -> None:
+        """`roots` are values, each with its name in messages. `device` is the engine's."""
+        super().__init__()
+        self._device = device
+        self.tensors: list[torch.Tensor] = []
+        self._pending = roots[::-1]
+        self._seen: dict[Any, Any] = {}
+        self._scopes: list[_Scope] = []
+        self._named = set(_IMPLICIT)
+        self._computes_names = False
+        # A module's hooks are usually none. They are looked at only once one has been made.
+        self._no_hooks, self._hooks_made = Snapshot(), RemovableHandle.next_id
+        for kind in _HOOKS:
+            self._pending.append((vars(torch.nn.modules.module)[f"_global{kind}"], "global hooks"))
+        with no_collection():  # So many new objects would bring on a full one.
+            while self._pending:
+                while self._pending:
+                    self._visit(*self._pending.pop())
+                for scope in self._scopes:
+                    self._follow_named(scope)
+        del self._seen, self._scopes, self._named
+
+    def changes(self) -> list[Change]:
+        made = RemovableHandle.next_id
+        if made != self._hooks_made and (added := self._no_hooks.changes()):
+            return added
+        self._hooks_made = made
+        return super().changes()
+
+    def add_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        self.tensors.append(tensor)
+        if tensor.is_cpu and tensor.device != self._device and tensor.numel() <= SMALL_TENSOR:
+            self.add_measure(name, lambda: repr(tensor.tolist()))
+        self.add_measure(name, tensor.data_ptr, of_tensor=True)
+        if not isinstance(tensor, torch.nn.Parameter):
+            self.add_measure(name, tensor.size, of_tensor=True)
+
+    def _follow(self, value: Any, name: str) -> None:
+        if type(value) is OrderedDict and not value and name.endswith(_HOOKS):
+            self._no_hooks.add_contents(name, value)
+        elif type(value) not in SCALARS and value is not MISSING:
+            self._pending.append((value, name))
+
+    def _follow_slot(self, name: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        self._follow(self.add_slot(name, read, write), name)
+
+    def _follow_named(self, scope: _Scope) -> None:
+        owner, attributes, name, followed = scope
+        keys = attributes.keys() & self._named
+        if self._computes_names:
+            keys |= {key for key, it in attributes.items() if isinstance(it, torch.Tensor)}
+        write = attributes.__setitem__ if isinstance(attributes, dict) else partial(setattr, owner)
+        for key in sorted(keys - followed):
+            followed.add(key)
+            read = partial(attributes.get, key, MISSING)
+            self._follow_slot(f"{name}.{key}", read, partial(write, key))
+
+    def _visit(self, value: Any, name: str) -> None:
+        if type(value) in SCALARS or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        kind = type(value)
+        if kind in _HOLDERS:
+            for part in _HOLDERS[kind]:
+                self._follow(getattr(value, part), "self" if part == "__self__" else name)
+        elif kind is FunctionType:
+            self._visit_function(value)
+        elif issubclass(kind, type):
+            self._visit_class(value)
+        elif issubclass(kind, ModuleType):
+            if _package(value.__name__) not in _LIBRARIES:
+                self._scopes.append(_Scope(value, vars(value), name, set()))
+        else:
+            self._visit_contents(value, name)
+            self._visit_attributes(value, name)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        self._follow(vars(function).get("__wrapped__"), function.__name__)
+        if _package(function.__globals__.get("__name__")) in _LIBRARIES:
+            return
+        code, variables = function.__code__, function.__globals__
+        names = _names_in(code)
+        self._named |= names.attributes
+        self._computes_names |= bool({"getattr", "vars"} & names.globals)
+        self._scopes.append(_Scope(function, vars(function), function.__name__, set()))
+        self._follow((function.__defaults__, function.__kwdefaults__), "a default argument")
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            write = partial(setattr, cell, "cell_contents")
+            self._follow_slot(name, partial(cell_value, cell), write)
+        for name in sorted(names.globals):
+            if self._seen.setdefault((id(variables), name), function) is function:
+                read = partial(variables.get, name, MISSING)
+                self._follow_slot(name, read, partial(variables.__setitem__, name))
+
+    def _visit_class(self, kind: type) -> None:
+        if _package(kind.__module__) in _LIBRARIES:
+            return
+        self._scopes.append(_Scope(kind, vars(kind), kind.__name__, set()))
+        self._follow(kind.__bases__, "")
+        # A library calls the methods that override its own.
+        for base in _library_bases(kind):
+            self._named |= (vars(kind).keys() & vars(base).keys()) - {"__init__"}
+
+    def _visit_contents(self, value: Any, name: str) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            if is_dense(value) and not torch.nn.parameter.is_lazy(value):
+                self.add_tensor(value, name)
+        elif issubclass(kind, dict):
+            self.add_contents(name, value)
+            for key, item in dict.items(value):
+                if type(item) not in SCALARS:
+                    self._follow(item, f"{name}[{key!r}]")
+        elif issubclass(kind, list | tuple | deque | set):
+            if issubclass(kind, list):
+                self.add_contents(name, value)
+            elif not issubclass(kind, tuple):
+                self.add_items(name, value)
+            for index, item in enumerate(value):
+                if type(item) not in SCALARS:
+                    self._follow(item, f"{name}[{index}]")
+        elif kind.__name__ in ("ndarray", "array", "bytearray"):
+            if getattr(value, "nbytes", 0) <= _LARGEST_ARRAY_BYTES:
+                self.add_measure(name, getattr(value, "tobytes", None) or partial(bytes, value))
+        elif kind is ContextVar:
+            self._follow_slot(name, partial(value.get, MISSING), value.set)
+        elif kind is GeneratorType:
+            self.add_measure(name, partial(_progress, value))
+        elif issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
+            self.add_measure(name, lambda: (repr(value), length_hint(value)))
+
+    def _visit_attributes(self, value: Any, name: str) -> None:
+        kind: type = type(value)
+        open_kinds = (
+            torch.nn.Module,
+            SimpleNamespace,
+            Namespace,
+            UserDict,
+            UserList,
+            local,
+            Transparent,
+        )
+        is_open = issubclass(kind, open_kinds) or (
+            issubclass(kind, torch.Tensor) and not is_dense(value)
+        )
+        if _package(kind.__module__) in _OPAQUE and not is_open:
+            # A function that a library has wrapped, as `functools.cache` does.
+            self._follow(getattr(value, "__dict__", {}).get("__wrapped__"), name)
+            return
+        self._follow(kind, "")
+        for key in _slots(kind):
+            self._follow_slot(
+                f"{name}.{key}",
+                partial(getattr, value, key, MISSING),
+                partial(object.__setattr__, value, key),
+            )
+        attributes = getattr(value, "__dict__", {})
+        if not _library_bases(kind):
+            self._scopes.append(_Scope(value, attributes, name, set()))
+            self.add_new_keys(name, attributes, self._named)
+            return
+        self.add_contents(name, attributes, are_attributes=True)
+        # PyTorch's own layers would not notice a first parameter, buffer or child.
+        is_layer = kind.__module__.startswith("torch.nn.") and "container" not in kind.__module__
+        for key, item in attributes.items():
+            is_idle = key in _BOOKKEEPING or (is_layer and key in _MEMBERS and not item)
+            if type(item) not in SCALARS and not is_idle:
+                self._follow(item, f"{name}.{key}")
+
+
+# Objects that only stand for others, and the attributes that hold those.
+_HOLDERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
+    partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+def _progress(generator: "GeneratorType[Any, Any, Any]") -> object:
+    frame = generator.gi_frame
+    variables = frame.f_locals.values() if frame else ()
+    return frame and frame.f_lasti, [repr(it) for it in variables if type(it) in SCALARS]
+
+
+@lru_cache(maxsize=1024)
+def _library_bases(kind: type) -> list[type]:
+    in_libraries = (base for base in kind.__mro__ if _package(base.__module__) in _LIBRARIES)
+    return [base for base in in_libraries if base.__name__ not in _PLAIN_BASES]
+
+
+@lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[str]:
+    classes = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [key for it in classes for key in it if isinstance(it[key], MemberDescriptorType)]
