@@ -1,10 +1,11 @@
 """What only a real GPU has: streams, its allocator, the host's memory and compiled kernels."""
 
 import gc
-import random
+import itertools
 
 import pytest
 import torch
+from hiding import hidden
 
 import hipgraph
 
@@ -193,12 +194,11 @@ def test_a_triton_kernels_arguments_are_written_and_compared(engine, device, one
     def add(pointer, term):
         tl.store(pointer, tl.load(pointer) + term)
 
-    x, generator = torch.zeros(1, device=device), random.Random(0)
+    x, terms = torch.zeros(1, device=device), hidden(itertools.count())
     for _ in range(6):
         engine.step(0, lambda x: add[(1,)](x, 2) and None, x)
     assert x == 12 and engine.stats().replays == 5
     with one_warning("`add`", marked=False):
         for _ in range(6):
-            engine.step(1, lambda: add[(1,)](x, generator.randrange(99)) and None)
-    generator.seed(0)
-    assert x == 12 + sum(generator.randrange(99) for _ in range(6))
+            engine.step(1, lambda: add[(1,)](x, next(terms())) and None)
+    assert x == 12 + sum(range(6))

@@ -2,17 +2,19 @@
 
 import itertools
 import os
+import queue
 import random
 import signal
 import threading
 import time
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
+from hiding import hidden
 
 import hipgraph
 
@@ -199,6 +201,15 @@ def places_for_a_number():
     yield lambda: slotted.value, lambda value: setattr(slotted, "value", value)
     yield lambda: mapping["a"][-1], lambda value: mapping["a"].append(value)
     yield lambda: float(array[0]), array.fill
+    numbered = SimpleNamespace(value0=1)
+    yield (
+        lambda: getattr(numbered, f"value{len(mapping) - 1}"),
+        partial(setattr, numbered, "value0"),
+    )
+    yield (
+        lambda: int(os.getenv("A_NUMBER", "1")),
+        lambda value: os.environ.update(A_NUMBER=str(value)),
+    )
     variable, local = ContextVar("number"), threading.local()
     variable.set(1)
     local.value = 1
@@ -222,6 +233,27 @@ def test_a_value_that_changes_once_between_two_checks(engine, device, one_warnin
     assert (engine.stats().captures, engine.stats().replays) == (2, 14)
 
 
+@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: numpy.random.rand()])
+def test_pythons_random_numbers_advance(engine, device, one_warning, draw):
+    x = torch.ones(1, device=device)
+
+    def run(way):
+        random.seed(0)
+        numpy.random.seed(0)
+        return [way(lambda: x * (2 if draw() < 0.2 else 1)).item() for _ in range(30)]
+
+    with one_warning("random", marked=False):
+        assert run(partial(engine.step, 1)) == run(lambda step: step())
+
+
+def test_a_queue_is_emptied(engine, device, one_warning):
+    x, numbers = torch.ones(1, device=device), queue.Queue()
+    for number in range(12):
+        numbers.put(number // 8)
+    with one_warning("numbers.queue", marked=False):
+        assert [engine.step(1, lambda: x * numbers.get()) for _ in range(12)] == [0] * 8 + [1] * 4
+
+
 @pytest.mark.parametrize(
     "count", [itertools.count, lambda: iter(range(99)), lambda: (it for it in range(99))]
 )
@@ -233,26 +265,24 @@ def test_an_iterator_advances(engine, device, one_warning, count):
 
 
 def test_a_hidden_value_that_always_changes(engine, device, one_warning):
-    x, generator = torch.ones(1, device=device), random.Random(0)
+    x, counter = torch.ones(1, device=device), hidden(itertools.count())
 
     def step():
-        return x * generator.randrange(1000)  # <-
+        return x * next(counter())  # <-
 
-    expected = [step().item() for _ in range(30)]
-    generator.seed(0)
-    with one_warning("`mul` took"):
-        assert [engine.step(1, step).item() for _ in range(30)] == expected
+    with one_warning("`mul` took 1, then 2"):
+        assert [engine.step(1, step).item() for _ in range(30)] == [*range(30)]
 
 
-def test_a_hidden_value_that_changes_late_is_an_error(engine, device, monkeypatch):
-    x = torch.ones(1, device=device)
+def test_a_hidden_value_that_changes_late_is_an_error(engine, device):
+    x, scale = torch.ones(1, device=device), hidden([1])
 
     def step():
-        return x * int(os.getenv("SCALE_FOR_A_TEST", "1"))
+        return x * scale()[0]
 
     for _ in range(19):
         engine.step(1, step)
-    monkeypatch.setenv("SCALE_FOR_A_TEST", "2")
+    scale()[0] = 2
     with pytest.raises(hipgraph.Mismatch, match=r"hazards.py:\d+: `mul` took 1, then 2.*stale"):
         engine.step(1, step)
     assert engine.step(1, step) == 2
@@ -263,6 +293,7 @@ def test_a_hidden_value_that_changes_late_is_an_error(engine, device, monkeypatc
     [
         lambda model, new: setattr(model[0], "weight", torch.nn.Parameter(new)),
         lambda model, new: setattr(model[0].weight, "data", new),
+        lambda model, new: model[0].weight.t_(),
         lambda model, new: model.__setitem__(0, torch.nn.Linear(4, 4, device=new.device)),
     ],
 )
@@ -352,19 +383,19 @@ def test_a_table_that_a_capture_would_leave_unwritten_is_an_error(engine, device
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("failing_step", [0, 1, 2])
-def test_an_exception_passes_through(engine, device, monkeypatch, error, failing_step):
-    x = torch.ones(4, device=device)
+def test_an_exception_passes_through(engine, device, error, failing_step):
+    x, errors = torch.ones(4, device=device), hidden([])
 
     def step():
         doubled = x * 2
-        if os.getenv("FAIL_FOR_A_TEST"):
-            raise error("mine")
+        if errors():
+            raise errors().pop()
         return doubled + 1
 
     for _ in range(failing_step):
         engine.step(1, step)
-    with monkeypatch.context() as patch, pytest.raises(error, match="mine"):
-        patch.setenv("FAIL_FOR_A_TEST", "1")
+    errors().append(error("mine"))
+    with pytest.raises(error, match="mine"):
         engine.step(1, step)
     replays = engine.stats().replays
     assert [engine.step(1, step)[0] for _ in range(4)] == [3] * 4

@@ -82,7 +82,7 @@ class Decoding:
         self._model, self._forward, self._inputs = model, model.forward, Inputs(model)
         self._known, self._engine = known, known.engine
         self._place, self._expected_tokens = place, expected_tokens
-        parts = map(vars, (model, *model.children()))
+        parts = (part.__dict__ for part in (model, *model.children()))
         self._with_deltas = [attributes for attributes in parts if "rope_deltas" in attributes]
         self._linked: _Linked | None = None
         # The cache of the latest decode step, and its bucket.

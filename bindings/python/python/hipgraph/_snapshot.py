@@ -3,9 +3,11 @@
 import reprlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from . import _native
 from ._values import SCALARS, is_same
@@ -81,6 +83,22 @@ class Snapshot:
         old = read()
         self._watch.add_call(read, old, True)
         self._entries.append(_Entry(lambda: iter([Change(name, (old,), (read(),), of_tensor)])))
+
+    def add_layouts(self, names: list[str], tensors: list[torch.Tensor]) -> None:
+        """Shapes, strides and dtypes, which PyTorch compares in one call."""
+
+        def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+            return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+        def changes() -> Iterator[Change]:
+            return (
+                Change(name, was, layout(it), True) for name, it, was in old if layout(it) != was
+            )
+
+        old = [*zip(names, tensors, map(layout, tensors))]
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._watch.add_call(partial(guards.check, *tensors), True, False)
+        self._entries.append(_Entry(changes))
 
     def add_contents(
         self, name: str, container: dict[Any, Any] | list[Any], are_attributes: bool = False

@@ -2,28 +2,28 @@
 
 A replay skips the step's code, so it is right only while that state stays as it was. The search
 starts at the function and its arguments. In users' code it follows the variables and attributes
-that the code names. It does not read libraries' code, and so follows all of their objects' attributes.
+that the code names. It does not read libraries' code, and so follows all of their objects'
+attributes.
 """
 
-import dis
+import os
+import pickle
+import random
 import sys
-from argparse import Namespace
-from collections import OrderedDict, UserDict, UserList, deque
+from array import array
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial
 from operator import length_hint
-from threading import local
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
     GeneratorType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any, NamedTuple
 
@@ -31,12 +31,13 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ._interrupts import no_collection
+from ._names import names_in
 from ._snapshot import MISSING, Change, Snapshot
 from ._values import SCALARS, SMALL_TENSOR, is_dense
 
 # Their objects are not looked into, but for containers and PyTorch's modules.
-_OPAQUE = sys.stdlib_module_names | {"torch", "triton", "numpy", "hipgraph"}
-_LIBRARIES = _OPAQUE | {"transformers"}
+_OPAQUE = {"torch", "triton", "numpy", "hipgraph", "logging", "typing"}
+_LIBRARIES = _OPAQUE | sys.stdlib_module_names | {"transformers"}
 # A class with no other base from a library has no code but the user's.
 _PLAIN_BASES = {"object", "Module", "SimpleNamespace", "Namespace", "Generic", "Protocol", "ABC"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -50,35 +51,12 @@ _IMPLICIT = {
 }
 # The rest of what every module has, which no forward pass depends on.
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()).keys() - _IMPLICIT)
-_LARGEST_ARRAY_BYTES = 64 << 10
+_LARGEST_ARRAY = 16384
+_NUMPYS_GENERATORS = ("RandomState", "Generator")
 
 
 class Transparent:
     """Marks those of this package's objects that a step uses, and that must be looked into."""
-
-
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    # Any string may be for `getattr`.
-    attributes: frozenset[str]
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> _Names:
-    globals_: set[str] = set()
-    attributes: set[str] = set()
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
-            is_global = instruction.opname.endswith(("_GLOBAL", "_NAME"))
-            (globals_ if is_global else attributes).add(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            globals_ |= _names_in(constant).globals
-            attributes |= _names_in(constant).attributes
-        else:
-            texts = constant if isinstance(constant, tuple) else [constant]
-            attributes.update(text for text in texts if isinstance(text, str))
-    return _Names(frozenset(globals_), frozenset(attributes))
 
 
 def _package(module: object) -> str:
@@ -107,6 +85,7 @@ class State(Snapshot):
         super().__init__()
         self._device = device
         self.tensors: list[torch.Tensor] = []
+        self._names: list[str] = []
         self._pending = roots[::-1]
         self._seen: dict[Any, Any] = {}
         self._scopes: list[_Scope] = []
@@ -122,6 +101,7 @@ class State(Snapshot):
                     self._visit(*self._pending.pop())
                 for scope in self._scopes:
                     self._follow_named(scope)
+            self.add_layouts(self._names, self.tensors)
         del self._seen, self._scopes, self._named
 
     def changes(self) -> list[Change]:
@@ -133,11 +113,10 @@ class State(Snapshot):
 
     def add_tensor(self, tensor: torch.Tensor, name: str) -> None:
         self.tensors.append(tensor)
+        self._names.append(name)
         if tensor.is_cpu and tensor.device != self._device and tensor.numel() <= SMALL_TENSOR:
             self.add_measure(name, lambda: repr(tensor.tolist()))
         self.add_measure(name, tensor.data_ptr, of_tensor=True)
-        if not isinstance(tensor, torch.nn.Parameter):
-            self.add_measure(name, tensor.size, of_tensor=True)
 
     def _follow(self, value: Any, name: str) -> None:
         if type(value) is OrderedDict and not value and name.endswith(_HOOKS):
@@ -152,7 +131,7 @@ class State(Snapshot):
         owner, attributes, name, followed = scope
         keys = attributes.keys() & self._named
         if self._computes_names:
-            keys |= {key for key, it in attributes.items() if isinstance(it, torch.Tensor)}
+            keys |= {key for key, it in attributes.items() if type(it) in SCALARS or is_dense(it)}
         write = attributes.__setitem__ if isinstance(attributes, dict) else partial(setattr, owner)
         for key in sorted(keys - followed):
             followed.add(key)
@@ -172,20 +151,31 @@ class State(Snapshot):
         elif issubclass(kind, type):
             self._visit_class(value)
         elif issubclass(kind, ModuleType):
-            if _package(value.__name__) not in _LIBRARIES:
-                self._scopes.append(_Scope(value, vars(value), name, set()))
+            self._visit_module(value, name)
         else:
             self._visit_contents(value, name)
             self._visit_attributes(value, name)
+
+    def _visit_module(self, module: ModuleType, name: str) -> None:
+        if _package(module.__name__) not in _LIBRARIES:
+            self._scopes.append(_Scope(module, vars(module), name, set()))
+        elif module is os:
+            self._follow(os.environ, "os.environ")
+        elif module is random:
+            self._follow(vars(random)["_inst"], "random")
+        elif module.__name__ == "numpy.random":
+            self._follow(module.mtrand._rand, "numpy.random")
+        elif module.__name__ == "numpy" and "random" in self._named:
+            self._follow(module.random, name)
 
     def _visit_function(self, function: FunctionType) -> None:
         self._follow(vars(function).get("__wrapped__"), function.__name__)
         if _package(function.__globals__.get("__name__")) in _LIBRARIES:
             return
         code, variables = function.__code__, function.__globals__
-        names = _names_in(code)
+        names = names_in(code)
         self._named |= names.attributes
-        self._computes_names |= bool({"getattr", "vars"} & names.globals)
+        self._computes_names |= names.is_open
         self._scopes.append(_Scope(function, vars(function), function.__name__, set()))
         self._follow((function.__defaults__, function.__kwdefaults__), "a default argument")
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
@@ -223,33 +213,18 @@ class State(Snapshot):
             for index, item in enumerate(value):
                 if type(item) not in SCALARS:
                     self._follow(item, f"{name}[{index}]")
-        elif kind.__name__ in ("ndarray", "array", "bytearray"):
-            if getattr(value, "nbytes", 0) <= _LARGEST_ARRAY_BYTES:
-                self.add_measure(name, getattr(value, "tobytes", None) or partial(bytes, value))
         elif kind is ContextVar:
             self._follow_slot(name, partial(value.get, MISSING), value.set)
-        elif kind is GeneratorType:
-            self.add_measure(name, partial(_progress, value))
-        elif issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
-            self.add_measure(name, lambda: (repr(value), length_hint(value)))
+        elif measure := _measure_of(value):
+            self.add_measure(name, measure)
 
     def _visit_attributes(self, value: Any, name: str) -> None:
         kind: type = type(value)
-        open_kinds = (
-            torch.nn.Module,
-            SimpleNamespace,
-            Namespace,
-            UserDict,
-            UserList,
-            local,
-            Transparent,
-        )
-        is_open = issubclass(kind, open_kinds) or (
-            issubclass(kind, torch.Tensor) and not is_dense(value)
-        )
+        attributes = getattr(value, "__dict__", {})
+        is_wrapper = issubclass(kind, torch.Tensor) and not is_dense(value)
+        is_open = is_wrapper or issubclass(kind, torch.nn.Module | Transparent)
         if _package(kind.__module__) in _OPAQUE and not is_open:
-            # A function that a library has wrapped, as `functools.cache` does.
-            self._follow(getattr(value, "__dict__", {}).get("__wrapped__"), name)
+            self._follow(attributes.get("__wrapped__"), name)
             return
         self._follow(kind, "")
         for key in _slots(kind):
@@ -258,7 +233,8 @@ class State(Snapshot):
                 partial(getattr, value, key, MISSING),
                 partial(object.__setattr__, value, key),
             )
-        attributes = getattr(value, "__dict__", {})
+        if not hasattr(value, "__dict__"):
+            return
         if not _library_bases(kind):
             self._scopes.append(_Scope(value, attributes, name, set()))
             self.add_new_keys(name, attributes, self._named)
@@ -282,6 +258,24 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+
+
+def _measure_of(value: Any) -> Callable[[], object] | None:
+    """Something that changes with an object whose state is not in Python attributes."""
+    kind = type(value)
+    package = _package(kind.__module__)
+    if kind in (array, bytearray) or (package, kind.__name__) == ("numpy", "ndarray"):
+        is_small = (value.size if package == "numpy" else len(value)) <= _LARGEST_ARRAY
+        return getattr(value, "tobytes", partial(bytes, value)) if is_small else None
+    if kind is random.Random or (package == "numpy" and kind.__name__ in _NUMPYS_GENERATORS):
+        return partial(pickle.dumps, value)
+    if kind is GeneratorType:
+        return partial(_progress, value)
+    if issubclass(kind, Iterator) and package in ("builtins", "itertools"):
+        return lambda: (repr(value), length_hint(value))
+    if issubclass(kind, torch.jit.ScriptModule):
+        return lambda: [value.training, *(it.data_ptr() for it in value.state_dict().values())]
+    return None
 
 
 def _progress(generator: "GeneratorType[Any, Any, Any]") -> object:
