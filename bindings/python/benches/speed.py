@@ -1,6 +1,6 @@
 """Times `accelerate` against plain `generate`, and `Engine.step` against `torch.cuda.graph`.
 
-The models have random weights in bf16. Run it on an idle GPU: `python speed.py generate step compiled`.
+The models have random weights in bf16. Run it on an idle GPU.
 """
 
 import argparse

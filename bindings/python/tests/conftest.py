@@ -36,7 +36,7 @@ def engine(device):
 
 @pytest.fixture
 def one_warning():
-    """Expects one `EagerWarning` with all of `words`, and at the line of this test marked `# <-`."""
+    """Expects one `EagerWarning` with all of `words`, at a line that is marked `# <-`."""
 
     @contextmanager
     def expect(*words, marked=True):

@@ -1,8 +1,8 @@
 """Stands in for a GPU, so that all but `_gpu.py` is tested without one.
 
-The Rust engine is the real one, on its CPU back end, and decides everything. A capture here notes the
-operations on CPU tensors and undoes their effects. A replay repeats them with the same addresses and
-scalars, and without the step's Python code, so it goes stale just as a graph does.
+The Rust engine is the real one, on its CPU back end, and decides everything. A capture here notes
+the operations on CPU tensors and undoes their effects. A replay repeats them with the same memory
+and scalars, and without the step's Python code, so it goes stale just as a graph does.
 """
 
 import threading

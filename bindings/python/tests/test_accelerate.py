@@ -267,10 +267,10 @@ def test_it_can_be_undone_and_is_not_copied(device):
     hipgraph.accelerate(model)
     engine = hipgraph.accelerate(model)
     expected = generate_all(model, cases)
-    twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     model.lm_head.weight.neg_()
-    for twin in twins:
-        assert_close(generate_all(twin, cases), expected)
+    for other in copies:
+        assert_close(generate_all(other, cases), expected)
     hipgraph.restore(model)
     generate_all(model, cases)
     assert set(vars(model)) == attributes

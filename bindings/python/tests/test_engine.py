@@ -108,6 +108,15 @@ def test_state_that_the_step_does_not_name_may_change(engine, device):
     assert (engine.stats().captures, engine.stats().replays) == (1, 9)
 
 
+def test_a_recurrent_layer_takes_its_state_as_an_argument(engine, device):
+    model, inputs = torch.nn.LSTM(4, 4).to(device).eval(), torch.randn(8, 1, 1, 4, device=device)
+    state = expected = model(inputs[0])[1]
+    for x in inputs:
+        state, expected = engine.step(0, model, x, state)[1], model(x, expected)[1]
+    assert_close(state, expected)
+    assert engine.stats().replays == 7
+
+
 def test_weights_may_change_in_place(engine, device):
     model, x = network(device), torch.randn(8, device=device)
     for _ in range(5):

@@ -139,7 +139,7 @@ def _expected_tokens(model: Any, kwargs: dict[str, Any]) -> int:
 
 
 def _with_growing_cache(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """transformers' own static cache would start a compile, and the twin does its job."""
+    """transformers' own static cache would start a compile, and the fixed cache does its job."""
     if _setting(model, kwargs, "cache_implementation") != "static":
         return kwargs
     if kwargs.get("generation_config") is None or "cache_implementation" in kwargs:
@@ -159,8 +159,8 @@ def _unwrapped(model: Any) -> Any:
         and hasattr(model, "generation_config")
     ):
         raise TypeError(
-            f"`accelerate` takes a transformers model with `generate`, not a {type(model).__name__}; "
-            "wrap any other step with `hipgraph.Engine`"
+            "`accelerate` takes a transformers model with `generate`, and not a "
+            f"{type(model).__name__}; wrap any other step with `hipgraph.Engine`"
         )
     return model
 

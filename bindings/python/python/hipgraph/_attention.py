@@ -1,4 +1,4 @@
-"""Attention of one token over a twin cache, as two GEMMs.
+"""Attention of one token over a fixed cache, as two GEMMs.
 
 A cache of fixed size needs a mask, and with a mask PyTorch's fused kernels are slow for one query:
 at 3,500 tokens, a step takes up to three times as long with them. cuDNN's also compiles at first.

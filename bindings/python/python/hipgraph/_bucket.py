@@ -80,7 +80,8 @@ class Bucket:
         """Empty unless the next step is to be eager, after a setback."""
         return self._reason if self._wait else ""
 
-    def step(self, gpu: Gpu, call: Call) -> Any:
+    def step(self, gpu: Gpu, call: Call, is_replay: bool) -> Any:
+        """Returns the step's results, or `NOT_RUN`."""
         if self._wait:
             self._wait -= 1
             self._log.eager[self._reason] += 1
@@ -91,22 +92,12 @@ class Bucket:
             self.plan.is_repeatable, self._was_rehearsed = True, False
         if self.plan is None or not self.plan.is_repeatable:
             return self._rehearse(gpu, call, None)
-        if change := self.plan.other_step(call):
+        plan, changes = self.plan, self.plan.state.changes()
+        is_pinned = is_replay and plan.graph and all(change.is_drop for change in changes)
+        if change := plan.other_step(call, [] if is_pinned else changes):
             return self._rehearse(gpu, call, change)
-        return self._launch(gpu, self.plan, call)
-
-    def replay(self, gpu: Gpu, call: Call) -> Any:
-        """As `step`, but a graph still has the tensors that the user has dropped."""
-        plan = self.plan
-        changes = plan.state.changes() if plan and plan.graph else []
-        has_only_drops = changes and all(change.is_drop for change in changes)
-        if not (plan and has_only_drops) or plan.other_call(call):
-            return self.step(gpu, call)
-        gpu.meet_caller()
-        plan.arguments.copy_in(call)
-        gpu.launch(lambda: gpu.native.replay(self.number))
-        plan.arguments.copy_back(call)
-        return plan.graph and copied(plan.graph.results)
+        # The function can no longer be called for a check once the user has dropped what it uses.
+        return self._launch(gpu, plan, call, may_check=not changes)
 
     def capture(self, gpu: Gpu, call: Call) -> None:
         self.drop_graph()
@@ -125,7 +116,7 @@ class Bucket:
             plan.operations, self.plan = plan.graph.operations, plan
 
     def check(self, gpu: Gpu, plan: Plan, call: Call) -> None:
-        if hazard := plan.other_step(call):
+        if hazard := plan.other_step(call, plan.state.changes()):
             raise _mismatch(hazard)
         recorder = self._prepare(gpu, plan, call)
         try:
@@ -174,14 +165,15 @@ class Bucket:
                 self._warn(felt or change)
         return results
 
-    def _launch(self, gpu: Gpu, plan: Plan, call: Call) -> Any:
+    def _launch(self, gpu: Gpu, plan: Plan, call: Call, may_check: bool) -> Any:
         plan.arguments.copy_in(call)
         recorder = _Recorder(plan, call)
-        ask = partial(gpu.native.step, self.number, recorder)
         if plan.graph and isinstance(call.function, ModelStep):
             self._model_steps += 1
-            if self._model_steps % _MODEL_CHECK_SPACING != 1:
-                ask = partial(gpu.native.replay, self.number)
+            may_check = self._model_steps % _MODEL_CHECK_SPACING == 1
+        ask = partial(gpu.native.replay, self.number)
+        if may_check:
+            ask = partial(gpu.native.step, self.number, recorder)
         try:
             memory = self._attempt(gpu, recorder, partial(gpu.launch, ask))
         except _native.Mismatch as error:

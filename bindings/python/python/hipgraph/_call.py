@@ -35,10 +35,8 @@ class Call:
     def names(self) -> list[str]:
         """What messages call each leaf: `args[0]`, or `kwargs['mask']`."""
         paths = (path for path, _ in tree_flatten_with_path((self.args, self.kwargs))[0])
-        return [
-            ("kwargs" if path[0].idx else "args") + "".join(map(str, path[1:]))  # type: ignore[attr-defined]
-            for path in paths
-        ]
+        roots = {"[0]": "args", "[1]": "kwargs"}
+        return [roots[str(path[0])] + "".join(map(str, path[1:])) for path in paths]
 
     def has_changed(self) -> bool:
         """Whether the lists and dicts among the arguments hold other things than at first."""

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_flatten
 
 from ._attention import attention_by_gemm
+from ._fixed_cache import Contents, FixedCache, Link, Unsupported, fixed_shape
 from ._plan import ModelStep
-from ._static_cache import Contents, Link, Twin, Unsupported, twin_shape
 from ._values import SCALARS
 
 _SMALLEST_CAPACITY = 128
@@ -20,7 +20,7 @@ _SMALLEST_ENCODER_CAPACITY = 32
 
 class Shape(NamedTuple):
     batch: int
-    # The positions of the twin cache. 0 for a model with no attention.
+    # The positions of the fixed cache. 0 for a model with no attention.
     capacity: int
     encoder_capacity: int
 
@@ -112,15 +112,15 @@ def outline_of(arguments: dict[str, Any]) -> Hashable:
     return tuple(facts)
 
 
-def twin_bytes(contents: Contents, shape: Shape) -> int:
+def fixed_bytes(contents: Contents, shape: Shape) -> int:
     return sum(
-        math.prod(twin_shape(slot, shape.capacity, shape.encoder_capacity)) * slot.tensor.itemsize
+        math.prod(fixed_shape(slot, shape.capacity, shape.encoder_capacity)) * slot.tensor.itemsize
         for slot in contents.slots
     )
 
 
 class DecodeStep(ModelStep):
-    """The forward pass on a twin cache. Only its bucket keeps it, so eviction frees the twin."""
+    """The forward pass on a fixed cache. Only its bucket keeps it, so eviction frees both."""
 
     def __init__(
         self,
@@ -132,9 +132,9 @@ class DecodeStep(ModelStep):
         models_tensors: list[torch.Tensor],
     ) -> None:
         self._models_addresses = frozenset(it.untyped_storage().data_ptr() for it in models_tensors)
-        self._forward, self.bytes = forward, twin_bytes(contents, shape)
-        self._twin = Twin(contents, shape.capacity, shape.encoder_capacity)
-        self._fixed_inputs = {cache_name: self._twin.cache}
+        self._forward, self.bytes = forward, fixed_bytes(contents, shape)
+        self._fixed = FixedCache(contents, shape.capacity, shape.encoder_capacity)
+        self._fixed_inputs = {cache_name: self._fixed.cache}
         if encoded is not None:
             states = encoded[0].new_zeros(shape.batch, shape.encoder_capacity, encoded[0].shape[2])
             self._fixed_inputs["encoder_outputs"] = type(encoded)(last_hidden_state=states)
@@ -145,7 +145,7 @@ class DecodeStep(ModelStep):
         if encoded is not None and is_new_text:
             states = self._fixed_inputs["encoder_outputs"][0]
             states.zero_()[:, : encoded[0].shape[1]] = encoded[0]
-        return Link(contents, self._twin, is_new_text)
+        return Link(contents, self._fixed, is_new_text)
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """A trial could not be undone if it changed the model."""
@@ -157,13 +157,13 @@ class DecodeStep(ModelStep):
         try:
             with attention_by_gemm():
                 output = self._forward(**arguments, **self._fixed_inputs)
-            if not all(layer.is_written for layer in self._twin.layers):
+            if not all(layer.is_written for layer in self._fixed.layers):
                 raise Unsupported("it does not write each layer of its cache in each step")
         finally:
-            for layer in self._twin.layers:
+            for layer in self._fixed.layers:
                 layer.is_written = False
         fields = {name: it for name, it in output.items() if not name.startswith("encoder_")}
-        name = next((name for name in fields if fields[name] is self._twin.cache), None)
+        name = next((name for name in fields if fields[name] is self._fixed.cache), None)
         if name is None:
             raise Unsupported("it does not return the cache that it was given")
         del fields[name]

@@ -1,7 +1,7 @@
 """Takes the forward passes of one `generate` call, and replays those that are decode steps.
 
-A model may take a position from the length of its cache or its mask, which padding would falsify. So
-each new graph has a trial: its logits are compared with those of the model's own step.
+A model may take a position from the length of its cache or its mask, which padding would falsify.
+So each new graph has a trial: its logits are compared with those of the model's own step.
 """
 
 import math
@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ._call import settings
-from ._decode_step import DecodeStep, Inputs, Shape, outline_of, twin_bytes
+from ._decode_step import DecodeStep, Inputs, Shape, fixed_bytes, outline_of
 from ._engine import Engine
+from ._fixed_cache import Contents, Link, Unsupported
 from ._hazard import Hazard, Place, raised_at
 from ._state import State
-from ._static_cache import Contents, Link, Unsupported
 
 _AS_BEFORE = "the text is the same, and only the gain is lost"
 # A step is rehearsed at most twice before it is captured.
@@ -73,7 +73,7 @@ class _Linked(NamedTuple):
     step: DecodeStep
     link: Link
     outline: Hashable
-    # The length at which the twin is full, or a window first slides.
+    # The length at which the fixed cache is full, or a window first slides.
     limit: float
 
 
@@ -149,7 +149,7 @@ class Decoding:
                 attributes["rope_deltas"] = value
 
     def _start(self, now: _Pass, step_before: object) -> Any:
-        """A step for which the growing cache is first copied into a twin."""
+        """A step for which the growing cache is first copied into a fixed cache."""
         if now.inputs.get("output_attentions", self._model.config.output_attentions):
             raise Unsupported("it returns its attentions")
         contents = Contents(now.cache)
@@ -163,7 +163,7 @@ class Decoding:
         step = self._known.steps.get(key) if self._engine._has_graph(key) else None
         if step is None and key.shape.capacity == length + 1:
             return None  # With no padding, a trial would show nothing.
-        # The twin leaves a window to the model's mask, so the first step past one has a trial too.
+        # A window is left to the model's mask, so the first step past one has a trial too.
         windows = {it for it in contents.windows if (key.variant, it) not in self._known.slid}
         if step is None or any(window <= length for window in windows):
             output = self._try(key, step, now, contents, arguments)
@@ -201,7 +201,7 @@ class Decoding:
         is_coarse = self._model.dtype.itemsize < 4 or _rounds_products()
         if is_coarse and key.shape.capacity and not self._model._can_compile_fullgraph:
             raise Unsupported("only float32 could show that a cache of fixed size suits it")
-        size, limit = twin_bytes(contents, key.shape), self._engine._max_bytes
+        size, limit = fixed_bytes(contents, key.shape), self._engine._max_bytes
         if limit is not None and size > limit:
             self.refuse(f"a KV cache of {size} bytes is over the limit", "", "over_budget")
             return None
@@ -254,7 +254,7 @@ class Decoding:
         except Warning:
             raise
         except Exception as error:  # noqa: BLE001
-            # If the fault is not the twin's, the model's own step is about to raise it again.
+            # If the fault lies elsewhere, the model's own step is about to raise it again.
             cause = f"{raised_at(error)}: {error!r:.200}"
             self.refuse(f"this model fails on a cache of fixed size ({cause})")
 

@@ -110,7 +110,7 @@ class Engine:
         Raises:
             Mismatch: A later check has found a value that changes out of the engine's sight.
         """
-        results: T = self._run(bucket, Call(step, args, kwargs), Bucket.step)
+        results: T = self._run(bucket, Call(step, args, kwargs), is_replay=False)
         return results
 
     def capture(
@@ -140,7 +140,7 @@ class Engine:
         """
         last = self._last_call(bucket)
         arguments = (args, kwargs) if args or kwargs else (last.args, last.kwargs)
-        return self._run(bucket, Call(last.function, *arguments), Bucket.replay)
+        return self._run(bucket, Call(last.function, *arguments), is_replay=True)
 
     def check(
         self, bucket: Hashable, step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs
@@ -217,7 +217,7 @@ class Engine:
         with _TURN:
             yield
 
-    def _run(self, key: Hashable, call: Call, way: Callable[[Bucket, _gpu.Gpu, Call], Any]) -> Any:
+    def _run(self, key: Hashable, call: Call, is_replay: bool) -> Any:
         if _is_nested():
             self._log.eager["nested"] += 1
             return copied(call.run())
@@ -226,7 +226,7 @@ class Engine:
             bucket.call = call
             try:
                 if self._gpu:
-                    results = way(bucket, self._gpu, call)
+                    results = bucket.step(self._gpu, call, is_replay)
                 else:
                     results = NOT_RUN
                     self._log.eager[self._no_gpu_reason] += 1
@@ -244,7 +244,7 @@ class Engine:
         bucket = self._buckets.get(key)
         if bucket is None or bucket.call is None:
             raise _native.NotCaptured(
-                f"bucket {key!r} was never captured, or was evicted; call `step` or `capture` for it"
+                f"bucket {key!r} was never captured, or was evicted; call `step` for it"
             )
         return bucket.call
 

@@ -14,7 +14,7 @@ from ._interrupts import HeldInterrupts
 class Pool:
     """Memory of PyTorch's allocator that one capture has to itself, for as long as this lives.
 
-    It is no `torch.cuda.MemPool`, which aborts the process if it is dropped while another is in use.
+    A `torch.cuda.MemPool` would abort the process if it were dropped while another is in use.
     """
 
     any_released = False

@@ -61,8 +61,10 @@ class Plan:
         # A guess, until the rehearsal tells.
         self.is_on_cpu = devices == {torch.device("cpu")} and not self._sees_gpu
 
-    def other_call(self, call: Call) -> Hazard | None:
-        """Finds what, apart from its state, makes `call` another step than this one."""
+    def other_step(self, call: Call, changes: list[Change]) -> Hazard | None:
+        """Finds why a graph of this plan would not do what `call` does, after these changes."""
+        if changes:
+            return _of_change(changes[0])
         if settings() != self._settings:
             problem = "autocast, grad mode or another of PyTorch's settings changed"
             return Hazard("host_value", problem, here(), "give each setting its own bucket")
@@ -72,11 +74,6 @@ class Plan:
                 if not is_same(part, now := parts.get(name, MISSING)):
                     return _of_change(Change(name, part, now))
         return self.arguments.misfit(call)
-
-    def other_step(self, call: Call) -> Hazard | None:
-        """Finds why a graph of this plan would not do what `call` does."""
-        changes = self.state.changes()
-        return _of_change(changes[0]) if changes else self.other_call(call)
 
     def rehearse(self, call: Call) -> tuple[Any, Hazard | None]:
         """Runs the step eagerly. Returns its results, and why no graph could repeat it."""

@@ -104,8 +104,9 @@ class Snapshot:
         self, name: str, container: dict[Any, Any] | list[Any], are_attributes: bool = False
     ) -> None:
         def contents() -> dict[Any, Any]:
-            is_dict = isinstance(container, dict)
-            return dict(dict.items(container) if is_dict else enumerate(container))  # type: ignore[arg-type]
+            if isinstance(container, list):
+                return dict(enumerate(container))
+            return dict(dict.items(container))
 
         def changes() -> Iterator[Change]:
             new = contents()

@@ -73,7 +73,7 @@ class Trace(TorchDispatchMode):
         self.host_tensors: list[torch.Tensor] = []
         self._device, self._is_capture, self._before_write = device, is_capture, before_write
         self._only_ours = {device}
-        self._thread = threading.get_ident()
+        self._thread, self._start = threading.get_ident(), here()
         self._by_id: dict[int, _Storage] = {}
         self._storages: list[_Storage] = []
 
@@ -146,8 +146,8 @@ class Trace(TorchDispatchMode):
         is_ours = device.type == self._device.type and device.index is None
         return self._device if is_ours else device
 
-    def _storage(self, tensor: torch.Tensor, is_made: bool = False) -> _Storage:
-        storage = tensor.untyped_storage()
+    def _storage(self, of: torch.Tensor | torch.UntypedStorage, is_made: bool = False) -> _Storage:
+        storage = of if isinstance(of, torch.UntypedStorage) else of.untyped_storage()
         known = self._by_id.get(id(storage))
         if known is None or known.reference() is not storage:
             label = f"tensor {len(self._storages)}"
@@ -169,6 +169,8 @@ class Trace(TorchDispatchMode):
             return storage.label + _layout_text(value.dtype, value.shape, value.stride(), offset)
         if isinstance(value, (list, tuple)):
             return f"[{', '.join([self._text(item, tensors) for item in value])}]"
+        if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
+            return self._storage(value.untyped()).label  # type: ignore[no-untyped-call]
         if isinstance(value, torch.Tensor) and not dispatches(type(value)):
             self._found("unsupported", "it uses a sparse or nested tensor")
         is_opaque = callable(value) or isinstance(value, (torch.Tensor, torch.ScriptObject))
@@ -229,7 +231,8 @@ class Trace(TorchDispatchMode):
         return tuple(uploaded(value, self._device) for value in args)
 
     def _found(self, reason: str, problem: str) -> None:
-        self.hazard = self.hazard or Hazard(reason, problem, here())
+        place = here() if threading.get_ident() == self._thread else self._start
+        self.hazard = self.hazard or Hazard(reason, problem, place)
         if self._is_capture:
             raise Refusal
 

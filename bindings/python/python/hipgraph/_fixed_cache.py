@@ -1,8 +1,8 @@
-"""A fixed-size twin of the cache that `generate` makes, so that a decode step can be replayed.
+"""A copy of fixed size of the cache that `generate` makes, so that a decode step can be replayed.
 
-`generate` keeps its own growing cache, and prefill is untouched. The twin takes a copy of that cache.
-After each step, the growing cache's tensors become views of the twin's, so it holds just what it
-would have held. Whoever replaces them, as beam search does, causes a new copy.
+`generate` keeps its own growing cache, and prefill is untouched. After each step, the growing
+cache's tensors become views of the fixed ones, so it holds just what it would have held. Whoever
+replaces them, as beam search does, causes a new copy.
 """
 
 import copy
@@ -15,7 +15,7 @@ import torch
 
 from ._values import SCALARS
 
-# transformers' classes whose workings the twin knows.
+# transformers' classes whose workings the fixed cache knows.
 _CACHES = {"DynamicCache", "EncoderDecoderCache"}
 _LAYERS = {
     "DynamicLayer",
@@ -25,7 +25,7 @@ _LAYERS = {
     "LinearAttentionAndSlidingWindowAttentionLayer",
     "DummyLayer",
 }
-# Attributes that differ between caches that one twin can serve.
+# Attributes that differ between caches that one fixed cache can serve.
 _INCIDENTAL = {"cumulative_length", "_is_user_defined", "layer_class_to_replicate"}
 
 
@@ -132,7 +132,7 @@ class _FixedLayer:
 
 
 @cache
-def _fixed(kind: type) -> type:
+def _fixed_kind(kind: type) -> type:
     """With a second base, Python would not let a layer change to this class."""
     overrides = {name: it for name, it in vars(_FixedLayer).items() if not name.startswith("_")}
     return type(kind.__name__, (kind,), overrides | {"__module__": kind.__module__})
@@ -150,25 +150,25 @@ def _structural_copy(value: Any) -> Any:
     return value
 
 
-def twin_shape(slot: Slot, capacity: int, encoder_capacity: int) -> tuple[int, ...]:
+def fixed_shape(slot: Slot, capacity: int, encoder_capacity: int) -> tuple[int, ...]:
     shape = slot.tensor.shape
     length = capacity if slot.kind == "growing" else encoder_capacity
     return shape if slot.kind == "state" else (*shape[:-2], length, shape[-1])
 
 
-class Twin:
+class FixedCache:
     def __init__(self, contents: Contents, capacity: int, encoder_capacity: int) -> None:
         self.cache = _structural_copy(contents.cache)
         self.tensors: list[torch.Tensor] = []
         slots = Contents(self.cache).slots
         self.lengths = torch.zeros(2, dtype=torch.long, device=slots[0].tensor.device)
         for slot in slots:
-            tensor = slot.tensor.new_zeros(twin_shape(slot, capacity, encoder_capacity))
+            tensor = slot.tensor.new_zeros(fixed_shape(slot, capacity, encoder_capacity))
             slot.holder[slot.key] = tensor
             self.tensors.append(tensor)
         self.layers = [it.layer for it in slots if it.kind == "growing" and it.key == "keys"]
         for layer in self.layers:
-            layer.__class__ = _fixed(layer.__class__)
+            layer.__class__ = _fixed_kind(layer.__class__)
             layer.lengths, layer.is_written = self.lengths, False
             vars(layer).pop("cumulative_length", None)
         # transformers makes a mask for one token only if every layer says this, even an unused one.
@@ -177,23 +177,23 @@ class Twin:
 
 
 class Link:
-    """Keeps one growing cache and a twin alike, from one step to the next."""
+    """Keeps one growing cache and a fixed cache alike, from one step to the next."""
 
-    def __init__(self, contents: Contents, twin: Twin, is_new_text: bool) -> None:
-        """Copies the cache into the twin."""
-        self.length, self._twin = contents.length or 0, twin
+    def __init__(self, contents: Contents, fixed: FixedCache, is_new_text: bool) -> None:
+        """Copies the cache into the fixed cache."""
+        self.length, self._fixed = contents.length or 0, fixed
         self._cache, self._slots = weakref.ref(contents.cache), contents.slots
         self._expected = [slot.tensor for slot in self._slots]
         if is_new_text:  # A mask does not hide a NaN that an earlier text has left.
-            torch._foreach_zero_(twin.tensors)
-        for slot, tensor in zip(self._slots, twin.tensors):
+            torch._foreach_zero_(fixed.tensors)
+        for slot, tensor in zip(self._slots, fixed.tensors):
             if slot.kind != "state":
                 held = slot.tensor.shape[-2]
                 tensor = tensor.narrow(
                     -2, self.length - held if slot.kind == "growing" else 0, held
                 )
             tensor.copy_(slot.tensor)
-        torch.arange(self.length, self.length + 2, out=twin.lengths)
+        torch.arange(self.length, self.length + 2, out=fixed.lengths)
 
     def is_of(self, cache: Any) -> bool:
         return self._cache() is cache
@@ -202,11 +202,11 @@ class Link:
         return all(it.holder[it.key] is old for it, old in zip(self._slots, self._expected))
 
     def advance(self) -> None:
-        """Shows the growing cache the token that a step has written into the twin."""
+        """Shows the growing cache the token that a step has written into the fixed cache."""
         self.length += 1
-        self._twin.lengths.add_(1)
+        self._fixed.lengths.add_(1)
         for at, ((holder, key, kind, layer), tensor) in enumerate(
-            zip(self._slots, self._twin.tensors)
+            zip(self._slots, self._fixed.tensors)
         ):
             if kind == "growing":
                 held = self.length
@@ -220,7 +220,7 @@ class Link:
         """Gives the growing cache memory of its own, if anybody still has it."""
         if self._cache() is None:
             return
-        for slot, tensor in zip(self._slots, self._twin.tensors):
+        for slot, tensor in zip(self._slots, self._fixed.tensors):
             held = slot.holder[slot.key]
             if held is not None and held.untyped_storage() is tensor.untyped_storage():
                 slot.holder[slot.key] = held.clone()
