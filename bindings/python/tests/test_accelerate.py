@@ -216,12 +216,23 @@ def test_a_call_that_is_interrupted_leaves_the_model_usable(device):
     assert engine.stats().captures == 1
 
 
-def test_a_replaced_weight_takes_effect(device, one_warning):
+def test_a_replaced_weight_takes_effect_and_is_freed(device):
+    model = tiny("llama", device)
+    cases, old = cases_for(model), weakref.ref(model.lm_head.weight.untyped_storage())
+    assert_same(model, cases)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(VOCABULARY, 64, device=device))
+    results = generate_all(model, cases[:1])
+    assert old() is None
+    hipgraph.restore(model)
+    assert_close(results, generate_all(model, cases[:1]))
+
+
+def test_a_changed_setting_takes_effect(device, one_warning):
     model = tiny("llama", device)
     cases = [prompts(model, [6])]
     assert_same(model, cases)
-    model.lm_head.weight = torch.nn.Parameter(torch.randn(VOCABULARY, 64, device=device))
-    with one_warning("lm_head", "was replaced", marked=False):
+    model.model.layers[0].self_attn.scaling = 4.0
+    with one_warning("scaling` was 0.25, then 4.0", marked=False):
         results = generate_all(model, cases)
     hipgraph.restore(model)
     assert_close(results, generate_all(model, cases))

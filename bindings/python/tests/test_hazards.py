@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 
 import numpy
@@ -48,12 +48,11 @@ def test_a_dropped_weight_is_kept(engine, device):
 
 
 def test_a_weight_that_only_the_trace_sees_is_kept(engine, device):
-    weight = cache(lambda: torch.full((1024,), 3.0, device=device))
-    weight()
+    weights = hidden([torch.full((1024,), 3.0, device=device)])
     x = torch.ones(1024, device=device)
     for _ in range(3):
-        engine.step(1, lambda: x * weight())
-    weight.cache_clear()
+        engine.step(1, lambda: x * weights()[0])
+    weights().clear()
     other = torch.full((1024,), 7.0, device=device)
     assert (engine.replay(1)[0], other[0]) == (3, 7)
 
@@ -201,6 +200,12 @@ def places_for_a_number():
     yield lambda: slotted.value, lambda value: setattr(slotted, "value", value)
     yield lambda: mapping["a"][-1], lambda value: mapping["a"].append(value)
     yield lambda: float(array[0]), array.fill
+    for settings in (cache(lambda: Plain()), lru_cache(2)(lambda: Plain())):
+        settings().value = 1
+        yield (
+            lambda it=settings: it().value,
+            lambda value, it=settings: setattr(it(), "value", value),
+        )
     numbered = SimpleNamespace(value0=1)
     yield (
         lambda: getattr(numbered, f"value{len(mapping) - 1}"),

@@ -12,6 +12,7 @@ import torch
 from ._decoding import Decoding, Knowledge
 from ._engine import Engine
 from ._hazard import Hazard, here
+from ._values import is_dense
 
 # A cache is sized for at most this many new tokens at first, and grows from there.
 _MOST_EXPECTED_TOKENS = 512
@@ -67,6 +68,7 @@ class _Generate(_Override):
     def __init__(self, model: Any, engine: Engine) -> None:
         super().__init__(model, "generate")
         self.known, self._in_use = Knowledge(engine), threading.Lock()
+        self._weights: list[int] = []
         # It is kept, or the engine would find the model changed at each call.
         self._forward = _Forward(model, "forward")
 
@@ -86,6 +88,11 @@ class _Generate(_Override):
             self._forward.remove()
         if vars(model).get("forward") is not self._forward._own:
             self._forward = _Forward(model, "forward")
+        # Graphs would keep weights that have been replaced, converted or moved off the GPU.
+        weights = [weight.data_ptr() for weight in model.parameters() if is_dense(weight)]
+        if weights != self._weights:
+            engine.invalidate()
+            self._weights = weights
         forward = self._forward
         decoding = Decoding(model, self.known, here(), _expected_tokens(model, kwargs))
         if obstacle := _obstacle(model, engine):

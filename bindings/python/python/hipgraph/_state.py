@@ -6,6 +6,7 @@ that the code names. It does not read libraries' code, and so follows all of the
 attributes.
 """
 
+import gc
 import os
 import pickle
 import random
@@ -51,7 +52,8 @@ _IMPLICIT = {
 }
 # The rest of what every module has, which no forward pass depends on.
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()).keys() - _IMPLICIT)
-_LARGEST_ARRAY = 16384
+_CACHED_FUNCTION = type(names_in)
+_LARGEST_ARRAY = 1 << 20
 _NUMPYS_GENERATORS = ("RandomState", "Generator")
 
 
@@ -215,6 +217,11 @@ class State(Snapshot):
                     self._follow(item, f"{name}[{index}]")
         elif kind is ContextVar:
             self._follow_slot(name, partial(value.get, MISSING), value.set)
+        elif kind is _CACHED_FUNCTION:
+            # It may learn more results, but must keep those that it has.
+            held = _cached_results(value)
+            self.add_measure(name, lambda: held.keys() <= _cached_results(value).keys())
+            self._pending += [(result, f"{name}()") for result in held.values()]
         elif measure := _measure_of(value):
             self.add_measure(name, measure)
 
@@ -276,6 +283,12 @@ def _measure_of(value: Any) -> Callable[[], object] | None:
     if issubclass(kind, torch.jit.ScriptModule):
         return lambda: [value.training, *(it.data_ptr() for it in value.state_dict().values())]
     return None
+
+
+def _cached_results(function: Any) -> dict[int, Any]:
+    """By id, and among other things. Only the garbage collector is shown them."""
+    parts = (it.values() if type(it) is dict else [it] for it in gc.get_referents(function))
+    return {id(item): item for part in parts for item in part}
 
 
 def _progress(generator: "GeneratorType[Any, Any, Any]") -> object:
