@@ -12,6 +12,7 @@ import torch
 import transformers
 from models import VOCABULARY, prompts, tiny, tiny_with_vision
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import hipgraph
 
@@ -197,6 +198,15 @@ def test_a_call_during_another_is_eager(device, one_warning):
     with one_warning("another `generate` call", marked=False):
         outer = generate_all(model, [inputs], logits_processor=[meanwhile])
     assert_close(outer + inner, expected)
+
+
+def test_a_call_under_a_dispatch_mode_is_eager(device, one_warning):
+    model = tiny("llama", device)
+    cases = [prompts(model, [6])]
+    expected, engine = generate_all(model, cases), hipgraph.accelerate(model)
+    with one_warning("dispatch mode", marked=False), FlopCounterMode(display=False):
+        assert_close(generate_all(model, cases), expected)
+    assert engine.stats().replays == 0
 
 
 def test_a_call_that_is_interrupted_leaves_the_model_usable(device):

@@ -154,6 +154,14 @@ def test_a_ruined_stream_is_replaced(engine, device, one_warning, monkeypatch):
     assert engine.stats().entries == 2
 
 
+def test_another_allocator_is_eager(device, one_warning, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    with one_warning("backend:native"):
+        engine = hipgraph.Engine()  # <-
+    assert engine.step(0, torch.ones(1, device=device).neg) == -1
+    assert engine.stats().eager == {"unavailable": 1}
+
+
 def test_a_step_may_replay_pytorchs_own_graph(engine, device, one_warning):
     x, graph = torch.zeros(1, device=device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -408,20 +408,20 @@ def test_an_exception_passes_through(engine, device, error, failing_step):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_moment(engine, device):
+def test_ctrl_c_at_any_moment(engine, device, request):
     model, x = torch.nn.Linear(8, 8).to(device), torch.ones(8, device=device)
     expected, handler, interrupts = model(x), signal.getsignal(signal.SIGINT), 0
+    on_alarm = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    request.addfinalizer(lambda: signal.signal(signal.SIGALRM, on_alarm))
     for number in range(150):
-        timer = threading.Timer(random.uniform(0, 0.01), os.kill, (os.getpid(), signal.SIGINT))
         try:
-            timer.start()
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 0.01))
             for _ in range(4):
                 engine.step(number, model, x)
-            timer.join()
-            time.sleep(0.001)
+            time.sleep(0.5)
         except KeyboardInterrupt:
             interrupts += 1
-        timer.join()
         assert all(torch.equal(engine.step(number, model, x), expected) for _ in range(4))
         assert engine._has_graph(number)
+    # Python drops one that lands in a finaliser.
     assert interrupts > 100 and signal.getsignal(signal.SIGINT) is handler

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ._decoding import Decoding, Knowledge
-from ._engine import Engine
+from ._engine import Engine, is_nested
 from ._hazard import Hazard, here
 from ._values import is_dense
 
@@ -73,13 +73,17 @@ class _Generate(_Override):
         self._forward = _Forward(model, "forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._in_use.acquire(blocking=False):
+        if is_nested():
+            hazard = Hazard("nested", "a dispatch mode or a capture is active", here(), "leave it")
+        elif self._in_use.acquire(blocking=False):
             try:
                 return self._generate(args, kwargs)
             finally:
                 self._in_use.release()
-        problem = "another `generate` call is using this model's graphs"
-        self.known.engine._log.warn(Hazard("busy", problem, here(), "batch the calls"))
+        else:
+            problem = "another `generate` call is using this model's graphs"
+            hazard = Hazard("busy", problem, here(), "batch the calls")
+        self.known.engine._log.warn(hazard)
         return self._original(*args, **kwargs)
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,6 +122,8 @@ class _Generate(_Override):
 
 def _obstacle(model: Any, engine: Engine) -> tuple[str, str, str] | None:
     """What keeps any call from being replayed: the problem, its cure, and a reason for `stats`."""
+    if engine._no_gpu_reason == "unavailable":
+        return "the engine could not start", "see the warning of `accelerate`", "unavailable"
     if engine._gpu is None or model.device != engine._gpu.device:
         reason = "cpu" if model.device.type == "cpu" else "other_device"
         return f"the model is on {model.device}", "call `accelerate` once it is on a GPU", reason

@@ -57,7 +57,7 @@ class Stats:
     """Steps that ran eagerly, by reason."""
 
 
-def _is_nested() -> bool:
+def is_nested() -> bool:
     """Whether something is already tracing or capturing this thread's work."""
     return torch._C._len_torch_dispatch_stack() > 0 or _gpu.is_capturing()
 
@@ -196,7 +196,7 @@ class Engine:
         if self._gpu is None or sys.is_finalizing():
             return
         is_in_a_call = _TURN._is_owned()  # type: ignore[attr-defined]
-        if is_in_a_call or _is_nested() or not _TURN.acquire(blocking=False):
+        if is_in_a_call or is_nested() or not _TURN.acquire(blocking=False):
             _UNCLOSED.append(self)
             return
         try:
@@ -212,13 +212,13 @@ class Engine:
 
     @contextmanager
     def _turn(self, action: str) -> Iterator[None]:
-        if _is_nested():
+        if is_nested():
             raise _native.Error(f"cannot call `{action}` inside a step; do it before or after")
         with _TURN:
             yield
 
     def _run(self, key: Hashable, call: Call, is_replay: bool) -> Any:
-        if _is_nested():
+        if is_nested():
             self._log.eager["nested"] += 1
             return copied(call.run())
         with _TURN:

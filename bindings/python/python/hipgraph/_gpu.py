@@ -1,4 +1,4 @@
-"""All that the package asks of `torch.cuda`, which on ROCm stands for HIP: streams and memory."""
+"""Streams and memory, through `torch.cuda`, which on ROCm stands for HIP."""
 
 import weakref
 from collections import defaultdict
