@@ -335,17 +335,19 @@ def test_memory_is_level_over_a_thousand_calls(device):
         [model.generate(**it) for it in cases],
         hipgraph.accelerate(model, max_bytes=limit),
     )
-    start, reserved = torch.cuda.memory_allocated(), []
+    gc.collect()  # Earlier tests' models must not be freed in the middle.
+    torch.cuda.empty_cache()
+    start, reserved, levels = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), []
     for _ in range(10):
         for case, tokens in zip(cases, expected):
             assert torch.equal(model.generate(**case), tokens)
             assert max(engine.stats().bytes, torch.cuda.memory_allocated() - start) <= limit
-        torch.cuda.empty_cache()
-        reserved.append(torch.cuda.memory_reserved())
-    print(engine.stats(), reserved)
-    assert engine.stats().evictions > 50 and max(reserved[5:]) <= max(reserved[:5])
+        # What is reserved wanders by a segment or two, with where blocks happen to lie.
+        levels.append(torch.cuda.memory_allocated() - start)
+    print(engine.stats(), levels)
+    assert engine.stats().evictions > 50 and len(set(levels[2:])) == 1
     engine.invalidate()
-    assert torch.cuda.memory_allocated() == start
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == (start, reserved)
 
 
 @pytest.mark.download
