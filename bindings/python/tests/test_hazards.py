@@ -410,9 +410,14 @@ def test_an_exception_passes_through(engine, device, error, failing_step):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment(engine, device, request):
     model, x = torch.nn.Linear(8, 8).to(device), torch.ones(8, device=device)
-    expected, handler, interrupts = model(x), signal.getsignal(signal.SIGINT), 0
-    on_alarm = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-    request.addfinalizer(lambda: signal.signal(signal.SIGALRM, on_alarm))
+    # A background job starts with Ctrl-C ignored.
+    expected, handler, interrupts = model(x), signal.default_int_handler, 0
+    handlers = {
+        signal.SIGINT: handler,
+        signal.SIGALRM: lambda *_: signal.raise_signal(signal.SIGINT),
+    }
+    for kind, new in handlers.items():
+        request.addfinalizer(partial(signal.signal, kind, signal.signal(kind, new)))
     for number in range(150):
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 0.01))
