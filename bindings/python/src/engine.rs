@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hipgraph::{Backend, CaptureHooks, Device, EngineOptions, Operand, Operation, Plan};
+use hipgraph::{
+    Backend, CaptureHooks, Device, EagerReason, EngineOptions, Operand, Operation, Plan,
+};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -171,24 +173,24 @@ impl Engine {
         self.engine.to_dot(bucket).map_err(raise)
     }
 
-    /// Why the engine keeps a bucket eager, if it does: an `EagerReason`, and the details.
-    fn refusal(&self, bucket: u64) -> PyResult<Option<(String, String)>> {
+    /// Why the engine keeps a bucket eager, if it does: a reason, and the details.
+    fn refusal(&self, bucket: u64) -> PyResult<Option<(&'static str, String)>> {
         let Plan::Eager(reason) = self.engine.plan(bucket).map_err(raise)? else {
             return Ok(None);
         };
         let all = self.engine.stats_by_bucket().map_err(raise)?;
         let stats = all.into_iter().find(|(key, _)| *key == bucket);
         let details = stats.and_then(|(_, stats)| match reason {
-            hipgraph::EagerReason::HostValue => stats.last_change.map(|it| it.to_string()),
-            hipgraph::EagerReason::CaptureFailed => stats.last_failure,
+            EagerReason::HostValue => stats.last_change.map(|it| it.to_string()),
+            EagerReason::CaptureFailed => stats.last_failure,
             _ => None,
         });
         let details = details.unwrap_or_else(|| reason.to_string());
-        Ok(Some((format!("{reason:?}"), details)))
+        Ok(Some((name_of(reason), details)))
     }
 
-    /// The totals by name, and the eager steps by `EagerReason`.
-    fn stats(&self) -> PyResult<(Totals<&'static str>, Totals<String>)> {
+    /// The totals by name, and the eager steps by reason.
+    fn stats(&self) -> PyResult<(Totals, Totals)> {
         let stats = self.engine.stats().map_err(raise)?;
         let counters = stats.counters;
         let totals = Totals::from([
@@ -199,9 +201,24 @@ impl Engine {
             ("entries", stats.entries as u64),
             ("bytes", stats.evictable_bytes as u64),
         ]);
-        let named = |(reason, count)| (format!("{reason:?}"), count);
-        Ok((totals, counters.eager.into_iter().map(named).collect()))
+        let mut eager = Totals::new();
+        for (reason, count) in counters.eager {
+            *eager.entry(name_of(reason)).or_default() += count;
+        }
+        Ok((totals, eager))
     }
 }
 
-type Totals<K> = BTreeMap<K, u64>;
+type Totals = BTreeMap<&'static str, u64>;
+
+/// What the package calls a reason.
+fn name_of(reason: EagerReason) -> &'static str {
+    match reason {
+        EagerReason::WarmUp => "warm_up",
+        EagerReason::Overflow => "overflow",
+        EagerReason::HostValue => "host_value",
+        EagerReason::OverBudget => "over_budget",
+        EagerReason::LowMemory => "low_memory",
+        _ => "capture_failed",
+    }
+}

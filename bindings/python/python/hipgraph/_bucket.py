@@ -24,7 +24,6 @@ _GOOD_STREAK = 32
 # Only one in this many of a `ModelStep`'s replays counts towards the engine's next check.
 _MODEL_CHECK_SPACING = 16
 _OF_STATE = ("host_value", "side_effect", "growing_cache", "replaced_tensor")
-_ENGINES_REASONS = {"OverBudget": "over_budget", "LowMemory": "low_memory"}
 
 
 class _Recorder:
@@ -202,15 +201,14 @@ class Bucket:
         if gpu.native.contains(self.number):
             plan.graph, plan.is_repeatable = graph, True
             return
-        reason, details = gpu.native.refusal(self.number) or ("Overflow", "")
-        if reason == "HostValue":
+        reason, details = gpu.native.refusal(self.number) or ("overflow", "")
+        if reason == "host_value":
             # The value is hidden from the package, so nothing could show that it has settled.
             hazard = recorder.difference(details)
             self._back_off(hazard.reason, math.inf)
             self._warn(hazard)
-        elif reason != "Overflow":
-            hazard = Hazard(_ENGINES_REASONS.get(reason, "capture_failed"), details, here())
-            self._set_back(hazard, at_once=True)
+        elif reason != "overflow":
+            self._set_back(Hazard(reason, details, here()), at_once=True)
 
     def _prepare(self, gpu: Gpu, plan: Plan, call: Call) -> _Recorder:
         gpu.meet_caller()

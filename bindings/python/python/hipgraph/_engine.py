@@ -28,13 +28,6 @@ _UNCLOSED: list["Engine"] = []
 # How many buckets without a graph keep their history, as in the Rust engine.
 _REMEMBERED = 1024
 _ALL = object()
-_ENGINES_REASONS = {
-    "WarmUp": "warm_up",
-    "Overflow": "overflow",
-    "HostValue": "host_value",
-    "OverBudget": "over_budget",
-    "LowMemory": "low_memory",
-}
 
 
 @dataclass(frozen=True)
@@ -187,10 +180,7 @@ class Engine:
         """What the engine has done so far."""
         with self._turn("stats"):
             totals, engines = self._gpu.native.stats() if self._gpu else ({}, {})
-            eager = self._log.eager.copy()
-            for reason, count in engines.items():
-                eager[_ENGINES_REASONS.get(reason, "capture_failed")] += count
-            return Stats(**totals, eager=eager)
+            return Stats(**totals, eager=self._log.eager + Counter(engines))
 
     def __del__(self) -> None:
         if self._gpu is None or sys.is_finalizing():

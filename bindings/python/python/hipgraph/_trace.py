@@ -1,7 +1,6 @@
 """Runs a step once, and notes its operations, the storages that they use, and the first hazard."""
 
 import gc
-import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -289,5 +288,5 @@ def first_difference(old: list[Operation], new: list[Operation]) -> tuple[str, P
 # Under `torch.compile`, neither the trace's own code nor what it calls is to be compiled.
 _SKIP = eval_frame._FrameAction.SKIP
 eval_frame.set_code_exec_strategy(
-    inspect.unwrap(Trace.__torch_dispatch__).__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+    Trace.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
 )
