@@ -1,6 +1,7 @@
 """`generate` must give its own tokens, whether or not its steps can be replayed."""
 
 import copy
+import functools
 import gc
 import pickle
 import random
@@ -235,6 +236,25 @@ def test_a_replaced_weight_takes_effect_and_is_freed(device):
     assert old() is None
     hipgraph.restore(model)
     assert_close(results, generate_all(model, cases[:1]))
+
+
+@pytest.mark.parametrize("is_of_the_class", [False, True])
+def test_a_replaced_forward_takes_effect(device, monkeypatch, is_of_the_class):
+    model = tiny("llama", device)
+    cases, owner = [prompts(model, [6])], type(model) if is_of_the_class else model
+    assert_same(model, cases)
+    usual = owner.forward
+
+    @functools.wraps(usual)
+    def forward(*args, **kwargs):
+        output = usual(*args, **kwargs)
+        output.logits = -output.logits
+        return output
+
+    monkeypatch.setattr(owner, "forward", forward)
+    results = generate_all(model, cases)
+    hipgraph.restore(model)
+    assert_close(results, generate_all(model, cases))
 
 
 def test_a_changed_setting_takes_effect(device, one_warning):

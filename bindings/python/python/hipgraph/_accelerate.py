@@ -41,6 +41,9 @@ class _Override(ABC):
         else:
             setattr(self._model, self._name, self._own)
 
+    def covers_the_same_as(self, other: "_Override") -> bool:
+        return self._own is other._own and self._original == other._original
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model gets the plain method."""
         if self._own is not None:
@@ -90,13 +93,12 @@ class _Generate(_Override):
         model, engine = self._model, self.known.engine
         if vars(model).get("forward") is self._forward:  # Ctrl-C has cut a clean-up short.
             self._forward.remove()
-        if vars(model).get("forward") is not self._forward._own:
-            self._forward = _Forward(model, "forward")
-        # Graphs would keep weights that have been replaced, converted or moved off the GPU.
+        # Graphs would keep an older `forward`, or weights that were replaced, converted or moved.
         weights = [weight.data_ptr() for weight in model.parameters() if is_dense(weight)]
-        if weights != self._weights:
+        forward = _Forward(model, "forward")
+        if weights != self._weights or not forward.covers_the_same_as(self._forward):
             engine.invalidate()
-            self._weights = weights
+            self._weights, self._forward = weights, forward
         forward = self._forward
         decoding = Decoding(model, self.known, here(), _expected_tokens(model, kwargs))
         if obstacle := _obstacle(model, engine):
