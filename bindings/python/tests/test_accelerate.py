@@ -257,6 +257,22 @@ def test_a_replaced_forward_takes_effect(device, monkeypatch, is_of_the_class):
     assert_close(results, generate_all(model, cases))
 
 
+@pytest.mark.parametrize("is_of_a_layer", [True, False])
+def test_a_patch_of_the_librarys_code_takes_effect(device, monkeypatch, one_warning, is_of_a_layer):
+    model, source = tiny("llama", device), transformers.models.llama.modeling_llama
+    cases = [prompts(model, [6])]
+    assert_same(model, cases)
+    if is_of_a_layer:
+        monkeypatch.setattr(source.LlamaMLP, "forward", lambda _, states: -states)
+    else:
+        monkeypatch.setattr(source, "apply_rotary_pos_emb", lambda q, k, *_: (-q, k))
+    name = "LlamaMLP.forward" if is_of_a_layer else "apply_rotary_pos_emb"
+    with one_warning(f"`{name}`", marked=False):
+        results = generate_all(model, cases)
+    hipgraph.restore(model)
+    assert_close(results, generate_all(model, cases))
+
+
 def test_a_changed_setting_takes_effect(device, one_warning):
     model = tiny("llama", device)
     cases = [prompts(model, [6])]

@@ -172,9 +172,13 @@ class State(Snapshot):
 
     def _visit_function(self, function: FunctionType) -> None:
         self._follow(vars(function).get("__wrapped__"), function.__name__)
-        if _package(function.__globals__.get("__name__")) in _LIBRARIES:
-            return
         code, variables = function.__code__, function.__globals__
+        if _package(variables.get("__name__")) in _LIBRARIES:
+            # Users patch the functions that a layer calls, to put in kernels of their own.
+            for name in sorted(names_in(code).globals if code.co_name == "forward" else ()):
+                if callable(variables.get(name)):
+                    self._follow_global(function, name)
+            return
         names = names_in(code)
         self._named |= names.attributes
         self._computes_names |= names.is_open
@@ -184,12 +188,22 @@ class State(Snapshot):
             write = partial(setattr, cell, "cell_contents")
             self._follow_slot(name, partial(cell_value, cell), write)
         for name in sorted(names.globals):
-            if self._seen.setdefault((id(variables), name), function) is function:
-                read = partial(variables.get, name, MISSING)
-                self._follow_slot(name, read, partial(variables.__setitem__, name))
+            self._follow_global(function, name)
+
+    def _follow_global(self, function: FunctionType, name: str) -> None:
+        variables = function.__globals__
+        if self._seen.setdefault((id(variables), name), function) is function:
+            read = partial(variables.get, name, MISSING)
+            self._follow_slot(name, read, partial(variables.__setitem__, name))
 
     def _visit_class(self, kind: type) -> None:
         if _package(kind.__module__) in _LIBRARIES:
+            if issubclass(kind, torch.nn.Module):  # Users patch a layer's `forward`.
+                read = partial(vars(kind).get, "forward", MISSING)
+                self._follow_slot(
+                    f"{kind.__name__}.forward", read, partial(setattr, kind, "forward")
+                )
+                self._follow(kind.__bases__, "")
             return
         self._scopes.append(_Scope(kind, vars(kind), kind.__name__, set()))
         self._follow(kind.__bases__, "")
