@@ -3,8 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::Backend;
-use crate::benchmark::Mode;
+use crate::kinds::{Backend, Mode};
 
 /// The result of an engine call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -25,7 +25,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `model` | a decoder for Llama-family checkpoints |
+//! | `model` | a decoder for language models |
 //! | `hub` | `model`, and downloads from the Hugging Face hub |
 //! | `serve` | `model`, and what `hipgraph serve` is built on |
 //! | `cli` (default) | `hub`, `serve`, and the `hipgraph` command |
@@ -40,6 +40,7 @@ mod engine;
 mod error;
 mod graph;
 mod kernel;
+mod kinds;
 mod memory;
 #[cfg(feature = "model")]
 pub mod model;

@@ -3,6 +3,8 @@
 //
 // A dot product does not care about the order of its columns. So a lane loads whole chunks from
 // row-major memory, and any assignment will do in which weights and inputs agree.
+#pragma once
+#include "units/instructions.hip"
 
 constexpr int SUM_LANES = 1;  // that share a sum
 

@@ -1,5 +1,8 @@
 // What direct.hip gives, on dot instructions and not matrix units: a wave multiplies 16 weight rows
 // of f16 by one row of the step, over 32 columns. Four lanes each hold a part of every sum.
+#pragma once
+#include "common/numbers.hip"
+#include "units/halves.hip"
 
 constexpr int UNIT_ROWS = 1, WEIGHT_CHUNKS = 64 / WAVE, INPUT_CHUNKS = 1, SUMS = WEIGHT_CHUNKS, SUM_LANES = 4;
 typedef float Sums[SUMS];

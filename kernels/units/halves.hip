@@ -1,4 +1,6 @@
 // Arithmetic on two f16 in a word, and the bit operations that make such words from codes.
+#pragma once
+#include "common/prelude.hip"
 
 #ifdef __HIP_DEVICE_COMPILE__
 

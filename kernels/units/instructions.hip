@@ -1,9 +1,6 @@
 // Each vendor's matrix instruction, on operands of UNIT_TYPE (bf16 or f16) with sums in f32.
-
-#define MMA 1    // NVIDIA sm_80 and later
-#define MFMA 2   // CDNA 2 and later
-#define WMMA3 3  // RDNA 3
-#define WMMA4 4  // RDNA 4
+#pragma once
+#include "common/prelude.hip"
 
 // A lane's share of 16 rows by 16 columns.
 constexpr int OPERAND_WORDS = UNIT == MFMA ? 2 : UNIT == WMMA3 ? 8 : 4;

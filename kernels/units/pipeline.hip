@@ -3,6 +3,8 @@
 // A stage is a list of lines of 64 elements, which are eight chunks. The chunks of a line are
 // permuted by its number, so that a column is spread over all banks. This is Hopper's 128-byte
 // swizzle. A run of lines that holds 64 columns of a matrix is a panel.
+#pragma once
+#include "units/instructions.hip"
 
 INLINE u32 swizzled(u32 line, u32 chunk) { return 8 * line + (chunk ^ line % 8); }
 

@@ -4,6 +4,9 @@
 // side is read from a panel. Of a tile, a lane holds SUMS sums, in adjacent pairs, from LANE_ROWS
 // rows. Sum `i` is in the lane's row number row_of(i), and in the tile's column tile_column(i).
 // Step `k` of a product covers 16 terms of each sum.
+#pragma once
+#include "common/reduce.hip"
+#include "units/pipeline.hip"
 
 INLINE u32 lane_id() { return threadIdx.x % WAVE; }
 

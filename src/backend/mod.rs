@@ -24,18 +24,7 @@ pub use probe::Probe;
 pub(crate) use strongest::strongest_gpu;
 
 use crate::Result;
-
-/// A family of devices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Backend {
-    /// AMD GPUs, through HIP 6.3 or later.
-    Hip,
-    /// NVIDIA GPUs, through a driver for CUDA 12.4 or later.
-    Cuda,
-    /// A worker thread that runs Rust functions as kernels. Always present.
-    Cpu,
-}
+pub use crate::kinds::Backend;
 
 impl Backend {
     /// Every back end, in the order that [`Device::best`](crate::Device::best) tries them.

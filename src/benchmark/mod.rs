@@ -6,31 +6,13 @@
 mod report;
 mod samples;
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
 pub use report::Report;
 pub use samples::Samples;
 
+pub use crate::kinds::Mode;
 use crate::{Error, Result, StepError, Stream};
-
-/// How a pass is to run its steps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Mode {
-    /// By calling the step itself, with no engine.
-    Eager,
-    /// Through the engine.
-    Replay,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Eager => "eager",
-            Self::Replay => "replay",
-        })
-    }
-}
 
 /// The size of a benchmark. Start from [`new`](Self::new) and change fields. Each is at least 1.
 #[derive(Clone, Debug)]

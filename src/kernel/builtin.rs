@@ -1,4 +1,4 @@
-//! The engine's own kernels, from `kernels/transfer.hip`, and their Rust twins.
+//! The engine's own kernels, from `kernels/engine/transfer.hip`, and their Rust twins.
 #![allow(unsafe_code)]
 
 use bytemuck::{Pod, Zeroable};
@@ -44,7 +44,7 @@ pub(crate) struct Builtins {
 
 impl Builtins {
     pub fn program() -> Program {
-        Program::new(include_str!("../../kernels/transfer.hip"))
+        Program::new(include_str!("../../kernels/engine/transfer.hip"))
             .named("transfer")
             .define("THREADS", THREADS)
             .define("PATTERN_BYTES", FILL_PATTERN_BYTES)

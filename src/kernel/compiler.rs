@@ -10,7 +10,7 @@ use super::{Builtins, CodeObject, Program};
 use crate::backend::{Compiled, Rtc, Unit};
 use crate::{Backend, Error, Result};
 
-const OVERLAP_MACROS: &str = include_str!("../../kernels/overlap.hip");
+const OVERLAP_MACROS: &str = include_str!("../../kernels/engine/overlap.hip");
 /// The environment variables from which the compilers take more options.
 const OPTION_VARIABLES: [&str; 4] = [
     "HIPRTC_COMPILE_OPTIONS_APPEND",

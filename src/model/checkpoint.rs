@@ -2,27 +2,25 @@
 //!
 //! Opening checks every tensor against the configuration, so loading cannot fail halfway.
 
-pub(super) mod blocks;
+mod end_tokens;
 mod gguf;
-mod layout;
+mod gguf_config;
+pub(super) mod json_config;
 mod sampling;
-pub(super) mod shards;
-mod tensor;
-pub(super) mod weights_file;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use self::layout::{EMBEDDING, HEAD};
-use self::shards::ShardIndex;
-pub(crate) use self::tensor::{DType, Format, Tensor};
-use self::weights_file::{Contents, Entry, Opener, WeightsFile};
 use super::config::Config;
 use super::error::{Error, Result};
-use super::files;
-use super::gguf::{Metadata, is_gguf, names};
-use super::tokenizer::Tokenizer;
+use super::formats::files;
+use super::formats::gguf::{Metadata, is_gguf, names};
+use super::formats::shards::{self, ShardIndex};
+use super::formats::weights_file::{Contents, Entry, Opener, WeightsFile};
+use super::layers::{Share, Storage, embedding, head};
+use super::quant::{DType, Format, Tensor};
+use super::text::tokenizer::Tokenizer;
 
 /// A model in the Hugging Face format or in GGUF, checked and ready to load.
 ///
@@ -45,9 +43,8 @@ pub struct Checkpoint {
     config: Config,
     /// Only a GGUF file has any.
     gguf: Option<Metadata>,
-    pairs_are_adjacent: bool,
     files: Vec<WeightsFile>,
-    /// By full name, each with its place in `files`.
+    /// Those that the decoder reads, by name, each with its place in `files`.
     tensors: BTreeMap<String, (usize, Entry)>,
 }
 
@@ -90,9 +87,8 @@ impl Checkpoint {
     fn of_safetensors(path: &Path, opener: Opener) -> Result<Self> {
         let mut checkpoint = Self {
             path: path.into(),
-            config: Config::read(path)?,
+            config: json_config::read(path)?,
             gguf: None,
-            pairs_are_adjacent: false,
             files: Vec::new(),
             tensors: BTreeMap::new(),
         };
@@ -120,7 +116,7 @@ impl Checkpoint {
         }
     }
 
-    /// A tensor by its Hugging Face name. With a tied head, `lm_head.weight` is the embedding.
+    /// A tensor by its Hugging Face name.
     pub(crate) fn tensor(&self, name: &str) -> Result<Tensor<'_>> {
         let (file, entry) = self.find(name)?;
         file.tensor(name, entry)
@@ -128,38 +124,39 @@ impl Checkpoint {
 
     /// Every tensor that the decoder reads, in the order of their names.
     pub(crate) fn tensors(&self) -> impl Iterator<Item = Tensor<'_>> {
-        let names = layout::shapes(&self.config).into_keys();
-        names.filter_map(|name| self.tensor(&name).ok())
+        self.tensors
+            .keys()
+            .filter_map(|name| self.tensor(name).ok())
     }
 
     pub(crate) fn is_gguf(&self) -> bool {
         self.gguf.is_some()
     }
 
-    /// The type of the matrices, if they all have the same and it is not quantised.
-    pub(crate) fn matrix_type(&self) -> Option<DType> {
-        let entries = self
-            .tensors
-            .iter()
-            .filter(|(name, _)| !layout::is_harmless(name));
-        let matrices = entries.filter(|(_, (_, entry))| entry.shape.len() == 2);
-        let mut types = matrices.map(|(_, (_, entry))| match entry.format {
-            Ok(Format::Plain(dtype)) => Some(dtype),
-            _ => None,
-        });
-        let first = types.next()?;
-        first.filter(|_| types.all(|other| other == first))
-    }
-
-    pub(crate) fn is_quantized(&self) -> bool {
-        let mut entries = self.tensors.values().map(|(_, entry)| entry);
-        entries.any(|entry| matches!(entry.format, Ok(Format::Blocks(_))))
-    }
-
-    /// Whether the two rows of each rotary pair lie side by side in the query and key matrices and
-    /// their biases. If not, row `i` of a head pairs with row `i + head_size / 2`.
-    pub(crate) fn pairs_are_adjacent(&self) -> bool {
-        self.pairs_are_adjacent
+    /// How the weights are stored. They keep their type on the device, unless there is a mix.
+    pub(crate) fn storage(&self) -> Storage {
+        let mut storage = Storage {
+            pairs_are_adjacent: self.is_gguf() && self.config.family.gguf_pairs_are_adjacent,
+            ..Storage::default()
+        };
+        // A GGUF file is chosen for its size, which f32 would double.
+        let of_a_mix = if self.is_gguf() {
+            DType::F16
+        } else {
+            DType::F32
+        };
+        for (name, (_, entry)) in &self.tensors {
+            match entry.format {
+                Ok(Format::Blocks(kind)) => storage.blocks.extend([(name.clone(), kind)]),
+                Ok(Format::Plain(dtype)) if entry.shape.len() == 2 => {
+                    let is_mix = storage.weight_type.is_some_and(|it| it != dtype);
+                    storage.weight_type = Some(if is_mix { of_a_mix } else { dtype });
+                }
+                _ => {}
+            }
+        }
+        storage.weight_type.take_if(|_| !storage.blocks.is_empty());
+        storage
     }
 
     /// Lets the system drop a tensor's pages. The tensor stays valid: a later read faults them in.
@@ -170,12 +167,7 @@ impl Checkpoint {
     }
 
     fn find(&self, name: &str) -> Result<(&WeightsFile, &Entry)> {
-        let stored = if name == HEAD && self.config.tied_head {
-            EMBEDDING
-        } else {
-            name
-        };
-        match self.tensors.get(stored) {
+        match self.tensors.get(name) {
             Some((file, entry)) => Ok((&self.files[*file], entry)),
             None => Err(Error::MissingTensor {
                 dir: self.path.clone(),
@@ -206,10 +198,8 @@ impl Checkpoint {
     fn add(&mut self, file: WeightsFile, belongs: impl Fn(&str) -> bool) -> Result<()> {
         for (name, entry) in file.entries().iter().filter(|(name, _)| belongs(name)) {
             let place = (self.files.len(), entry.clone());
-            if self
-                .tensors
-                .insert(layout::full_name(name), place)
-                .is_some()
+            if let Some(usual) = (self.config.family.tensor_name)(name)
+                && self.tensors.insert(usual, place).is_some()
             {
                 return Err(files::damaged(
                     file.path(),
@@ -226,24 +216,27 @@ impl Checkpoint {
         if !self.config.tied_head {
             return;
         }
-        let Some((file, head)) = self.tensors.remove(HEAD) else {
+        let [[head_name, _], [table_name, _]] =
+            [head::TABLE, embedding::TABLE].map(|it| it.spelt(None, "weight"));
+        let Some((file, head)) = self.tensors.remove(&head_name) else {
             return;
         };
-        let Some((embedding_file, embedding)) = self.tensors.get(EMBEDDING) else {
-            self.tensors.insert(EMBEDDING.into(), (file, head));
+        let Some((embedding_file, embedding)) = self.tensors.get(&table_name) else {
+            self.tensors.insert(table_name, (file, head));
             return;
         };
         if !self.files[file].holds_same(&head, &self.files[*embedding_file], embedding) {
             self.config.tied_head = false;
-            self.tensors.insert(HEAD.into(), (file, head));
+            self.tensors.insert(head_name, (file, head));
         }
     }
 
     fn check_tensors(&self) -> Result<()> {
-        let expected = layout::shapes(&self.config);
+        let expected = Share::tensors(&self.config.architecture()?)?.into_iter();
+        let expected = BTreeMap::from_iter(expected.map(|it| (it.name, it.shape)));
         // First, because a quantisation scale says more than the odd weight beside it.
         for (name, (file, _)) in &self.tensors {
-            if !expected.contains_key(name) && !layout::is_harmless(name) {
+            if !expected.contains_key(name) {
                 let path = self.files[*file].path().into();
                 return Err(Error::UnexpectedTensor {
                     path,

@@ -1,20 +1,39 @@
-//! The sizes and settings of a model, and the limits they must keep.
+//! A model's sizes and settings, under the keys of `config.json`, and the limits they must keep.
 //!
-//! Every supported family reduces to one [`Config`]. Reading it from `config.json` is the job of
-//! [`parse`], and from a GGUF file that of [`gguf`].
+//! A [`Family`] makes an [`Architecture`] of them. It does so whenever one is needed, since a user
+//! may have changed the sizes.
 
-mod end_tokens;
-mod family;
-mod gguf;
-mod parse;
-mod rope;
+mod parts;
+pub(super) mod rope;
 
-pub(super) use self::gguf::{Architecture, TensorFacts};
-use self::rope::{Rope, Scaling};
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
 use super::error::{Error, Result};
+use super::formats::json::{Settings, Size};
+use super::layers::Architecture;
+use super::layers::attention::Biases;
 
-/// The sizes and settings of a Llama-family model.
-#[derive(Clone, Debug)]
+/// A kind of model. Each has a file in `families`.
+pub(crate) struct Family {
+    /// Its `model_type` in `config.json`.
+    pub model_type: &'static str,
+    /// Its `general.architecture` in GGUF.
+    pub gguf_name: &'static str,
+    /// Whether GGUF's converter puts the rows of each rope pair side by side.
+    pub gguf_pairs_are_adjacent: bool,
+    /// What transformers assumes for the keys that are absent.
+    pub defaults: fn() -> Value,
+    /// The usual name of a stored tensor, or `None` if it has no bearing on the logits.
+    pub tensor_name: fn(&str) -> Option<String>,
+    pub describe: fn(&Config) -> Result<Architecture>,
+}
+
+/// The sizes and settings of a model.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
     /// The rows of the embedding table. Token ids are below this.
@@ -36,100 +55,90 @@ pub struct Config {
     /// The tokens that end a sequence: every one that a file of the checkpoint names. There may be
     /// none.
     pub end_tokens: Vec<u32>,
-    pub(crate) norm_epsilon: f32,
-    /// Whether the embedding table is also the output head.
+    pub(crate) family: &'static Family,
+    /// Those that are written, and the family's defaults.
+    settings: Arc<[Settings; 2]>,
+    /// Whether the embedding table is also the head.
     pub(crate) tied_head: bool,
-    pub(crate) qkv_bias: bool,
-    pub(crate) out_bias: bool,
-    /// Whether each query and key head is normalised before it is rotated.
-    pub(crate) qk_norm: bool,
+    /// What only the tensors of a GGUF file say, as are the divisors.
+    pub(crate) stored_biases: Option<Biases>,
+    pub(crate) rope_divisors: Vec<f32>,
     /// The attention window, if any layer has one.
     pub(crate) sliding_window: Option<usize>,
-    rope: Rope,
-}
-
-/// A size that breaks a limit, under both of its names.
-struct SizeFault {
-    field: &'static str,
-    json_key: &'static str,
-    value: usize,
-    expected: String,
 }
 
 impl Config {
-    /// The names that [`Config::shape`] knows.
-    pub const SHAPES: [&str; 3] = ["smollm2-135m", "llama-3.2-1b", "llama-3.1-8b"];
-
-    /// The configuration of a well-known model, with no end tokens, for timing random weights.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::UnknownShape`] if `name` is not in [`Config::SHAPES`].
-    pub fn shape(name: &str) -> Result<Config> {
-        let llama3_rope = |factor| {
-            let scaling = Scaling::Llama3 {
-                factor,
-                low_frequency_factor: 1.0,
-                high_frequency_factor: 4.0,
-                original_context_tokens: 8192.0,
-            };
-            Rope::new(500_000.0, scaling)
-        };
-        let llama_1b = Config {
-            vocab_size: 128_256,
-            hidden_size: 2048,
-            intermediate_size: 8192,
-            layers: 16,
-            heads: 32,
-            kv_heads: 8,
-            head_size: 64,
-            max_context_tokens: 131_072,
+    /// Reads and checks the sizes. There are no end tokens yet.
+    pub(crate) fn new(family: &'static Family, settings: Settings) -> Result<Self> {
+        let defaults = Settings::of(settings.path(), (family.defaults)());
+        let mut config = Self {
+            vocab_size: 0,
+            hidden_size: 0,
+            intermediate_size: 0,
+            layers: 0,
+            heads: 0,
+            kv_heads: 0,
+            head_size: 0,
+            max_context_tokens: 0,
             end_tokens: Vec::new(),
-            norm_epsilon: 1e-5,
-            tied_head: true,
-            qkv_bias: false,
-            out_bias: false,
-            qk_norm: false,
+            family,
+            settings: Arc::new([settings, defaults]),
+            tied_head: false,
+            stored_biases: None,
+            rope_divisors: Vec::new(),
             sliding_window: None,
-            rope: llama3_rope(32.0),
         };
-        match name {
-            "smollm2-135m" => Ok(Config {
-                vocab_size: 49_152,
-                hidden_size: 576,
-                intermediate_size: 1536,
-                layers: 30,
-                heads: 9,
-                kv_heads: 3,
-                max_context_tokens: 8192,
-                rope: Rope::new(100_000.0, Scaling::None),
-                ..llama_1b
-            }),
-            "llama-3.2-1b" => Ok(llama_1b),
-            "llama-3.1-8b" => Ok(Config {
-                hidden_size: 4096,
-                intermediate_size: 14_336,
-                layers: 32,
-                head_size: 128,
-                tied_head: false,
-                rope: llama3_rope(8.0),
-                ..llama_1b
-            }),
-            _ => Err(Error::UnknownShape {
-                name: name.into(),
-                known: &Self::SHAPES,
+        config.vocab_size = config.size("vocab_size")?;
+        config.hidden_size = config.size("hidden_size")?;
+        config.intermediate_size = config.size("intermediate_size")?;
+        config.layers = config.size("num_hidden_layers")?;
+        config.heads = config.size("num_attention_heads")?;
+        config.kv_heads = (config.optional_size("num_key_value_heads")?).unwrap_or(config.heads);
+        let even_share = config.hidden_size / config.heads.max(1);
+        config.head_size = config.optional_size("head_dim")?.unwrap_or(even_share);
+        config.max_context_tokens = config.size("max_position_embeddings")?;
+        config.tied_head = config.optional("tie_word_embeddings")? == Some(true);
+        if let Some((_, key, value, expected)) = config.size_fault() {
+            return Err(config.settings().impossible(key, value, &expected));
+        }
+        config.sliding_window = config.architecture()?.shortest_window();
+        Ok(config)
+    }
+
+    /// What the model computes, with the sizes as they now are.
+    pub(crate) fn architecture(&self) -> Result<Architecture> {
+        match self.size_fault() {
+            None => (self.family.describe)(self),
+            Some((field, _, value, expected)) => Err(Error::InvalidSetting {
+                origin: "the `Config`".into(),
+                key: field.into(),
+                value: value.to_string(),
+                expected,
             }),
         }
     }
 
-    /// The angle, in radians per position, by which each of a head's `head_size / 2` pairs turns.
-    pub(crate) fn rope_frequencies(&self) -> Vec<f32> {
-        self.rope.frequencies(self.head_size)
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.settings[0]
     }
 
-    /// Divides each of [`Config::rope_frequencies`] by its own number.
-    pub(super) fn divide_rope_frequencies(&mut self, divisors: Vec<f32>) {
-        self.rope.divisors = divisors;
+    /// A setting for which null means none. An absent one is the family's default, if it has one.
+    pub(crate) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.settings[usize::from(!self.settings().has(key))].parse_key(key)
+    }
+
+    /// A setting that is the family's default if it is absent or null.
+    pub(crate) fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        let value = self.optional(key)?.or(self.settings[1].parse_key(key)?);
+        Ok(value.expect("the family has a default"))
+    }
+
+    pub(crate) fn size(&self, key: &str) -> Result<usize> {
+        self.required(key).map(|Size(size)| size)
+    }
+
+    pub(crate) fn optional_size(&self, key: &str) -> Result<Option<usize>> {
+        Ok(self.optional(key)?.map(|Size(size)| size))
     }
 
     /// The name of the setting that limits the context, and that limit in tokens.
@@ -154,26 +163,10 @@ impl Config {
         Ok(())
     }
 
-    /// Refuses sizes that are zero, absurd or at odds with each other.
-    pub(crate) fn validate(&self) -> Result<()> {
-        self.check_sizes().map_err(|fault| Error::InvalidSetting {
-            origin: "the `Config`".into(),
-            key: fault.field.into(),
-            value: fault.value.to_string(),
-            expected: fault.expected,
-        })
-    }
-
-    fn check_sizes(&self) -> Result<(), SizeFault> {
-        let fault = |field, json_key, value, expected| {
-            Err(SizeFault {
-                field,
-                json_key,
-                value,
-                expected,
-            })
-        };
-        for (field, json_key, value, limit) in [
+    /// The first size that is zero, absurd or at odds with another: its field, its key, its value,
+    /// and what it should be.
+    fn size_fault(&self) -> Option<(&'static str, &'static str, usize, String)> {
+        for (field, key, value, limit) in [
             ("vocab_size", "vocab_size", self.vocab_size, 1 << 22),
             ("hidden_size", "hidden_size", self.hidden_size, 1 << 16),
             (
@@ -195,25 +188,24 @@ impl Config {
             ),
         ] {
             if !(1..=limit).contains(&value) {
-                return fault(
-                    field,
-                    json_key,
-                    value,
-                    format!("a number from 1 to {limit}"),
-                );
+                return Some((field, key, value, format!("a number from 1 to {limit}")));
             }
         }
         if !self.heads.is_multiple_of(self.kv_heads) {
             let expected = format!("a divisor of the {} attention heads", self.heads);
-            return fault("kv_heads", "num_key_value_heads", self.kv_heads, expected);
+            return Some(("kv_heads", "num_key_value_heads", self.kv_heads, expected));
         }
-        if !self.head_size.is_multiple_of(2) {
-            let expected = "an even number, since rotary embedding turns pairs".into();
-            return fault("head_size", "head_dim", self.head_size, expected);
-        }
-        Ok(())
+        let expected = "an even number, since rope turns pairs".into();
+        (self.head_size % 2 == 1).then_some(("head_size", "head_dim", self.head_size, expected))
     }
 }
 
-#[cfg(test)]
-mod tests;
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("max_context_tokens", &self.max_context_tokens)
+            .field("end_tokens", &self.end_tokens)
+            .field("architecture", &self.architecture())
+            .finish()
+    }
+}

@@ -1,63 +1,27 @@
-//! A model on a device: its weights, its KV cache, and the graphs of its steps.
+//! The decoder as its users see it.
 //!
-//! A [`Scheduler`] asks the `batcher` what each step reads, which takes KV cache from `pages`.
-//! Neither of those knows a device. The `runner` picks a `plan` for the batch, and replays the graph
-//! that `forward` recorded for it. In a model that is split over GPUs, each of the `ranks` has a
-//! runner for its `share`, and only the first has a scheduler.
+//! A [`Scheduler`] asks the batcher what each step reads, and has the executor run it. In a model that
+//! is split over GPUs, each of the `ranks` has an executor, and only the first has a scheduler.
 
-mod batcher;
-mod blas;
-mod forward;
 mod generation;
-mod load;
-mod matrices;
-mod options;
-mod pages;
-mod plan;
 mod ranks;
-mod request;
-mod runner;
 mod scheduler;
-mod share;
-mod source;
-mod state;
-mod weights;
-mod workspace;
 
 use std::borrow::Cow;
 use std::fmt;
 
-use self::batcher::Batch;
-pub use self::batcher::Usage;
 pub use self::generation::Generation;
-use self::load::Loader;
-use self::matrices::Matrices;
-pub use self::options::DecoderOptions;
-use self::options::Limits;
-use self::plan::{DECODE_LADDER, Planner};
 use self::ranks::{Leader, Order};
-pub use self::request::{Finish, Request, Token};
-use self::runner::{Reads, Runner};
-pub use self::scheduler::{Scheduler, Update};
-pub use self::source::{Quantization, Source};
+pub use self::scheduler::Scheduler;
 #[cfg(doc)]
 use super::Error;
-use super::kernels::{Catalog, PAGE_TOKENS, Sizes, Spec, Target};
-use super::{Config, Progress, Result};
+use super::execute::{self, Executor, Loader, Mode, Model, Pending, Source};
+use super::kernels::PAGE_TOKENS;
+use super::schedule::{Batch, DecoderOptions, MOST_BATCH};
+use super::{Config, Progress, Request, Result};
 use crate::{Compiler, Device, Program, Stats};
 
-/// How a [`Decoder`] launches its steps. Both ways give the same bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mode {
-    /// Captures each bucket once, and replays it.
-    #[default]
-    Graph,
-    /// Launches every kernel by itself.
-    Eager,
-}
-
-/// Generates tokens from a Llama-family model.
+/// Generates tokens from a model.
 ///
 /// ```
 /// use hipgraph::Device;
@@ -78,20 +42,15 @@ pub enum Mode {
 /// ```
 pub struct Decoder {
     config: Config,
-    sizes: Sizes,
-    /// Of the matrices that a step reads in full.
-    weight_bytes: usize,
     options: DecoderOptions,
-    limits: Limits,
-    /// Only on rank 0 of a split model. It goes first, while the runner can still end its steps.
+    /// Only on rank 0 of a split model. It goes first, while the executor can still end its steps.
     leader: Option<Leader>,
-    runner: Runner,
-    blas_fault: Option<String>,
+    executor: Executor,
 }
 
 impl Decoder {
     /// The most sequences that decode together.
-    pub const MAX_BATCH: usize = DECODE_LADDER[DECODE_LADDER.len() - 1];
+    pub const MAX_BATCH: usize = MOST_BATCH;
 
     /// Puts a model on `device`, calling `progress` as its weights arrive and its kernels compile.
     /// Nothing is compiled later.
@@ -109,14 +68,14 @@ impl Decoder {
         let loader = Loader {
             device,
             source,
-            matrices: &Matrices::of_rank(source, 0, 1)?,
+            share: &source.share(0, 1)?,
             options,
             progress: &|now| {
                 progress(now);
                 Ok(())
             },
         };
-        loader.load(free_bytes(device)?)
+        Self::load(&loader, free_bytes(device)?)
     }
 
     /// Every program that a decoder of `source` can need on the architecture of `compiler`.
@@ -141,21 +100,7 @@ impl Decoder {
         compiler: &Compiler,
         ranks: usize,
     ) -> Result<Vec<Program>> {
-        let source = source.into();
-        let (config, matrices) = (source.config(), &Matrices::of_rank(source, 0, ranks)?);
-        let mut catalog = Catalog::new(matrices.sizes);
-        let planner = Planner {
-            config,
-            matrices,
-            target: Target::new(compiler.arch(), compiler.wave_size(), 1),
-            limits: Limits::widest(config),
-            catalog: &mut catalog,
-        };
-        planner.plan(1);
-        if matches!(source, Source::Random(_)) {
-            catalog.plan(Spec::Randomise, [1; 3]);
-        }
-        Ok(catalog.programs())
+        execute::programs(source.into(), compiler, ranks)
     }
 
     /// Captures now the graph of every step that this decoder can take, so that no request waits for
@@ -164,35 +109,39 @@ impl Decoder {
     /// # Errors
     /// The engine's.
     pub fn capture_all(&mut self, progress: impl Fn(Progress)) -> Result<()> {
-        let mut buckets = self.runner.buckets();
-        buckets.truncate(self.options.max_graphs);
-        for (index, &bucket) in buckets.iter().enumerate() {
-            self.with_ranks(Some(Order::Capture(index)), |runner| runner.prepare(bucket))?;
+        let mut graphs = self.model().graphs();
+        graphs.truncate(self.options.max_graphs);
+        for (index, graph) in graphs.iter().enumerate() {
+            self.with_ranks(Some(Order::Capture(index)), |executor| {
+                executor.prepare(graph)
+            })?;
             progress(Progress {
                 done_graphs: index + 1,
-                total_graphs: buckets.len(),
+                total_graphs: graphs.len(),
                 ..Progress::of_bytes(0, 0)
             });
         }
         // A large KV cache may still be filling with zeros.
-        self.with_ranks(None, |runner| runner.engine.stream().synchronize())
+        self.with_ranks(None, |executor| executor.engine.stream().synchronize())
     }
 
     /// The most tokens in a prompt and its output together: [`DecoderOptions::max_context_tokens`],
     /// cut to what the model allows and the KV cache holds. A prompt must be shorter.
     pub fn context_tokens(&self) -> usize {
-        self.limits.context
+        self.model().limits.context
     }
 
-    /// The tokens that the KV cache has room for, over all sequences.
+    /// The tokens that the KV cache has room for, over all sequences. Layers that have a window
+    /// need room for fewer, and do not count unless all have one.
     pub fn kv_cache_tokens(&self) -> usize {
-        self.limits.pages * PAGE_TOKENS
+        let pools = self.model().limits.pools.iter();
+        pools.map(|it| it.pages).max().unwrap_or(0) * PAGE_TOKENS
     }
 
     /// The size of the KV cache, or in a split model that of one rank's. On the CPU, only the part
     /// that has been used takes memory.
     pub fn kv_cache_bytes(&self) -> usize {
-        self.kv_cache_tokens() * Self::cache_bytes(&self.config, self.sizes)
+        self.model().limits.cache_bytes()
     }
 
     /// Starts serving requests that come and go. It begins with an empty KV cache, so keep one
@@ -220,17 +169,17 @@ impl Decoder {
 
     /// `cuBLAS` or `rocBLAS`, if the largest products go there and not to the decoder's own kernel.
     pub fn blas(&self) -> Option<&str> {
-        self.runner.blas.as_ref().map(blas::Blas::name)
+        self.model().blas.as_ref().map(|it| it.name())
     }
 
     /// Why an installed BLAS is not used, if it failed to start or to match the decoder's own kernel.
     pub fn blas_fault(&self) -> Option<&str> {
-        self.blas_fault.as_deref()
+        self.model().blas_fault.as_deref()
     }
 
     /// Chooses how later steps are launched.
     pub fn set_mode(&mut self, mode: Mode) {
-        self.runner.mode = mode;
+        self.executor.mode = mode;
     }
 
     /// The captures and replays so far.
@@ -238,36 +187,44 @@ impl Decoder {
     /// # Errors
     /// As for [`Engine::stats`](crate::Engine::stats).
     pub fn stats(&self) -> Result<Stats> {
-        let mut stats = self.runner.engine.stats()?;
-        stats.counters = self.runner.counters()?;
+        let mut stats = self.executor.engine.stats()?;
+        stats.counters = self.executor.counters()?;
         Ok(stats)
     }
 
     /// The bytes of weights and KV cache that a step must read, when its sequences have
     /// `context_tokens` tokens between them. In a split model, these are one rank's.
     pub fn step_bytes(&self, context_tokens: usize) -> usize {
-        let cache = Self::cache_bytes(&self.config, self.sizes).saturating_mul(context_tokens);
-        self.weight_bytes.saturating_add(cache)
+        let Model {
+            limits,
+            weight_bytes,
+            ..
+        } = self.model();
+        let caches = limits.pools.iter().map(|pool| {
+            let tokens = context_tokens.min(pool.window.saturating_mul(limits.batch));
+            tokens.saturating_mul(pool.page_bytes / PAGE_TOKENS)
+        });
+        caches.fold(*weight_bytes, usize::saturating_add)
     }
 
-    fn run(&mut self, batch: &Batch) -> Result<Reads> {
-        let is_eager = self.runner.mode == Mode::Eager;
+    fn run(&mut self, batch: &Batch) -> Result<Pending> {
+        let is_eager = self.executor.mode == Mode::Eager;
         let order = Order::Step {
             is_eager,
             batch: Cow::Borrowed(batch),
         };
-        self.with_ranks(Some(order), |runner| runner.run(batch))
+        self.with_ranks(Some(order), |executor| executor.run(0, batch))
     }
 
     /// Does `work`. In a split model, it first sends `order`, and does not wait for a lost rank.
     fn with_ranks<T>(
         &mut self,
         order: Option<Order<'_>>,
-        work: impl FnOnce(&mut Runner) -> crate::Result<T>,
+        work: impl FnOnce(&mut Executor) -> crate::Result<T>,
     ) -> Result<T> {
         Ok(match &self.leader {
-            Some(leader) => leader.run(order, || work(&mut self.runner)),
-            None => work(&mut self.runner),
+            Some(leader) => leader.run(order, || work(&mut self.executor)),
+            None => work(&mut self.executor),
         }?)
     }
 
@@ -275,9 +232,20 @@ impl Decoder {
         Ok(self.leader.as_ref().map_or(Ok(()), Leader::check)?)
     }
 
-    /// What one token takes in the caches of all layers.
-    fn cache_bytes(config: &Config, sizes: Sizes) -> usize {
-        config.layers * sizes.cached_per_token() * size_of::<u16>()
+    fn load(loader: &Loader, free_bytes: usize) -> Result<Self> {
+        let limits = loader.limits(free_bytes)?;
+        let mut executor = Executor::new(loader.device, loader.options.max_graphs)?;
+        loader.load(&mut executor, limits)?;
+        Ok(Self {
+            config: loader.source.config().clone(),
+            options: loader.options.clone(),
+            leader: None,
+            executor,
+        })
+    }
+
+    fn model(&self) -> &Model {
+        &self.executor.models[0]
     }
 }
 
@@ -292,7 +260,7 @@ impl fmt::Debug for Decoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Decoder")
             .field("config", &self.config)
-            .field("mode", &self.runner.mode)
+            .field("mode", &self.executor.mode)
             .finish_non_exhaustive()
     }
 }

@@ -19,12 +19,12 @@ use std::path::{Path, PathBuf};
 use self::cache::Cache;
 use self::download::{Download, Kind};
 use self::remote::{MAIN, Remote, is_failed_transfer};
-use super::checkpoint::shards::ShardIndex;
-use super::config::Config;
+use super::checkpoint::json_config;
 use super::error::{Error, Result};
-use super::files;
-use super::gguf::is_gguf;
 use super::progress::Progress;
+use crate::model::formats::files;
+use crate::model::formats::gguf::is_gguf;
+use crate::model::formats::shards::ShardIndex;
 
 /// Gives the folder or the GGUF file of a model, for [`Checkpoint::open`](super::Checkpoint::open).
 ///
@@ -134,7 +134,7 @@ fn download_safetensors(
     // The rest comes from the same commit, even if the model changes meanwhile.
     let snapshot = cache.snapshot(&config.commit);
     fetch_text(config)?;
-    Config::read(snapshot.dir())?;
+    json_config::read(snapshot.dir())?;
 
     let describe = |name| {
         let file = remote.describe(snapshot.commit(), name)?;

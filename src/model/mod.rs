@@ -1,30 +1,32 @@
-//! A decoder for Llama-family checkpoints, built on the engine's public API. Start at [`Decoder`].
+//! A decoder for language models, built on the engine's public API. Start at [`Decoder`].
 
-mod chat;
 mod checkpoint;
 mod config;
 mod decoder;
 mod error;
-mod files;
-mod gguf;
+mod execute;
+mod families;
+mod formats;
 #[cfg(feature = "hub")]
 mod hub;
-mod json;
 mod kernels;
+mod layers;
 mod progress;
-mod text_stream;
-mod tokenizer;
+mod quant;
+mod request;
+mod schedule;
+mod text;
 
-pub use chat::Message;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
-pub use decoder::{
-    Decoder, DecoderOptions, Finish, Generation, Mode, Quantization, Request, Scheduler, Source,
-    Token, Update, Usage,
-};
+pub use decoder::{Decoder, Generation, Scheduler};
 pub use error::{Error, Result};
+pub use execute::{Mode, Quantization, Source};
 #[cfg(feature = "hub")]
 pub use hub::locate;
 pub use progress::Progress;
-pub use text_stream::TextStream;
-pub use tokenizer::Tokenizer;
+pub use request::{Finish, Request, Setting, Token, Update};
+pub use schedule::{DecoderOptions, Usage};
+pub use text::chat::Message;
+pub use text::stream::TextStream;
+pub use text::tokenizer::Tokenizer;

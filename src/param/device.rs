@@ -7,8 +7,8 @@ use bytemuck::Pod;
 
 use super::range::ValidRange;
 use super::{ParamSlot, settable};
+use crate::Result;
 use crate::memory::same_length;
-use crate::{Arg, Result};
 
 /// A value that may change before every replay, at no cost to the graph. A kernel takes it as a
 /// `const T*`. Made by [`Engine::param`](crate::Engine::param); clones share the value.
@@ -61,7 +61,7 @@ impl<T: Pod> Param<T> {
 pub struct ParamArray<T: Pod> {
     pub(crate) slot: ParamSlot,
     pad: T,
-    live: Param<u32>,
+    pub(crate) live: Param<u32>,
     valid: ValidRange<T>,
 }
 
@@ -95,12 +95,6 @@ impl<T: Pod> ParamArray<T> {
     /// The number of elements that kernels see, live and padded.
     pub fn capacity(&self) -> usize {
         self.slot.span.bytes / size_of::<T>()
-    }
-
-    /// How many elements were last set, for a kernel to take as a `const unsigned*`. A kernel
-    /// sees the count and the elements of the same [`set`](Self::set), whatever thread calls that.
-    pub fn live_count(&self) -> &impl Arg {
-        &self.live
     }
 
     /// Sets the first elements, and pads the rest. Work already queued is not affected.

@@ -190,6 +190,14 @@ impl<T: Pod> Arg for Param<T> {
     }
 }
 
+impl<T: Pod> ParamArray<T> {
+    /// How many elements were last set, for a kernel to take as a `const unsigned*`. A kernel
+    /// sees the count and the elements of the same [`set`](Self::set), whatever thread calls that.
+    pub fn live_count(&self) -> &impl Arg {
+        &self.live
+    }
+}
+
 impl<T: Pod> Arg for ParamArray<T> {
     fn source(&self) -> ArgView<'_> {
         ArgView::pointer(ArgKind::Param(&self.slot))

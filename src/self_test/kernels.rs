@@ -15,7 +15,7 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub fn load(device: &Device) -> Result<Self> {
-        let program = Program::new(include_str!("../../kernels/self_test.hip"))
+        let program = Program::new(include_str!("../../kernels/engine/self_test.hip"))
             .named("self_test")
             .cpu("fold_params", fold_params_twin)
             .cpu("fold_value", fold_value_twin);

@@ -67,14 +67,14 @@ fn one_of_each_kind(programs: Vec<Program>) -> impl Iterator<Item = Program> {
 
 /// Compiles the sources in `kernels/` that are no part of a decoder.
 fn compile_others(compiler: &Compiler) {
-    let bandwidth = Program::new(include_str!("../../kernels/bandwidth.hip"));
+    let bandwidth = Program::new(include_str!("../../kernels/engine/bandwidth.hip"));
     compile(
         compiler,
         &bandwidth.define("THREADS", 256).define("LOADS", 4),
     );
     compile(
         compiler,
-        &include_str!("../../kernels/self_test.hip").into(),
+        &include_str!("../../kernels/engine/self_test.hip").into(),
     );
     compiler.compile_builtins().unwrap();
 }

@@ -14,7 +14,7 @@ const ENOUGH_TIME: Duration = Duration::from_millis(100);
 
 /// The best of several reads of a buffer far larger than any cache, in bytes a second.
 pub fn measure(device: &Device) -> Result<f64> {
-    let program = Program::new(include_str!("../../../kernels/bandwidth.hip"))
+    let program = Program::new(include_str!("../../../kernels/engine/bandwidth.hip"))
         .named("bandwidth")
         .define("THREADS", THREADS)
         .define("LOADS", LOADS)

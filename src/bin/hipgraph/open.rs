@@ -111,7 +111,7 @@ pub fn resident_decoder(
 
 /// A real model or a shape.
 pub enum Model {
-    Checkpoint(Checkpoint),
+    Checkpoint(Box<Checkpoint>),
     Shape(Config),
 }
 
@@ -119,7 +119,7 @@ impl Model {
     pub fn open(weights: &Weights, shape: Option<&str>) -> Result<Self> {
         Ok(match shape {
             Some(name) => Self::Shape(Config::shape(name)?),
-            None => Self::Checkpoint(checkpoint(&weights.model)?),
+            None => Self::Checkpoint(checkpoint(&weights.model)?.into()),
         })
     }
 

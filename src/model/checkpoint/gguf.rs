@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::layout::{self, EMBEDDING, HEAD};
-use super::weights_file::{Entry, Opener, WeightsFile};
-use super::{Checkpoint, Format};
-use crate::model::config::{Architecture, Config, TensorFacts};
+use super::Checkpoint;
+use super::gguf_config::GgufConfig;
+use crate::model::config::Config;
 use crate::model::error::{Error, Result};
-use crate::model::{files, gguf};
-
-/// What each rotary frequency is divided by. The converter writes Llama 3's scaling this way.
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
+use crate::model::formats::weights_file::{Entry, Opener, WeightsFile};
+use crate::model::formats::{files, gguf};
+use crate::model::layers::attention::Biases;
+use crate::model::layers::rope::GGUF_DIVISORS;
+use crate::model::layers::{self, Share, embedding, head};
+use crate::model::quant::Format;
 
 /// The tensors that have not been taken yet, by their names in the files.
 struct Stored<'a> {
@@ -21,16 +22,22 @@ struct Stored<'a> {
 
 pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
     let (files, metadata) = gguf::open(path, opener)?;
-    let architecture = Architecture::of(&metadata)?;
+    let settings = GgufConfig::of(&metadata)?;
     let mut stored = Stored::of(&files)?;
-    let mut config = architecture.config(&stored.facts()?)?;
+    let (_, table) = stored.find(&embedding::TABLE.spelt(None, "weight")[1])?;
+    let mut config = settings.read(trimmed(&table.shape).first().copied().unwrap_or(0))?;
+    let has = |name: &str| stored.tensors.contains_key(name);
+    config.tied_head = !has(&head::TABLE.spelt(None, "weight")[1]);
+    config.stored_biases = Some(Biases::in_gguf(has));
     stored.take_rope_divisors(&mut config)?;
-    stored.split_fused_qkv(&config)?;
 
+    let expected = Share::tensors(&config.architecture()?)?;
+    for pieces in expected.chunk_by(|a, b| a.gguf_whole == b.gguf_whole) {
+        stored.split_whole(pieces)?;
+    }
     let mut tensors = BTreeMap::new();
-    for (name, shape) in layout::shapes(&config) {
-        let taken = stored.take(&gguf_name(&name), &shape)?;
-        tensors.insert(name, taken);
+    for it in expected {
+        tensors.insert(it.name, stored.take(&it.gguf_name, &it.shape)?);
     }
     if let Some((name, (file, _))) = stored.tensors.first_key_value() {
         return Err(Error::Unsupported {
@@ -42,7 +49,6 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
     Ok(Checkpoint {
         path: path.into(),
         config,
-        pairs_are_adjacent: architecture.pairs_are_adjacent(),
         gguf: Some(metadata),
         files,
         tensors,
@@ -78,63 +84,45 @@ impl<'a> Stored<'a> {
         Ok(())
     }
 
-    fn facts(&self) -> Result<TensorFacts> {
-        let has = |name| self.tensors.contains_key(&gguf_name(name));
-        let (_, embedding) = self.find(&gguf_name(EMBEDDING))?;
-        Ok(TensorFacts {
-            vocab_size: trimmed(&embedding.shape).first().copied().unwrap_or(0),
-            tied_head: !has(HEAD),
-            qkv_bias: has("model.layers.0.self_attn.q_proj.bias")
-                || self.tensors.contains_key("blk.0.attn_qkv.bias"),
-            out_bias: has("model.layers.0.self_attn.o_proj.bias"),
-        })
-    }
-
     fn take_rope_divisors(&mut self, config: &mut Config) -> Result<()> {
-        if !self.tensors.contains_key(ROPE_DIVISORS) {
+        if !self.tensors.contains_key(GGUF_DIVISORS) {
             return Ok(());
         }
-        let (file, entry) = self.take(ROPE_DIVISORS, &[config.head_size / 2])?;
+        let (file, entry) = self.take(GGUF_DIVISORS, &[config.head_size / 2])?;
         let file = &self.files[file];
-        let divisors = file.tensor(ROPE_DIVISORS, &entry)?.to_f32();
+        let divisors = file.tensor(GGUF_DIVISORS, &entry)?.to_f32();
         if !divisors.iter().all(|it| it.is_normal() && *it > 0.0) {
-            let problem = format!("has something other than positive numbers in `{ROPE_DIVISORS}`");
+            let problem = format!("has something other than positive numbers in `{GGUF_DIVISORS}`");
             return Err(files::damaged(file.path(), problem));
         }
-        config.divide_rope_frequencies(divisors);
+        config.rope_divisors = divisors;
         Ok(())
     }
 
-    /// The converter's `--fuse-qkv` stores a layer's query, key and value rows as one tensor.
-    fn split_fused_qkv(&mut self, config: &Config) -> Result<()> {
-        let queries = config.heads * config.head_size;
-        let keys = config.kv_heads * config.head_size;
-        let all_rows = queries + 2 * keys;
-        for layer in 0..config.layers {
-            for (part, row_shape) in [("weight", &[config.hidden_size][..]), ("bias", &[])] {
-                let name = |of| format!("blk.{layer}.attn_{of}.{part}");
-                let shape = |rows| [&[rows], row_shape].concat();
-                if !self.tensors.contains_key(&name("qkv")) {
-                    continue;
-                }
-                let (file, fused) = self.take(&name("qkv"), &shape(all_rows))?;
-                // A cut inside a quantised block would mix up the three.
-                if part == "bias" && !matches!(fused.format, Ok(Format::Plain(_))) {
-                    let problem = format!("has quantised the bias `{}`", name("qkv"));
-                    return Err(files::damaged(self.files[file].path(), problem));
-                }
-                let mut start = fused.range.start;
-                for (of, rows) in [("q", queries), ("k", keys), ("v", keys)] {
-                    let end = start + fused.range.len() / all_rows * rows;
-                    let entry = Entry {
-                        format: fused.format.clone(),
-                        shape: shape(rows),
-                        range: start..end,
-                    };
-                    self.add(name(of), file, entry)?;
-                    start = end;
-                }
-            }
+    /// If the file has `pieces` as one tensor, cuts that into them.
+    fn split_whole(&mut self, pieces: &[layers::Stored]) -> Result<()> {
+        let name = pieces[0].gguf_whole.as_ref();
+        let Some(name) = name.filter(|it| self.tensors.contains_key(*it)) else {
+            return Ok(());
+        };
+        let mut shape = pieces[0].shape.clone();
+        shape[0] = pieces.iter().map(|it| it.shape[0]).sum();
+        let (file, whole) = self.take(name, &shape)?;
+        // A cut inside a quantised block would mix up the pieces.
+        if shape.len() == 1 && !matches!(whole.format, Ok(Format::Plain(_))) {
+            let problem = format!("has quantised the bias `{name}`");
+            return Err(files::damaged(self.files[file].path(), problem));
+        }
+        let mut start = whole.range.start;
+        for piece in pieces {
+            let end = start + whole.range.len() / shape[0] * piece.shape[0];
+            let entry = Entry {
+                format: whole.format.clone(),
+                shape: piece.shape.clone(),
+                range: start..end,
+            };
+            self.add(piece.gguf_name.clone(), file, entry)?;
+            start = end;
         }
         Ok(())
     }
@@ -161,30 +149,4 @@ impl<'a> Stored<'a> {
 /// A shape without its outer dimensions of 1, which a file may write or leave out.
 fn trimmed(shape: &[usize]) -> &[usize] {
     &shape[shape.iter().take_while(|&&size| size == 1).count()..]
-}
-
-/// GGUF's name for one of [`layout::shapes`].
-fn gguf_name(name: &str) -> String {
-    let words = name.split('.').filter_map(|word| {
-        Some(match word {
-            "model" | "self_attn" | "mlp" => return None,
-            "embed_tokens" => "token_embd",
-            "norm" => "output_norm",
-            "lm_head" => "output",
-            "layers" => "blk",
-            "input_layernorm" => "attn_norm",
-            "q_proj" => "attn_q",
-            "k_proj" => "attn_k",
-            "v_proj" => "attn_v",
-            "o_proj" => "attn_output",
-            "q_norm" => "attn_q_norm",
-            "k_norm" => "attn_k_norm",
-            "post_attention_layernorm" => "ffn_norm",
-            "gate_proj" => "ffn_gate",
-            "up_proj" => "ffn_up",
-            "down_proj" => "ffn_down",
-            same => same,
-        })
-    });
-    Vec::from_iter(words).join(".")
 }

@@ -6,12 +6,16 @@ use std::path::{Path, PathBuf};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
-use super::blocks::BlockType;
-use super::{Checkpoint, DType, EMBEDDING, Format, HEAD, Tensor};
-use crate::model::checkpoint::weights_file::Contents;
-use crate::model::gguf::open_part;
+use super::Checkpoint;
+use crate::model::formats::gguf::open_part;
+use crate::model::formats::weights_file::Contents;
+use crate::model::quant::blocks::BlockType;
+use crate::model::quant::{DType, Format, Tensor};
 
-fn fixture(name: &str) -> PathBuf {
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+pub(super) fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/fixtures")
         .join(name)
@@ -81,8 +85,7 @@ fn a_stored_head_equal_to_the_embedding_stays_tied() {
     let checkpoint = with_stored_head(dir.path(), |_| ());
 
     assert!(checkpoint.config.tied_head);
-    let [head, embedding] = [HEAD, EMBEDDING].map(|name| checkpoint.tensor(name).unwrap().bytes);
-    assert!(std::ptr::eq(head, embedding));
+    assert!(checkpoint.tensor(HEAD).is_err());
 }
 
 #[test]

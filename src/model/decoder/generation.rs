@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::iter::FusedIterator;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Scheduler, Token, Update};
+use super::Scheduler;
 use crate::Stats;
-use crate::model::Result;
+use crate::model::{Result, Token, Update};
 
 /// The tokens of a batch of requests, as they are made. From
 /// [`Decoder::generate`](super::Decoder::generate).

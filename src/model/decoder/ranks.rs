@@ -1,25 +1,22 @@
 //! A decoder whose model is split over ranks.
 //!
 //! The ranks [`meet`] and load their shares. From then on rank 0 schedules alone. Its [`leader`]
-//! sends each step to the others as one of its [`orders`], and all run it once their [`checker`]
+//! sends each step to the others as one of its [`orders`], and all run it once their [`Checker`]
 //! has passed it. They end each step with the same logits, so each chooses the same tokens on its own
 //! device.
 
-mod checker;
 mod fingerprint;
 mod leader;
 mod meet;
 mod orders;
 
-pub(super) use self::checker::Checker;
-use self::checker::below;
 pub(super) use self::leader::Leader;
 pub(super) use self::orders::Order;
-use self::orders::{Channel, HEAD_BYTES, Options};
-use super::load::Loader;
-use super::matrices::Matrices;
-use super::{Decoder, DecoderOptions, Mode, Source, free_bytes};
-use crate::model::{Progress, Result};
+use self::orders::{Channel, HEAD_BYTES};
+use super::{Decoder, free_bytes};
+use crate::model::execute::Loader;
+use crate::model::schedule::{Checker, below};
+use crate::model::{DecoderOptions, Mode, Progress, Result, Source};
 use crate::{Communicator, Error, Stats};
 
 impl Decoder {
@@ -68,18 +65,20 @@ impl Decoder {
             return Err(Error::InvalidArgument(message.into()).into());
         }
         let (mut decoder, channel) = load(communicator, source.into(), None, &progress)?;
-        let mut checker = Checker::new(decoder.limits, decoder.config.vocab_size);
-        let (buckets, runner) = (decoder.runner.buckets(), &mut decoder.runner);
+        let limits = &decoder.model().limits;
+        let most_bytes = Order::most_bytes(limits);
+        let mut checker = Checker::new(limits.clone(), decoder.config.vocab_size);
+        let (graphs, executor) = (decoder.model().graphs(), &mut decoder.executor);
         loop {
-            match channel.receive(Order::most_bytes(decoder.limits))? {
+            match channel.receive(most_bytes)? {
                 Order::Step { is_eager, batch } => {
                     channel.accept(checker.check(&batch))?;
-                    runner.mode = if is_eager { Mode::Eager } else { Mode::Graph };
-                    communicator.watch(|| runner.run(&batch).map(drop))?;
+                    executor.mode = if is_eager { Mode::Eager } else { Mode::Graph };
+                    communicator.watch(|| executor.run(0, &batch).map(drop))?;
                 }
                 Order::Capture(index) => {
-                    channel.accept(below("the bucket", index, buckets.len()))?;
-                    communicator.watch(|| runner.prepare(buckets[index]))?;
+                    channel.accept(below("the graph", index, graphs.len()))?;
+                    communicator.watch(|| executor.prepare(&graphs[index]))?;
                 }
                 Order::Rest => {
                     channel.acknowledge()?;
@@ -111,10 +110,8 @@ fn load(
     meet::compare(&channel, source)?;
     let (options, free_bytes) = communicator.watch(|| {
         let options = match options {
-            Some(options) => channel
-                .send(&Options(options.clone()))
-                .map(|()| options.clone())?,
-            None => channel.receive::<Options>(HEAD_BYTES)?.0,
+            Some(options) => channel.send(options).map(|()| options.clone())?,
+            None => channel.receive(HEAD_BYTES)?,
         };
         // With the same room, all come to the same limits.
         let free = communicator.exchange(&channel.stream, free_bytes(device)?)?;
@@ -124,16 +121,16 @@ fn load(
         let loader = Loader {
             device,
             source,
-            matrices: &Matrices::of_rank(source, rank, ranks)?,
+            share: &source.share(rank, ranks)?,
             options: &options,
             progress: &|now| {
                 progress(now);
                 Ok(communicator.check()?)
             },
         };
-        loader.load(free_bytes)
+        Decoder::load(&loader, free_bytes)
     })?;
-    channel.stream = decoder.runner.engine.stream().clone();
-    communicator.watch(|| decoder.runner.connect(communicator, decoder.sizes))?;
+    channel.stream = decoder.executor.engine.stream().clone();
+    communicator.watch(|| decoder.executor.connect(communicator))?;
     Ok((decoder, channel))
 }

@@ -3,42 +3,17 @@
 use std::collections::VecDeque;
 use std::fmt;
 
-use super::batcher::Batcher;
-use super::runner::Reads;
-use super::{Decoder, Request, Token, Usage};
+use super::Decoder;
+use crate::model::execute::Pending;
+use crate::model::kernels::NONE;
 use crate::model::kernels::top_logprobs::MOST_LISTED;
-use crate::model::{Error, Result};
+use crate::model::schedule::{Batcher, STEPS_IN_FLIGHT, Usage};
+use crate::model::{Request, Result, Update};
 use crate::{Counters, Stats};
-
-const STEPS_IN_FLIGHT: usize = 2;
-
-/// What a step brought for one request.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Update {
-    /// Its next token.
-    Token(Token),
-    /// It has ended, and the others go on.
-    #[non_exhaustive]
-    Failed {
-        /// Its number.
-        request: usize,
-        /// Why: [`Error::NotFinite`].
-        error: Error,
-    },
-    /// What [`Request::top_logprobs`] asks for. It comes just before the token of that position.
-    #[non_exhaustive]
-    TopLogprobs {
-        /// Its number.
-        request: usize,
-        /// Each token's id and log-probability, the likeliest first.
-        tokens: Vec<(u32, f32)>,
-    },
-}
 
 /// A queued step: its results, and the request of each sampled row.
 struct InFlight {
-    reads: Reads,
+    pending: Pending,
     requests: Vec<usize>,
 }
 
@@ -78,7 +53,10 @@ pub struct Scheduler<'a> {
 impl<'a> Scheduler<'a> {
     pub(super) fn new(decoder: &'a mut Decoder) -> Self {
         Self {
-            batcher: Batcher::new(decoder.limits, decoder.config.end_tokens.clone()),
+            batcher: Batcher::new(
+                decoder.model().limits.clone(),
+                decoder.config.end_tokens.clone(),
+            ),
             decoder,
             in_flight: VecDeque::new(),
         }
@@ -90,7 +68,7 @@ impl<'a> Scheduler<'a> {
     /// Those of [`Decoder::generate`]. A refused request takes no number and disturbs no other.
     pub fn submit(&mut self, request: Request) -> Result<usize> {
         request.check(&self.decoder.config)?;
-        (self.decoder.limits).check_prompt(&request, &self.decoder.options)?;
+        (self.decoder.model().limits).check_prompt(&request, &self.decoder.options)?;
         Ok(self.batcher.submit(request))
     }
 
@@ -133,7 +111,7 @@ impl<'a> Scheduler<'a> {
     /// # Errors
     /// As for that function.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.decoder.runner.counters()?)
+        Ok(self.decoder.executor.counters()?)
     }
 
     /// As [`step`](Self::step), but queues nothing once `is_stopped`. Returns `None` if there was
@@ -155,7 +133,7 @@ impl<'a> Scheduler<'a> {
             && let Some(batch) = self.batcher.next_batch()
         {
             self.in_flight.push_back(InFlight {
-                reads: self.decoder.run(&batch)?,
+                pending: self.decoder.run(&batch)?,
                 requests: batch.sampled_requests,
             });
         }
@@ -163,21 +141,27 @@ impl<'a> Scheduler<'a> {
             self.decoder.check_ranks()?;
             return Ok(None);
         };
-        let Reads { choices, likeliest } = step.reads;
+        let Pending { choices, likeliest } = step.pending;
         let (choices, likeliest) = self.decoder.with_ranks(None, |_| {
             Ok((choices.wait()?, likeliest.map(|it| it.wait()).transpose()?))
         })?;
         let mut updates = Vec::with_capacity(step.requests.len());
-        for (row, (request, choice)) in step.requests.into_iter().zip(choices).enumerate() {
-            if let Some(likeliest) = &likeliest
-                && let listed @ 1.. = self.batcher.top_logprobs(request)
-                && !choice.logprob.is_nan()
-            {
-                let listed = &likeliest[row * MOST_LISTED..][..listed];
-                let tokens = listed.iter().map(|it| (it.token, it.logprob)).collect();
-                updates.push(Update::TopLogprobs { request, tokens });
+        let step_yield = self.decoder.model().limits.step_yield;
+        for (row, request) in step.requests.into_iter().enumerate() {
+            let first = row * step_yield;
+            let made = choices[first..][..step_yield].iter();
+            let end = first + made.take_while(|it| it.token != NONE).count();
+            for at in first..end {
+                if let Some(likeliest) = &likeliest
+                    && let listed @ 1.. = self.batcher.top_logprobs(request)
+                    && !choices[at].logprob.is_nan()
+                {
+                    let listed = &likeliest[at * MOST_LISTED..][..listed];
+                    let tokens = listed.iter().map(|it| (it.token, it.logprob)).collect();
+                    updates.push(Update::TopLogprobs { request, tokens });
+                }
+                updates.extend(self.batcher.accept(request, choices[at], at + 1 == end));
             }
-            updates.extend(self.batcher.land(request, choice));
         }
         Ok(Some(updates))
     }

@@ -20,7 +20,7 @@ use walkdir::WalkDir;
 
 use super::failure::Failure;
 use super::snapshot::Snapshot;
-use crate::model::files;
+use crate::model::formats::files;
 
 pub(super) struct Cache {
     dir: PathBuf,

@@ -16,9 +16,9 @@ use super::failure::{Failure, retrying};
 use super::http::Answer;
 use super::remote::{Description, Remote};
 use super::snapshot;
-use crate::model::checkpoint::weights_file::{self, Contents};
 use crate::model::error::Result;
-use crate::model::{files, gguf};
+use crate::model::formats::weights_file::{self, Contents};
+use crate::model::formats::{files, gguf};
 
 /// The first request for a header. Each further one doubles what has arrived.
 const FIRST_HEADER_BYTES: u64 = 512 << 10;

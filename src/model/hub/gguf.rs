@@ -7,7 +7,7 @@ use super::remote::{MAIN, Remote};
 use super::snapshot::Snapshot;
 use super::{Progress, weights};
 use crate::model::error::{Error, Result};
-use crate::model::gguf::names;
+use crate::model::formats::gguf::names;
 
 /// Noted as absent from a repository that has one model, which then needs no choice.
 const SECOND_MODEL: &str = "a second model";

@@ -12,8 +12,8 @@ use super::cache::is_commit;
 use super::environment;
 use super::failure::{Failure, retrying};
 use super::http::{Answer, Client};
-use crate::model::checkpoint::shards::stays_inside;
 use crate::model::error::{Error, Result};
+use crate::model::formats::shards::stays_inside;
 
 pub(super) const MAIN: &str = "main";
 

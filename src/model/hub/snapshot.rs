@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::model::checkpoint::shards::ShardIndex;
-use crate::model::checkpoint::weights_file::{Contents, WeightsFile};
-use crate::model::json::Settings;
-use crate::model::{files, gguf};
+use crate::model::formats::json::Settings;
+use crate::model::formats::shards::ShardIndex;
+use crate::model::formats::weights_file::{Contents, WeightsFile};
+use crate::model::formats::{files, gguf};
 
 pub(super) struct Snapshot {
     dir: PathBuf,

@@ -7,8 +7,8 @@ use super::download::{Download, Kind};
 use super::remote::{Remote, is_failed_transfer};
 use super::snapshot::Snapshot;
 use crate::model::checkpoint::Checkpoint;
-use crate::model::checkpoint::weights_file::Contents;
 use crate::model::error::Result;
+use crate::model::formats::weights_file::Contents;
 use crate::model::progress::Progress;
 
 /// Fetches those of `names` that `snapshot` lacks, and makes it the snapshot of the main branch.

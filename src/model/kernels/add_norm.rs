@@ -1,12 +1,12 @@
-//! `kernels/add_norm.hip`.
+//! `kernels/rowwise/add_norm.hip`.
 
-use super::arguments::arguments;
-use super::matmul::add_splits;
-use super::number::{Number, with_number};
-use super::source::{KernelSource, Recipe, hip};
+use super::arguments::{arguments, optional};
+use super::source::{KernelSource, Recipe};
+use super::tiled_linear::add_splits;
 use super::{Row, Sizes};
 use crate::cpu::Call;
-use crate::model::checkpoint::DType;
+use crate::model::quant::DType;
+use crate::model::quant::number::{Number, with_number};
 
 arguments! {
     rows: "const Row*",
@@ -24,7 +24,7 @@ pub(super) fn source(sizes: Sizes, input: DType) -> KernelSource {
     let recipe = Recipe {
         threads: (sizes.hidden_pitch / 4).next_multiple_of(64).min(512),
         input,
-        ..Recipe::new("add_norm", hip!("add_norm"), PARAMETERS)
+        ..Recipe::new("add_norm", "rowwise/add_norm.hip", PARAMETERS)
     };
     recipe.build(
         sizes,
@@ -40,7 +40,7 @@ fn twin<I: Number>(sizes: Sizes, call: &Call) {
         (
             Row::live(call.slice(AT.rows, count)),
             call.slice::<f32>(AT.sums, splits * count * pitch),
-            super::optional(call, AT.bias, pitch),
+            optional(call, AT.bias, pitch),
             call.slice::<f32>(AT.gain, pitch),
             call.slice_mut::<f32>(AT.residual, count * pitch),
             call.slice_mut::<I>(AT.normed, count * pitch),

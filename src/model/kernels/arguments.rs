@@ -2,8 +2,10 @@
 
 use smallvec::SmallVec;
 
+use crate::cpu::Call;
+
 /// Values for a kernel's parameters.
-pub(in crate::model) trait Arguments<T> {
+pub(crate) trait Arguments<T> {
     /// In the order of the parameters.
     fn into_list(self) -> SmallVec<[T; 16]>;
 }
@@ -34,20 +36,27 @@ impl Parameters {
     }
 }
 
+/// The `len` floats of a twin's argument at `position`, unless that is null.
+///
+/// # Safety
+/// As for [`Call::slice`], if it is not null.
+pub(super) unsafe fn optional(call: &Call, position: usize, len: usize) -> Option<&[f32]> {
+    // SAFETY: the caller vouches for the buffer.
+    (!call.pointer::<f32>(position).is_null()).then(|| unsafe { call.slice(position, len) })
+}
+
 /// Takes each parameter's name and C type, and makes:
 ///
-/// - `Named<T>`, a struct with a `T` for each, and `Args`, which is that struct for a launch;
+/// - `Named<T>`, a struct with a `T` for each, for a launch;
 /// - `AT`, their positions, for the twin;
 /// - `PARAMETERS`, for the source.
 ///
 /// `[after GROUP]` makes them follow another group.
 macro_rules! arguments {
     ($([after $earlier:path])? $($(#[$doc:meta])* $name:ident: $kind:literal,)+) => {
-        pub(in crate::model) struct Named<T> {
+        pub(crate) struct Named<T> {
             $($(#[$doc])* pub $name: T,)+
         }
-
-        pub(in crate::model) type Args<'a> = Named<&'a dyn $crate::Arg>;
 
         pub(in crate::model::kernels) const PARAMETERS: $crate::model::kernels::arguments::Parameters =
             $crate::model::kernels::arguments::Parameters(&[$((stringify!($name), $kind)),+]);

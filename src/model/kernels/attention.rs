@@ -1,15 +1,15 @@
-//! `kernels/attention.hip` and `kernels/flash.hip`, which compute the same thing and share a twin.
+//! `kernels/attention/attention.hip` and `kernels/attention/flash.hip`, which compute the same thing and share a twin.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::arguments::arguments;
-use super::number::{Number, with_number};
-use super::source::{KernelSource, Pipeline, Recipe, hip};
-use super::{PAGE_TOKENS, Row, Sizes};
+use super::source::{KernelSource, Pipeline, Recipe, float};
+use super::{Heads, PAGE_TOKENS, Row, Sizes};
 use crate::cpu::Call;
-use crate::model::checkpoint::DType;
+use crate::model::quant::DType;
+use crate::model::quant::number::{Number, with_number};
 
 arguments! {
     rows: "const Row*",
@@ -21,15 +21,25 @@ arguments! {
     cache: "const u16*",
     output: "Input::Stored*",
     partials: "float*",
-    tickets: "u32*",
+    arrivals: "u32*",
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::model) struct Attention {
+/// What a layer's attention computes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Scores {
+    pub heads: Heads,
+    /// What the product of a query and a key is multiplied by.
+    pub scale: f32,
+}
+
+/// How a kernel computes it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Attention {
+    pub scores: Scores,
     /// The type of its output, which is the next product's input.
     pub input: DType,
     /// The query heads that a block serves.
-    pub heads: usize,
+    pub block_heads: usize,
     /// The consecutive rows of a sequence that a block serves.
     pub tokens: usize,
     /// The keys that a thread holds a part of or, on matrix units, that a block takes at a step.
@@ -44,50 +54,57 @@ pub(in crate::model) struct Attention {
 
 impl Attention {
     /// The threads that share a key, without matrix units.
-    pub(super) fn lanes(sizes: Sizes) -> usize {
-        (sizes.head_pitch / 8).next_power_of_two()
+    pub(super) fn lanes(self) -> usize {
+        (self.scores.heads.pitch / 8).next_power_of_two()
     }
 
     /// The floats that one split of one row leaves for the merge.
-    pub fn partial_len(sizes: Sizes) -> usize {
-        sizes.heads * (sizes.head_pitch + 2)
+    pub fn partial_len(self) -> usize {
+        self.scores.heads.queries * (self.scores.heads.pitch + 2)
+    }
+
+    pub fn grid(self, splits: usize, tiles: usize) -> [usize; 3] {
+        [self.scores.heads.queries / self.block_heads, splits, tiles]
     }
 
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        let heads = self.scores.heads;
         let mut recipe = Recipe {
             threads: self.threads,
             resident: self.resident,
             input: self.input,
-            defines: vec![
-                ("BLOCK_HEADS", self.heads),
-                ("KEYS", self.keys),
-                ("MERGES", self.merges.into()),
-            ],
-            ..Recipe::new("attention", hip!("merge"), PARAMETERS)
+            macros: vec![("SCORE_SCALE", float(self.scores.scale))],
+            defines: heads.defines(),
+            ..Recipe::new("attention", "attention/attention.hip", PARAMETERS)
         };
-        let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
+        recipe.defines.extend([
+            ("BLOCK_HEADS", self.block_heads),
+            ("KEYS", self.keys),
+            ("MERGES", self.merges.into()),
+        ]);
+        let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(call));
         let merging = if self.merges { "-merging" } else { "" };
         let Some(pipeline) = self.pipeline else {
-            recipe.name = format!("attention-{}h-{}k{merging}", self.heads, self.keys);
-            recipe.files.push(hip!("attention"));
-            recipe.defines.push(("LANES", Self::lanes(sizes)));
+            recipe.name = format!("attention-{}h-{}k{merging}", self.block_heads, self.keys);
+            recipe.defines.push(("LANES", self.lanes()));
             return recipe.build(sizes, twin);
         };
-        recipe.name = format!("flash-{}h-{}t{merging}", self.heads, self.tokens);
-        recipe.files.push(hip!("flash"));
+        recipe.name = format!("flash-{}h-{}t{merging}", self.block_heads, self.tokens);
+        recipe.file = "attention/flash.hip";
         recipe.defines.push(("TOKENS", self.tokens));
-        let lines = 2 * sizes.head_pitch.div_ceil(64) * self.keys;
+        let lines = 2 * heads.pitch.div_ceil(64) * self.keys;
         let mut source = pipeline.build(recipe, DType::F16, pipeline.stages * lines, sizes, twin);
         if pipeline.wgmma {
             // Each thread keeps eight elements of every 16 of a query.
-            source.shared_bytes += self.threads * sizes.head_pitch.next_multiple_of(16);
+            source.shared_bytes += self.threads * heads.pitch.next_multiple_of(16);
         }
         source
     }
 
     /// One pass for each KV head of each row, with no splits.
-    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
-        let (heads, pitch) = (sizes.heads, sizes.head_pitch);
+    fn twin<I: Number>(self, call: &Call) {
+        let Scores { heads, scale } = self.scores;
+        let pitch = heads.pitch;
         let (blocks, table_pitch) = (call.grid().z as usize, call.value::<u32>(AT.table_pitch));
         let count = match self.tokens {
             1 => blocks,
@@ -100,8 +117,8 @@ impl Attention {
         let (rows, queries, output) = unsafe {
             (
                 Row::live(call.slice(AT.rows, count)),
-                call.slice::<f32>(AT.queries, count * heads * pitch),
-                call.slice_mut::<I>(AT.output, count * sizes.attended_pitch),
+                call.slice::<f32>(AT.queries, count * heads.queries * pitch),
+                call.slice_mut::<I>(AT.output, count * heads.attended_pitch),
             )
         };
         let table_of = |row: &Row| {
@@ -113,11 +130,11 @@ impl Attention {
         let tables: Vec<&[u32]> = rows.iter().map(table_of).collect();
         let pages = (tables.iter().copied().flatten().max()).map_or(0, |last| *last as usize + 1);
         // SAFETY: the cache has every page that a table names.
-        let cache = unsafe { call.slice::<f16>(AT.cache, sizes.cache_index(pages, 0, 0)) };
+        let cache = unsafe { call.slice::<f16>(AT.cache, heads.cache_index(pages, 0, 0)) };
 
-        let group = heads / sizes.kv_heads;
+        let group = heads.queries / heads.kv;
         let attend = |index: usize, kv_head: usize, output: &mut [I]| {
-            let first = (index * heads + kv_head * group) * pitch;
+            let first = (index * heads.queries + kv_head * group) * pitch;
             let mut queries = queries[first..][..group * pitch].to_vec();
             if self.pipeline.is_some() {
                 queries
@@ -129,23 +146,21 @@ impl Attention {
             for (number, page) in tables[index].iter().enumerate() {
                 let tokens = PAGE_TOKENS.min(rows[index].length as usize - number * PAGE_TOKENS);
                 let entries = &mut entries[..tokens * 2 * pitch];
-                let stored = &cache[sizes.cache_index(*page as usize, 0, kv_head)..];
+                let stored = &cache[heads.cache_index(*page as usize, 0, kv_head)..];
                 stored[..entries.len()].convert_to_f32_slice(entries);
                 for (mix, query) in mixes.iter_mut().zip(queries.chunks(pitch)) {
-                    mix.add(query, sizes.score_scale(), entries);
+                    mix.add(query, scale, entries);
                 }
             }
-            for (output, mix) in output.chunks_mut(sizes.head_size).zip(mixes) {
+            for (output, mix) in output.chunks_mut(heads.size).zip(mixes) {
                 for (to, sum) in output.iter_mut().zip(mix.sums) {
                     *to = I::narrow(sum / mix.total);
                 }
             }
         };
-        let live = output.par_chunks_mut(sizes.attended_pitch).take(rows.len());
+        let live = output.par_chunks_mut(heads.attended_pitch).take(rows.len());
         live.enumerate().for_each(|(index, output)| {
-            let each = output
-                .par_chunks_mut(group * sizes.head_size)
-                .take(sizes.kv_heads);
+            let each = output.par_chunks_mut(group * heads.size).take(heads.kv);
             (each.enumerate()).for_each(|(kv_head, output)| attend(index, kv_head, output));
         });
     }

@@ -4,17 +4,63 @@ use std::sync::mpsc;
 
 use rayon::prelude::*;
 
-use super::{Arguments, Sizes, Spec};
+use super::attention::Attention;
+use super::embed::Embed;
+use super::fused_linear::FusedLinear;
+use super::gate::Gate;
+use super::gather::Gather;
+use super::rotate::Rotation;
+use super::source::KernelSource;
+use super::tiled_linear::TiledLinear;
+use super::{Sizes, add_norm, random, sample, top_logprobs};
+use crate::model::quant::DType;
 use crate::{Arg, Backend, Device, Dim3, Kernel, Launch, Program, Result, Stream};
 
+/// A kernel, with everything that is fixed when it is compiled but the model's [`Sizes`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Spec {
+    Embed(Embed),
+    FusedLinear(FusedLinear),
+    TiledLinear(TiledLinear),
+    Rotate(Rotation),
+    Attention(Attention),
+    /// With the type of the next product's input.
+    AddNorm(DType),
+    Gate(Gate),
+    Gather(Gather),
+    Cutoff,
+    Pick,
+    TopLogprobs,
+    Randomise,
+}
+
+impl Spec {
+    fn source(self, sizes: Sizes) -> KernelSource {
+        match self {
+            Self::Embed(it) => it.source(sizes),
+            Self::FusedLinear(it) => it.source(sizes),
+            Self::TiledLinear(it) => it.source(sizes),
+            Self::Rotate(it) => it.source(sizes),
+            Self::Attention(it) => it.source(sizes),
+            Self::AddNorm(input) => add_norm::source(sizes, input),
+            Self::Gate(it) => it.source(sizes),
+            Self::Gather(it) => it.source(sizes),
+            Self::Cutoff => sample::cutoff_source(sizes),
+            Self::Pick => sample::pick_source(sizes),
+            Self::TopLogprobs => top_logprobs::source(sizes),
+            Self::Randomise => random::source(sizes),
+        }
+    }
+}
+
 /// A kernel of a [`Catalog`], and its grid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::model) struct Planned {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Planned {
     index: usize,
     grid: [usize; 3],
 }
 
-pub(in crate::model) struct Catalog {
+pub(crate) struct Catalog {
     sizes: Sizes,
     specs: Vec<Spec>,
 }
@@ -74,7 +120,7 @@ struct Loaded {
 }
 
 /// A catalog's kernels, on a device.
-pub(in crate::model) struct Kernels(Vec<Loaded>);
+pub(crate) struct Kernels(Vec<Loaded>);
 
 impl Kernels {
     /// Compiles one kernel by itself.
@@ -91,15 +137,15 @@ impl Kernels {
 
     /// # Safety
     /// `planned` is from this catalog, and the arguments are those that its source asks for.
-    pub unsafe fn launch<'a>(
+    pub unsafe fn launch(
         &self,
         stream: &Stream,
         planned: Planned,
-        args: impl Arguments<&'a dyn Arg>,
+        args: &[&dyn Arg],
     ) -> Result<()> {
         let (loaded, [x, y, z]) = (&self.0[planned.index], planned.grid.map(|it| it as u32));
         let shape = Launch::new(Dim3 { x, y, z }, loaded.threads).shared_bytes(loaded.shared_bytes);
         // SAFETY: the caller vouches for the launch.
-        unsafe { stream.launch(&loaded.kernel, shape, &args.into_list()) }
+        unsafe { stream.launch(&loaded.kernel, shape, args) }
     }
 }

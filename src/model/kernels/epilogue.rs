@@ -1,37 +1,49 @@
-//! `kernels/epilogue.hip`.
+//! `kernels/linear/epilogue.hip`.
 
 use super::arguments::{Parameters, arguments};
-use super::number::{Number, swiglu};
-use super::rotate::rotate_and_store;
-use super::{Product, Row, Sizes, product};
+use super::gate::swiglu;
+use super::rotate::{Rotation, rotate_and_store};
+use super::{Row, Sizes};
 use crate::cpu::Call;
+use crate::model::quant::number::Number;
 
-pub(in crate::model) mod plain {
+// Those of every fused product. Its epilogue's own follow them.
+arguments! {
+    weights: "const Weight::Stored*",
+    /// Null without a bias.
+    bias: "const float*",
+    rows: "const Row*",
+    input: "const Input::Stored*",
+    /// Null without a norm.
+    squares: "const float*",
+}
+
+pub(crate) mod plain {
     super::arguments! {
-        [after super::product::PARAMETERS]
+        [after super::PARAMETERS]
         output: "float*",
     }
 }
 
-pub(in crate::model) mod rotation {
+pub(crate) mod rotation {
     super::arguments! {
-        [after super::product::PARAMETERS]
-        turns: "const Pair*",
+        [after super::PARAMETERS]
+        rope: "const Pair*",
         queries: "float*",
         cache: "u16*",
     }
 }
 
-pub(in crate::model) mod gating {
+pub(crate) mod gating {
     super::arguments! {
-        [after super::product::PARAMETERS]
+        [after super::PARAMETERS]
         output: "Input::Stored*",
     }
 }
 
-pub(in crate::model) mod residual {
+pub(crate) mod residual {
     super::arguments! {
-        [after super::product::PARAMETERS]
+        [after super::PARAMETERS]
         /// Of the next norm.
         gain: "const float*",
         residual: "float*",
@@ -41,31 +53,33 @@ pub(in crate::model) mod residual {
 }
 
 /// What is done with a product's result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::model) enum Epilogue {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Epilogue {
     Plain,
-    Rotate,
+    Rotate(Rotation),
     Gate,
     Residual,
 }
 
 impl Epilogue {
-    pub(super) fn parameters(self) -> Parameters {
+    /// The macro that selects it, and its parameters.
+    pub(super) fn declaration(self) -> (&'static str, Parameters) {
         match self {
-            Self::Plain => plain::PARAMETERS,
-            Self::Rotate => rotation::PARAMETERS,
-            Self::Gate => gating::PARAMETERS,
-            Self::Residual => residual::PARAMETERS,
+            Self::Plain => ("PLAIN", plain::PARAMETERS),
+            Self::Rotate(_) => ("ROTATE", rotation::PARAMETERS),
+            Self::Gate => ("GATE", gating::PARAMETERS),
+            Self::Residual => ("RESIDUAL", residual::PARAMETERS),
         }
     }
 }
 
-/// Stores the outputs `y` of row `index`.
+/// Stores the outputs `y` of row `index`, of which each block makes `tile`.
 ///
 /// # Safety
-/// The call's arguments are those of `product`, and they cover this row.
+/// The call's arguments are those of `epilogue`, and they cover this row.
 pub(super) unsafe fn store<I: Number>(
-    product: Product,
+    epilogue: Epilogue,
+    tile: usize,
     sizes: Sizes,
     call: &Call,
     index: usize,
@@ -86,11 +100,14 @@ pub(super) unsafe fn store<I: Number>(
     }
 
     let len = y.len();
-    match product.epilogue {
+    match epilogue {
         // SAFETY: the caller vouches for the output.
         Epilogue::Plain => unsafe { target(call, plain::AT.output, index, len) }.copy_from_slice(y),
-        // SAFETY: the caller vouches for the targets, which are those that this needs.
-        Epilogue::Rotate => unsafe { rotate_and_store(sizes, call, &rotation::AT, index, row, y) },
+        Epilogue::Rotate(it) => {
+            let at = [rotation::AT.rope, rotation::AT.queries, rotation::AT.cache];
+            // SAFETY: the caller vouches for the targets, which are those that this needs.
+            unsafe { rotate_and_store(it, sizes, call, at, index, row, y) }
+        }
         Epilogue::Gate => {
             // SAFETY: the caller vouches for the output, which has an element for each pair.
             let output = unsafe { target::<I>(call, gating::AT.output, index, len / 2) };
@@ -105,17 +122,14 @@ pub(super) unsafe fn store<I: Number>(
                     call.slice::<f32>(residual::AT.gain, len),
                     target::<f32>(call, residual::AT.residual, index, len),
                     target::<I>(call, residual::AT.next_input, index, len),
-                    target::<f32>(call, residual::AT.next_squares, index, product.blocks()),
+                    target::<f32>(call, residual::AT.next_squares, index, len / tile),
                 )
             };
             for n in 0..len {
                 residual[n] += y[n];
                 next_input[n] = I::narrow(residual[n] * gain[n] / I::HEADROOM);
             }
-            for (square, tile) in next_squares
-                .iter_mut()
-                .zip(residual.chunks(product.tiling.tile))
-            {
+            for (square, tile) in next_squares.iter_mut().zip(residual.chunks(tile)) {
                 *square = tile.iter().map(|x| x * x).sum();
             }
         }

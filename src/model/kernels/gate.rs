@@ -1,11 +1,11 @@
-//! `kernels/gate.hip`.
+//! `kernels/rowwise/gate.hip`.
 
 use super::arguments::arguments;
-use super::number::{Number, swiglu, with_number};
-use super::source::{KernelSource, Recipe, hip};
+use super::source::{KernelSource, Recipe};
 use super::{Row, Sizes};
 use crate::cpu::Call;
-use crate::model::checkpoint::DType;
+use crate::model::quant::DType;
+use crate::model::quant::number::{Number, with_number};
 
 const PAIRS_PER_BLOCK: usize = 256 * 8;
 
@@ -15,26 +15,40 @@ arguments! {
     output: "Input::Stored*",
 }
 
-pub(in crate::model) fn grid(sizes: Sizes, rows: usize) -> [usize; 3] {
-    [sizes.mlp_pitch.div_ceil(PAIRS_PER_BLOCK), rows, 1]
+/// Combines the pairs of gate and up that BLAS has left.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Gate {
+    pub input: DType,
+    /// The pairs of a row.
+    pub pitch: usize,
 }
 
-pub(super) fn source(sizes: Sizes, input: DType) -> KernelSource {
-    let recipe = Recipe {
-        input,
-        defines: vec![("MLP_PITCH", sizes.mlp_pitch)],
-        ..Recipe::new("gate", hip!("gate"), PARAMETERS)
-    };
-    recipe.build(
-        sizes,
-        move |call| with_number!(input, I => twin::<I>(sizes, call)),
-    )
+impl Gate {
+    pub fn grid(self, rows: usize) -> [usize; 3] {
+        [self.pitch.div_ceil(PAIRS_PER_BLOCK), rows, 1]
+    }
+
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        let recipe = Recipe {
+            input: self.input,
+            defines: vec![("MLP_PITCH", self.pitch)],
+            ..Recipe::new("gate", "rowwise/gate.hip", PARAMETERS)
+        };
+        recipe.build(
+            sizes,
+            move |call| with_number!(self.input, I => twin::<I>(self, call)),
+        )
+    }
 }
 
-fn twin<I: Number>(sizes: Sizes, call: &Call) {
+pub(super) fn swiglu(gate: f32, up: f32) -> f32 {
+    gate / (1.0 + (-gate).exp()) * up
+}
+
+fn twin<I: Number>(kernel: Gate, call: &Call) {
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
     let (pairs, output) = unsafe {
-        let len = Row::live(call.slice(AT.rows, call.grid().y as usize)).len() * sizes.mlp_pitch;
+        let len = Row::live(call.slice(AT.rows, call.grid().y as usize)).len() * kernel.pitch;
         (
             call.slice::<[I; 2]>(AT.pairs, len),
             call.slice_mut::<I>(AT.output, len),

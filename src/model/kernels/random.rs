@@ -1,12 +1,12 @@
-//! `kernels/randomise.hip`, and the counter-based generator of `kernels/prelude.hip`.
+//! `kernels/rowwise/randomise.hip`, and the counter-based generator of `kernels/common/random.hip`.
 
 use rayon::prelude::*;
 
 use super::Sizes;
 use super::arguments::arguments;
-use super::number::{Number, with_number};
-use super::source::{KernelSource, Recipe, hip};
+use super::source::{KernelSource, Recipe};
 use crate::cpu::Call;
+use crate::model::quant::number::{Number, with_number};
 
 /// SplitMix64's finaliser.
 fn scramble(x: u64) -> u64 {
@@ -22,12 +22,7 @@ pub(super) fn random_bits(seed: u64, counter: u64) -> u32 {
 }
 
 /// A row of the matrix that the kernel makes, before it is rounded.
-pub(in crate::model) fn row(
-    seed: u64,
-    bound: f32,
-    row: usize,
-    columns: usize,
-) -> impl Iterator<Item = f32> {
+pub(crate) fn row(seed: u64, bound: f32, row: usize, columns: usize) -> impl Iterator<Item = f32> {
     (row * columns..(row + 1) * columns)
         .map(move |at| random_bits(seed, at as u64) as i32 as f32 / (1u32 << 31) as f32 * bound)
 }
@@ -44,7 +39,7 @@ arguments! {
 pub(super) fn source(sizes: Sizes) -> KernelSource {
     let recipe = Recipe {
         overlap: false,
-        ..Recipe::new("randomise", hip!("randomise"), PARAMETERS)
+        ..Recipe::new("randomise", "rowwise/randomise.hip", PARAMETERS)
     };
     recipe.build(
         sizes,

@@ -1,14 +1,13 @@
-//! `kernels/rotate.hip`, and the twin of `rotate_and_store` in `kernels/prelude.hip`.
+//! `kernels/attention/rotate.hip`, and the twin of `rotate_and_store` in `kernels/attention/cache.hip`.
 
 use half::f16;
 
-use super::arguments::arguments;
-use super::epilogue::rotation;
-use super::matmul::add_splits;
-use super::number::Number;
-use super::source::{KernelSource, Recipe, hip};
-use super::{PAGE_TOKENS, Row, Sizes};
+use super::arguments::{arguments, optional};
+use super::source::{KernelSource, Recipe};
+use super::tiled_linear::add_splits;
+use super::{Heads, PAGE_TOKENS, Row, Sizes};
 use crate::cpu::Call;
+use crate::model::quant::number::Number;
 
 const THREADS: usize = 256;
 
@@ -20,102 +19,114 @@ arguments! {
     bias: "const float*",
     /// May be null.
     gains: "const float*",
-    turns: "const Pair*",
+    rope: "const Pair*",
     queries: "float*",
     cache: "u16*",
 }
 
-/// The threads that share a head, up to four pairs each.
-fn lanes(sizes: Sizes) -> usize {
-    sizes.head_size.div_ceil(8).next_power_of_two()
+/// A layer's heads, and where its rope starts among a row's cosines and sines.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Rotation {
+    pub heads: Heads,
+    pub first_pair: usize,
 }
 
-pub(in crate::model) fn grid(sizes: Sizes, rows: usize) -> [usize; 3] {
-    let threads = sizes.joined_heads() * lanes(sizes);
-    [threads.div_ceil(THREADS), rows, 1]
+impl Rotation {
+    /// The threads that share a head, up to four pairs each.
+    fn lanes(self) -> usize {
+        self.heads.size.div_ceil(8).next_power_of_two()
+    }
+
+    pub fn grid(self, rows: usize) -> [usize; 3] {
+        let threads = self.heads.joined() * self.lanes();
+        [threads.div_ceil(THREADS), rows, 1]
+    }
+
+    pub(super) fn defines(self) -> Vec<(&'static str, usize)> {
+        [self.heads.defines(), vec![("FIRST_PAIR", self.first_pair)]].concat()
+    }
+
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        let recipe = Recipe {
+            threads: THREADS,
+            defines: [self.defines(), vec![("LANES", self.lanes())]].concat(),
+            ..Recipe::new("rotate", "attention/rotate.hip", PARAMETERS)
+        };
+        recipe.build(sizes, move |call| twin(self, sizes, call))
+    }
 }
 
-pub(super) fn source(sizes: Sizes) -> KernelSource {
-    let recipe = Recipe {
-        threads: THREADS,
-        defines: vec![("LANES", lanes(sizes))],
-        ..Recipe::new("rotate", hip!("rotate"), PARAMETERS)
-    };
-    recipe.build(sizes, move |call| twin(sizes, call))
-}
-
-fn twin(sizes: Sizes, call: &Call) {
-    let (count, size, pitch) = (call.grid().y as usize, sizes.head_size, sizes.joined_pitch);
+fn twin(rotation: Rotation, sizes: Sizes, call: &Call) {
+    let (count, heads) = (call.grid().y as usize, rotation.heads);
+    let (size, pitch) = (heads.size, heads.joined_pitch);
     let splits = call.value::<u32>(AT.splits) as usize;
     // SAFETY: the launch passes buffers of the shapes that the kernel states.
     let (rows, sums, bias, gains) = unsafe {
         (
             Row::live(call.slice(AT.rows, count)),
             call.slice::<f32>(AT.sums, splits * count * pitch),
-            super::optional(call, AT.bias, pitch),
-            super::optional(call, AT.gains, 2 * size),
+            optional(call, AT.bias, pitch),
+            optional(call, AT.gains, 2 * size),
         )
     };
-    let at = rotation::Named {
-        turns: AT.turns,
-        queries: AT.queries,
-        cache: AT.cache,
-    };
+    let at = [AT.rope, AT.queries, AT.cache];
     for (index, &row) in rows.iter().enumerate() {
         let mut joined = vec![0.0; pitch];
         add_splits(&mut joined, bias, sums, index, count);
         if let Some(gains) = gains {
-            let heads = joined.chunks_mut(size).take(sizes.heads + sizes.kv_heads);
-            for (head, elements) in heads.enumerate() {
+            let each = joined.chunks_mut(size).take(heads.queries + heads.kv);
+            for (head, elements) in each.enumerate() {
                 let square = elements.iter().map(|x| x * x).sum::<f32>() / size as f32;
                 let scale = (square + sizes.epsilon).sqrt().recip();
-                let gains = &gains[if head < sizes.heads { 0 } else { size }..];
+                let gains = &gains[if head < heads.queries { 0 } else { size }..];
                 for (x, gain) in elements.iter_mut().zip(gains) {
                     *x *= scale * gain;
                 }
             }
         }
-        // SAFETY: the launch passes turns, queries and a cache that cover its rows.
-        unsafe { rotate_and_store(sizes, call, &at, index, row, &joined) };
+        // SAFETY: the launch passes rope, queries and a cache that cover its rows.
+        unsafe { rotate_and_store(rotation, sizes, call, at, index, row, &joined) };
     }
 }
 
 /// Rotates the `joined` heads of row `index`, and stores them as queries and in the cache.
 ///
 /// # Safety
-/// The call's arguments `at` those positions cover this row.
+/// The call's rope, queries and cache are `at` those positions, and cover this row.
 pub(super) unsafe fn rotate_and_store(
+    Rotation { heads, first_pair }: Rotation,
     sizes: Sizes,
     call: &Call,
-    at: &rotation::Named<usize>,
+    at: [usize; 3],
     index: usize,
     row: Row,
     joined: &[f32],
 ) {
-    let (heads, kv_heads, pitch) = (sizes.heads, sizes.kv_heads, sizes.head_pitch);
-    let (pairs, place) = (sizes.head_size / 2, row.place as usize);
+    let (pairs, place) = (sizes.rope_pairs, row.place as usize);
     let (page, offset) = (place / PAGE_TOKENS, place % PAGE_TOKENS);
     // SAFETY: the caller vouches for these three distinct buffers.
-    let (turns, queries, cache) = unsafe {
+    let (rope, queries, cache) = unsafe {
         (
-            &call.slice::<[f32; 2]>(at.turns, (index + 1) * pairs)[index * pairs..],
-            call.slice_mut::<f32>(at.queries, (index + 1) * heads * pitch),
-            call.slice_mut::<f16>(at.cache, sizes.cache_index(page + 1, 0, 0)),
+            &call.slice::<[f32; 2]>(at[0], (index + 1) * pairs)[index * pairs + first_pair..],
+            call.slice_mut::<f32>(at[1], (index + 1) * heads.queries * heads.pitch),
+            call.slice_mut::<f16>(at[2], heads.cache_index(page + 1, 0, 0)),
         )
     };
-    let each = joined.chunks(sizes.head_size).take(sizes.joined_heads());
-    for (head, elements) in each.enumerate() {
-        let pairs = elements.as_chunks().0.iter().zip(turns);
-        let turned = pairs.flat_map(|(&[a, b], &[cos, sin])| match head < heads + kv_heads {
-            true => [a * cos - b * sin, b * cos + a * sin],
-            false => [a, b],
-        });
-        if let Some(cached) = head.checked_sub(heads) {
-            let key = sizes.cache_index(page, offset, cached % kv_heads);
-            let to = cache[key + cached / kv_heads * pitch..].iter_mut();
+    for (head, elements) in joined.chunks(heads.size).take(heads.joined()).enumerate() {
+        let pairs = elements.as_chunks().0.iter().zip(rope);
+        let turned =
+            pairs.flat_map(
+                |(&[a, b], &[cos, sin])| match head < heads.queries + heads.kv {
+                    true => [a * cos - b * sin, b * cos + a * sin],
+                    false => [a, b],
+                },
+            );
+        if let Some(cached) = head.checked_sub(heads.queries) {
+            let key = heads.cache_index(page, offset, cached % heads.kv);
+            let to = cache[key + cached / heads.kv * heads.pitch..].iter_mut();
             to.zip(turned).for_each(|(to, x)| *to = f16::narrow(x));
         } else {
-            let to = &mut queries[(index * heads + head) * pitch..];
+            let to = &mut queries[(index * heads.queries + head) * heads.pitch..];
             to.iter_mut().zip(turned).for_each(|(to, x)| *to = x);
         }
     }

@@ -1,13 +1,11 @@
-//! `kernels/sample.hip`. The twins sort where the kernels select.
+//! `kernels/sampling/sample.hip`. The twins sort where the kernels select.
 
 use std::borrow::Cow;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::arguments::arguments;
 use super::random::random_bits;
-use super::source::{KernelSource, Recipe, hip};
-use super::{Choice, Row, Sequence, Sizes};
+use super::source::{KernelSource, Recipe};
+use super::{Choice, Cutoff, Row, Sequence, Sizes};
 use crate::cpu::Call;
 
 const PICK_THREADS: usize = 256;
@@ -16,15 +14,8 @@ const KEY_SCALE: f32 = (1 << 25) as f32;
 const LAST_KEY: u32 = (1 << 30) - 1;
 const IN_PROMPT: u32 = 1 << 31;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Cutoff {
-    best: f32,
-    key: u32,
-}
-
 /// The blocks that `pick` gives each row.
-pub(in crate::model) fn pick_blocks(sizes: Sizes) -> usize {
+pub(crate) fn pick_blocks(sizes: Sizes) -> usize {
     sizes.vocab.div_ceil(PICK_THREADS * PER_THREAD)
 }
 
@@ -36,12 +27,12 @@ pub(super) fn row_threads(sizes: Sizes) -> usize {
 }
 
 /// The rank key of a token that is `min_p` times as likely as the best.
-pub(in crate::model) fn min_p_key(min_p: f32) -> u32 {
+pub(crate) fn min_p_key(min_p: f32) -> u32 {
     rank_key(min_p.ln(), 0.0, 1.0)
 }
 
 /// The counts that penalties read, for a sequence that has `chosen` these tokens after `prompt`.
-pub(in crate::model) fn counts(vocab_pitch: usize, prompt: &[u32], chosen: &[u32]) -> Vec<u32> {
+pub(crate) fn counts(vocab_pitch: usize, prompt: &[u32], chosen: &[u32]) -> Vec<u32> {
     let mut counts = vec![0; vocab_pitch];
     for &token in prompt {
         counts[token as usize] = IN_PROMPT;
@@ -52,7 +43,7 @@ pub(in crate::model) fn counts(vocab_pitch: usize, prompt: &[u32], chosen: &[u32
     counts
 }
 
-pub(in crate::model) mod cutoff {
+pub(crate) mod cutoff {
     super::arguments! {
         rows: "const Row*",
         sequences: "const Sequence*",
@@ -62,7 +53,7 @@ pub(in crate::model) mod cutoff {
     }
 }
 
-pub(in crate::model) mod pick {
+pub(crate) mod pick {
     super::arguments! {
         rows: "const Row*",
         logits: "const float*",
@@ -71,8 +62,8 @@ pub(in crate::model) mod pick {
         sequences: "Sequence*",
         counts: "u32*",
         choices: "Choice*",
-        leaders: "Leader*",
-        tickets: "u32*",
+        maxima: "Argmax*",
+        arrivals: "u32*",
     }
 }
 
@@ -80,7 +71,7 @@ pub(super) fn cutoff_source(sizes: Sizes) -> KernelSource {
     let recipe = Recipe {
         threads: row_threads(sizes),
         defines: vec![("CUTOFF", 1)],
-        ..Recipe::new("cutoff", hip!("sample"), cutoff::PARAMETERS)
+        ..Recipe::new("cutoff", "sampling/sample.hip", cutoff::PARAMETERS)
     };
     recipe.build(sizes, move |call| cutoff(sizes, call))
 }
@@ -89,7 +80,7 @@ pub(super) fn pick_source(sizes: Sizes) -> KernelSource {
     let recipe = Recipe {
         threads: PICK_THREADS,
         defines: vec![("CUTOFF", 0), ("PER_THREAD", PER_THREAD)],
-        ..Recipe::new("pick", hip!("sample"), pick::PARAMETERS)
+        ..Recipe::new("pick", "sampling/sample.hip", pick::PARAMETERS)
     };
     recipe.build(sizes, move |call| pick(sizes, call))
 }
@@ -219,7 +210,7 @@ fn pick(sizes: Sizes, call: &Call) {
         // SAFETY: each sequence has a count for every token, and nothing else borrows them.
         let counts = unsafe { call.slice_mut::<u32>(AT.counts, first + sizes.vocab) };
         let scores = penalised(logits, &counts[first..], sequence);
-        let mut leader = (f32::NEG_INFINITY, 0);
+        let mut argmax = (f32::NEG_INFINITY, 0);
         for (token, &logit) in (0u32..).zip(scores.iter()) {
             let mut score = logit;
             if temperature > 0.0 {
@@ -233,11 +224,11 @@ fn pick(sizes: Sizes, call: &Call) {
                 let uniform = ((bits as f32 + 0.5) / (1u64 << 32) as f32).min(1f32.next_down());
                 score -= temperature * (-(-uniform).ln_1p()).ln();
             }
-            if score > leader.0 {
-                leader = (score, token);
+            if score > argmax.0 {
+                argmax = (score, token);
             }
         }
-        let (token, peak) = (leader.1, best_of(logits));
+        let (token, peak) = (argmax.1, best_of(logits));
         let total: f64 = logits
             .iter()
             .map(|logit| f64::from((logit - peak).exp()))

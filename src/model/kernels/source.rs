@@ -1,18 +1,41 @@
 //! Puts a kernel's program together from its files, its constants and its twin.
 
 use super::arguments::Parameters;
-use super::{Sizes, Unit};
+use super::sizes::Sizes;
+use super::structs::{self, UNSCALED, Unit};
 use crate::Program;
 use crate::cpu::Call;
-use crate::model::checkpoint::DType;
+use crate::model::quant::DType;
+use crate::model::quant::packing::Packing;
 
-/// The text of a file in `kernels/`.
-macro_rules! hip {
-    ($name:literal) => {
-        include_str!(concat!("../../../kernels/", $name, ".hip"))
+/// Pairs each path in `kernels/` with its text.
+macro_rules! files {
+    ($($folder:literal: $($name:literal),+;)+) => {
+        &[$($((
+            concat!($folder, "/", $name, ".hip"),
+            include_str!(concat!("../../../kernels/", $folder, "/", $name, ".hip")),
+        ),)+)+]
     };
 }
-pub(super) use hip;
+
+const FILES: &[(&str, &str)] = files! {
+    "attention": "attention", "cache", "flash", "merge", "rotate";
+    "common": "numbers", "packed", "prelude", "random", "reduce";
+    "linear": "epilogue", "gemm", "gemv", "matmul", "packed_product";
+    "rowwise": "add_norm", "embed", "gate", "gather", "randomise";
+    "sampling": "sample", "top_logprobs";
+    "units": "direct", "dot", "halves", "instructions", "pipeline", "tiles";
+};
+
+/// Gives `program` the files that `text` includes, and those that they do.
+fn with_includes(mut program: Program, text: &str) -> Program {
+    for line in text.lines().filter(|it| it.starts_with("#include")) {
+        if let Some((path, text)) = FILES.iter().find(|(path, _)| line.contains(path)) {
+            program = with_includes(program.header(*path, *text), text);
+        }
+    }
+    program
+}
 
 /// A program, and what its launches need.
 pub(super) struct KernelSource {
@@ -27,53 +50,71 @@ pub(super) struct Recipe {
     pub entry: &'static str,
     /// Tells it from the other kernels of a model.
     pub name: String,
-    /// Joined in order, after the prelude.
-    pub files: Vec<&'static str>,
+    /// Its path in `kernels/`.
+    pub file: &'static str,
     pub parameters: Parameters,
-    /// Those that hold commas, which a compiler's options cannot carry.
+    /// The constants that are not whole numbers.
     pub macros: Vec<(&'static str, String)>,
     pub threads: usize,
     /// How many blocks should fit on a multiprocessor.
     pub resident: usize,
     pub input: DType,
+    /// How its weights lie, if they are quantised.
+    pub packing: Option<Packing>,
     pub defines: Vec<(&'static str, usize)>,
     /// Whether it may start before the kernel ahead has ended.
     pub overlap: bool,
 }
 
 impl Recipe {
-    /// One file, with 256 threads, overlap and no constants of its own.
+    /// A kernel with 256 threads, overlap and no constants of its own.
     pub fn new(entry: &'static str, file: &'static str, parameters: Parameters) -> Self {
         Self {
             entry,
             name: entry.into(),
-            files: vec![file],
+            file,
             parameters,
             macros: Vec::new(),
             threads: 256,
             resident: 1,
             input: DType::F32,
+            packing: None,
             defines: Vec::new(),
             overlap: true,
         }
     }
 
-    pub fn build(self, sizes: Sizes, twin: impl Fn(&Call) + Send + Sync + 'static) -> KernelSource {
+    pub fn build(
+        mut self,
+        sizes: Sizes,
+        twin: impl Fn(&Call) + Send + Sync + 'static,
+    ) -> KernelSource {
+        if let Some(packing) = self.packing {
+            self.define_layouts(packing);
+        }
         let name = match self.input {
             DType::F32 => self.name,
             DType::Bf16 => self.name + "-bf16",
             DType::F16 => self.name + "-f16",
         };
-        let macros = [("PARAMETERS", self.parameters.declared())].into_iter();
-        let mut text: String = (macros.chain(self.macros))
-            .map(|(name, value)| format!("#define {name} {value}\n"))
-            .collect();
-        text.extend([hip!("prelude")].into_iter().chain(self.files));
-        let mut program = sizes
-            .define(Program::new(text).named(name))
+        // Some of these hold commas, which a compiler's options cannot carry.
+        self.macros.push(("PARAMETERS", self.parameters.declared()));
+        let define = |(name, value): &(_, _)| format!("#define {name} {value}\n");
+        let text = String::from_iter(self.macros.iter().map(define));
+        let text = format!("{text}#include \"{}\"\n", self.file);
+        let mut program = with_includes(Program::new(&text).named(name), &text)
+            .header("structs.hip", structs::header())
+            .define("HIDDEN", sizes.hidden)
+            .define("HIDDEN_PITCH", sizes.hidden_pitch)
+            .define("VOCAB", sizes.vocab)
+            .define("VOCAB_PITCH", sizes.vocab_pitch)
+            .define("ROPE_PAIRS", sizes.rope_pairs)
+            .define("EPSILON", float(sizes.epsilon))
+            .define("WEIGHT_TYPE", sizes.weight_type as u8)
+            .define("QUANTIZED", u8::from(self.packing.is_some()))
+            .define("INPUT_TYPE", self.input as u8)
             .define("RESIDENT_BLOCKS", self.resident)
             .define("THREADS", self.threads)
-            .define("INPUT_TYPE", self.input as u8)
             .cpu(self.entry, twin);
         for (name, value) in self.defines {
             program = program.define(name, value);
@@ -89,10 +130,33 @@ impl Recipe {
             shared_bytes: 0,
         }
     }
+
+    /// See `kernels/common/packed.hip`.
+    fn define_layouts(&mut self, packing: Packing) {
+        let names = ["FIRST_LAYOUT", "SECOND_LAYOUT", "THIRD_LAYOUT"];
+        for (name, layout) in names.into_iter().zip(packing.layouts().cycle()) {
+            let bits = layout.bits();
+            let scaling = layout.scaling().map_or(UNSCALED, |it| it as usize);
+            (self.macros).push((name, format!("Layout<{bits}, {scaling}>")));
+        }
+        (self.name).extend(packing.layouts().map(|it| format!("-{}", it.name())));
+        let [first, second] = packing.leading.map(|run| run.map_or(0, |it| it.1));
+        self.defines.extend([
+            ("LAYOUTS", packing.layouts().count()),
+            ("FIRST_STRIPS", first),
+            ("SECOND_STRIPS", second),
+            ("APART", packing.apart.into()),
+        ]);
+    }
+}
+
+/// A constant, as C writes it.
+pub(super) fn float(value: f32) -> String {
+    format!("{value:e}f")
 }
 
 /// How a kernel feeds the matrix units through shared memory. See `kernels/units/pipeline.hip`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Pipeline {
     pub unit: Unit,
     /// Whether it uses Hopper's products of four waves.
@@ -112,12 +176,6 @@ impl Pipeline {
         sizes: Sizes,
         twin: impl Fn(&Call) + Send + Sync + 'static,
     ) -> KernelSource {
-        let shared = [
-            hip!("units/instructions"),
-            hip!("units/pipeline"),
-            hip!("units/tiles"),
-        ];
-        recipe.files.splice(..0, shared);
         recipe.defines.extend([
             ("UNIT", self.unit as usize),
             ("UNIT_TYPE", operands as usize),

@@ -11,23 +11,25 @@ mod sampling;
 use bytemuck::Zeroable;
 
 use self::rig::{Value, given};
-use super::{PAGE_TOKENS, Row, Sizes};
-use crate::model::Config;
-use crate::model::checkpoint::DType;
+use super::{Heads, PAGE_TOKENS, Row, Sizes};
+use crate::model::quant::DType;
 
-fn sizes(weight_type: DType, head_size: usize) -> Sizes {
-    Sizes::new(&config(head_size), weight_type)
+const VOCAB: usize = 2100;
+
+/// With no type, those of a quantised model.
+fn sizes(weight_type: impl Into<Option<DType>>) -> Sizes {
+    Sizes {
+        rope_pairs: 70,
+        ..Sizes::new(weight_type.into(), 120, VOCAB, 1e-5)
+    }
 }
 
-fn config(head_size: usize) -> Config {
-    let mut config = Config::shape("smollm2-135m").unwrap();
-    (
-        config.hidden_size,
-        config.intermediate_size,
-        config.vocab_size,
-    ) = (120, 2100, 2100);
-    (config.heads, config.kv_heads, config.head_size) = (4, 1, head_size);
-    config
+fn rotation(sizes: Sizes, head_size: usize) -> super::rotate::Rotation {
+    let heads = Heads::new(sizes, 4, 1, head_size);
+    super::rotate::Rotation {
+        heads,
+        first_pair: 2,
+    }
 }
 
 const GREEDY: super::Sequence = super::Sequence {
@@ -58,7 +60,7 @@ fn rows(count: usize, live: usize) -> Value {
 }
 
 /// A cache with room for the places of [`rows`].
-fn cache(sizes: Sizes, live: usize) -> Value {
-    let len = sizes.cache_index(live / PAGE_TOKENS + 1, 0, 0);
+fn cache(heads: Heads, live: usize) -> Value {
+    let len = heads.cache_index(live / PAGE_TOKENS + 1, 0, 0);
     rig::output(DType::F16, len, len)
 }

@@ -1,12 +1,12 @@
-//! `kernels/top_logprobs.hip`.
+//! `kernels/sampling/top_logprobs.hip`.
 
 use super::sample::{live, row_threads};
-use super::source::{KernelSource, Recipe, hip};
+use super::source::{KernelSource, Recipe};
 use super::{Choice, Row, Sequence, Sizes};
 use crate::cpu::Call;
 
 /// The room that each row has in the kernel's output.
-pub(in crate::model) const MOST_LISTED: usize = 20;
+pub(crate) const MOST_LISTED: usize = 20;
 
 super::arguments::arguments! {
     rows: "const Row*",
@@ -20,7 +20,7 @@ pub(super) fn source(sizes: Sizes) -> KernelSource {
     let recipe = Recipe {
         threads: row_threads(sizes),
         defines: vec![("MOST_LISTED", MOST_LISTED)],
-        ..Recipe::new("top_logprobs", hip!("top_logprobs"), PARAMETERS)
+        ..Recipe::new("top_logprobs", "sampling/top_logprobs.hip", PARAMETERS)
     };
     recipe.build(sizes, move |call| twin(sizes, call))
 }

@@ -7,13 +7,14 @@ mod attention;
 mod packed;
 mod products;
 
-use super::{Sizes, Unit};
-use crate::model::checkpoint::DType;
+use super::Sizes;
+use super::structs::Unit;
+use crate::model::quant::DType;
 
 /// What of a device shapes the kernels. Their code follows from the architecture's name alone, so
 /// they can be compiled where there is no GPU; the multiprocessors only size grids.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::model) struct Target {
+pub(crate) struct Target {
     wave: usize,
     unit: Option<Unit>,
     is_hopper: bool,

@@ -28,15 +28,6 @@ pub struct Body {
     pub stop: Option<Stop>,
     pub ignore_eos: Option<bool>,
 
-    pub temperature: Option<Number>,
-    pub top_k: Option<Limit>,
-    pub top_p: Option<Number>,
-    pub min_p: Option<Number>,
-    pub repetition_penalty: Option<Number>,
-    /// llama.cpp's name for it.
-    pub repeat_penalty: Option<Number>,
-    pub presence_penalty: Option<Number>,
-    pub frequency_penalty: Option<Number>,
     pub seed: Option<Seed>,
 
     pub logprobs: Option<Logprobs>,
@@ -49,6 +40,7 @@ pub struct Body {
     pub safety_identifier: Option<String>,
     pub cache_salt: Option<String>,
 
+    /// With the settings of sampling, until those are taken out.
     #[serde(flatten)]
     pub others: OtherFields,
 }
@@ -149,18 +141,6 @@ impl TryFrom<Value> for Seed {
         let seed = (value.as_number().and_then(|it| it.as_i128()))
             .or(value.as_f64().filter(is_exact).map(|it| it as i128));
         seed.map(Self).ok_or("a whole number")
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(try_from = "Value")]
-pub struct Number(pub f32);
-
-impl TryFrom<Value> for Number {
-    type Error = &'static str;
-
-    fn try_from(value: Value) -> Result<Self, Self::Error> {
-        Ok(Self(value.as_f64().ok_or("a number")? as f32))
     }
 }
 

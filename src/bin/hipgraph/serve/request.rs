@@ -1,10 +1,10 @@
 //! Turns the [`Body`] of a completion request into what the decoder takes.
 
-use hipgraph::model::{Message, Request};
-use serde_json::json;
+use hipgraph::model::{Message, Request, Setting};
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::body::{self, Body, Content, Count, Limit, Logprobs, Number, Part, Prompt, Seed, Stop};
+use super::body::{self, Body, Content, Count, Limit, Logprobs, Part, Prompt, Seed, Stop};
 use super::failure::Failure;
 use super::other_fields::{IN_BODY, IN_MESSAGE, IN_STREAM_OPTIONS};
 use super::state::Model;
@@ -44,6 +44,7 @@ impl Completion {
         credentials: &[u8],
         model: &Model,
     ) -> Result<Self, Failure> {
+        let sampling = take_sampling(&mut body)?;
         IN_BODY.check("", &body.others)?;
         if !matches!(body.reasoning_effort.as_deref(), None | Some("" | "none")) {
             let what = "`reasoning_effort` other than \"none\"";
@@ -63,7 +64,7 @@ impl Completion {
         let stops = stops(body.stop.take())?;
 
         let mut request = model.defaults.clone();
-        apply_sampling(&body, &mut request)?;
+        apply_sampling(&sampling, body.seed, &mut request);
         request.max_tokens = max_tokens(api, &body)?;
         request.stop_at_end_token = body.ignore_eos != Some(true);
         request.top_logprobs = listed.unwrap_or(0);
@@ -100,34 +101,49 @@ fn cache_salt(credentials: &[u8], body: &Body) -> [u8; 32] {
     Sha256::digest(caller.to_string()).into()
 }
 
-fn apply_sampling(body: &Body, request: &mut Request) -> Result<(), Failure> {
-    let repetition_penalty = body.repetition_penalty.or(body.repeat_penalty);
-    if body.repeat_penalty.is_some() && body.repeat_penalty != repetition_penalty {
-        let expected = "left out, or equal to `repetition_penalty`";
-        return Err(Failure::invalid("repeat_penalty", expected));
+/// Takes the settings of sampling out of the body's other fields.
+fn take_sampling(body: &mut Body) -> Result<Vec<(&'static Setting, f64)>, Failure> {
+    let mut take = |key, is_count| {
+        let read = |value: Value| match is_count {
+            true => Limit::try_from(value).map(|Limit(it)| it.unwrap_or(0) as f64),
+            false => value.as_f64().ok_or("a number"),
+        };
+        let value = body.others.remove(key).filter(|it| !it.is_null());
+        value
+            .map(read)
+            .transpose()
+            .map_err(|it| Failure::invalid(key, it))
+    };
+    // llama.cpp's name for it.
+    let repeat_penalty = take("repeat_penalty", false)?;
+    let mut given = Vec::new();
+    for setting in Setting::ALL {
+        let value = take(setting.key, setting.is_count())?;
+        let alias = repeat_penalty.filter(|_| setting.key == "repetition_penalty");
+        if value
+            .zip(alias)
+            .is_some_and(|(value, alias)| value != alias)
+        {
+            let expected = "left out, or equal to `repetition_penalty`";
+            return Err(Failure::invalid("repeat_penalty", expected));
+        }
+        given.extend(value.or(alias).map(|value| (setting, value)));
     }
-    for (given, setting) in [
-        (body.temperature, &mut request.temperature),
-        (body.top_p, &mut request.top_p),
-        (body.min_p, &mut request.min_p),
-        (repetition_penalty, &mut request.repetition_penalty),
-        (body.presence_penalty, &mut request.presence_penalty),
-        (body.frequency_penalty, &mut request.frequency_penalty),
-    ] {
-        *setting = given.map_or(*setting, |Number(it)| it);
-    }
+    Ok(given)
+}
+
+fn apply_sampling(given: &[(&Setting, f64)], seed: Option<Seed>, request: &mut Request) {
+    given
+        .iter()
+        .for_each(|(setting, value)| setting.set(request, *value));
     // OpenAI takes 0, for the likeliest token alone.
     if request.top_p == 0.0 {
         request.top_p = f32::MIN_POSITIVE;
     }
-    if let Some(Limit(top_k)) = body.top_k {
-        request.top_k = top_k.unwrap_or(0);
-    }
-    request.seed = match body.seed {
+    request.seed = match seed {
         None | Some(Seed(-1)) => crate::random(),
         Some(Seed(seed)) => seed as u64,
     };
-    Ok(())
 }
 
 fn max_tokens(api: Api, body: &Body) -> Result<usize, Failure> {

@@ -4,7 +4,7 @@
 use rayon::prelude::*;
 use twox_hash::XxHash3_64;
 
-use crate::model::checkpoint::Tensor;
+use crate::model::quant::Tensor;
 use crate::model::{Checkpoint, Source};
 use crate::{Communicator, Result};
 
@@ -13,16 +13,8 @@ const PIECE_BYTES: usize = 4 << 20;
 
 /// Covers all that decides a result, apart from the tensors' bytes and the options that rank 0 sends.
 pub(super) fn of_settings(source: Source<'_>) -> u64 {
-    let storage = source.checkpoint().map(|checkpoint| {
-        let formats = Vec::from_iter(checkpoint.tensors().map(|tensor| tensor.format));
-        // These two decide which rows are rotary pairs, and which type a mix of types becomes.
-        (
-            checkpoint.pairs_are_adjacent(),
-            checkpoint.is_gguf(),
-            formats,
-        )
-    });
-    let settings = (source.config(), source.quantization(), storage);
+    let formats = (source.checkpoint()).map(|it| Vec::from_iter(it.tensors().map(|it| it.format)));
+    let settings = (source.config(), source.storage(), formats);
     XxHash3_64::oneshot(format!("{settings:?}").as_bytes())
 }
 

@@ -5,14 +5,11 @@ use std::borrow::Cow;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::checker::below;
-use crate::model::DecoderOptions;
-use crate::model::decoder::batcher::Batch;
-use crate::model::decoder::options::Limits;
+use crate::model::schedule::{Batch, Limits, below};
 use crate::{Communicator, Error, Result, Stream};
 
 /// Raise it when an order, or the sequence of collectives that it leads to, changes.
-pub(super) const PROTOCOL: u32 = 2;
+pub(super) const PROTOCOL: u32 = 3;
 /// A message's first broadcast. It has room for a decode step of the largest batch.
 pub(super) const HEAD_BYTES: usize = 8 << 10;
 const LENGTH_BYTES: usize = size_of::<u64>();
@@ -23,7 +20,7 @@ pub(in crate::model::decoder) enum Order<'a> {
         is_eager: bool,
         batch: Cow<'a, Batch>,
     },
-    /// Capture the bucket at this place in the runner's list.
+    /// Capture the graph at this place in the model's list.
     Capture(usize),
     /// There is nothing to do, and rank 0 is alive.
     Rest,
@@ -34,26 +31,9 @@ impl Order<'_> {
     /// More than any order within `limits` takes. A `u32` takes up to 5 bytes, so 8 for each token of
     /// a sequence cover its history and its pages, and 32 cover a row. A sequence's settings are
     /// under 256.
-    pub fn most_bytes(limits: Limits) -> usize {
+    pub fn most_bytes(limits: &Limits) -> usize {
         limits.batch * (8 * limits.context + 256) + 32 * limits.step_tokens
     }
-}
-
-/// Rank 0's first message. The other ranks check these options as any decoder does, and load by them.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Options(#[serde(with = "OptionFields")] pub DecoderOptions);
-
-/// Mirrors `DecoderOptions`, so that the public type need not implement serde's traits.
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "DecoderOptions")]
-struct OptionFields {
-    max_batch: usize,
-    max_context_tokens: usize,
-    kv_cache_bytes: Option<usize>,
-    max_kv_cache_share: Option<f64>,
-    max_step_tokens: Option<usize>,
-    blas: bool,
-    max_graphs: usize,
 }
 
 pub(super) struct Channel {
@@ -129,8 +109,8 @@ fn padded(body_bytes: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::decoder::batcher::Admission;
     use crate::model::kernels::PAGE_TOKENS;
+    use crate::model::schedule::Admission;
 
     /// Every list is full, and every number takes as many bytes as it can.
     #[test]
@@ -141,12 +121,13 @@ mod tests {
             let admission = Admission {
                 slot: usize::MAX,
                 sequence: bytemuck::cast([u32::MAX; 12]),
-                shared_pages: vec![u32::MAX; context / PAGE_TOKENS],
+                reused_pages: usize::MAX,
+                shared_pages: std::array::from_fn(|_| vec![u32::MAX; context / PAGE_TOKENS]),
                 history: Some((vec![u32::MAX; context], Vec::new())),
             };
             let longest = Batch {
                 admitted: vec![admission; batch],
-                rows: vec![bytemuck::cast([u32::MAX; 4]); step_tokens],
+                rows: vec![bytemuck::cast([u32::MAX; 5]); step_tokens],
                 sampled_rows: vec![u32::MAX; batch],
                 sampled_requests: vec![usize::MAX; batch],
                 context: usize::MAX,
@@ -159,10 +140,11 @@ mod tests {
             let limits = Limits {
                 batch,
                 context,
-                pages: 1,
+                pools: Vec::new(),
+                step_yield: 1,
                 step_tokens,
             };
-            assert!(postcard::to_allocvec(&order).unwrap().len() < Order::most_bytes(limits));
+            assert!(postcard::to_allocvec(&order).unwrap().len() < Order::most_bytes(&limits));
         }
     }
 }

@@ -6,30 +6,33 @@ use half::f16;
 use super::rig::{Value, compare, given, gpu, input, noise, output, targets};
 use super::sizes;
 use crate::Device;
-use crate::model::checkpoint::DType;
-use crate::model::kernels::{Arguments, Attention, PAGE_TOKENS, Row, Sizes, Spec, Tile, attention};
+use crate::model::kernels::attention::{self, Attention, Scores};
+use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Spec, Tile};
+use crate::model::quant::DType;
+
+fn scores([queries, kv, size]: [usize; 3]) -> Scores {
+    Scores {
+        heads: Heads::new(sizes(DType::Bf16), queries, kv, size),
+        scale: (size as f32).sqrt().recip(),
+    }
+}
 
 /// Each sequence gives its length, and how many of its last positions are rows of the step.
-fn check(
-    device: &Device,
-    sizes: Sizes,
-    kernel: Attention,
-    splits: usize,
-    sequences: &[(usize, usize)],
-) {
+fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize, usize)]) {
+    let heads = kernel.scores.heads;
     let pages_of = |length: usize| length.div_ceil(PAGE_TOKENS);
     let table_pitch = sequences.iter().map(|it| pages_of(it.0)).max().unwrap();
     let pages = table_pitch * sequences.len();
     let tables = Vec::from_iter((0..pages as u32).rev());
-    let cache = noise(DType::F16, sizes.cache_index(pages, 0, 0), (-1.0, 1.0));
+    let cache = noise(DType::F16, heads.cache_index(pages, 0, 0), (-1.0, 1.0));
     let mut cache: Vec<f16> = bytemuck::pod_collect_to_vec(&cache);
     let (mut rows, mut tiles) = (Vec::new(), Vec::new());
     for (slot, &(length, count)) in sequences.iter().enumerate() {
         for position in length..table_pitch * PAGE_TOKENS {
             let page = tables[slot * table_pitch + position / PAGE_TOKENS] as usize;
-            for kv_head in 0..sizes.kv_heads {
-                let key = sizes.cache_index(page, position % PAGE_TOKENS, kv_head);
-                cache[key..key + 2 * sizes.head_pitch].fill(f16::NAN);
+            for kv_head in 0..heads.kv {
+                let key = heads.cache_index(page, position % PAGE_TOKENS, kv_head);
+                cache[key..key + 2 * heads.pitch].fill(f16::NAN);
             }
         }
         let lengths = Vec::from_iter((length - count + 1) as u32..=length as u32);
@@ -48,15 +51,11 @@ fn check(
     tiles.push(Tile::zeroed());
 
     let count = rows.len();
-    let mut queries = noise(
-        DType::F32,
-        count * sizes.heads * sizes.head_pitch,
-        (-6.0, 6.0),
-    );
-    for head in queries.chunks_mut(4 * sizes.head_pitch) {
-        head[4 * sizes.head_size..].fill(0);
+    let mut queries = noise(DType::F32, count * heads.queries * heads.pitch, (-6.0, 6.0));
+    for head in queries.chunks_mut(4 * heads.pitch) {
+        head[4 * heads.size..].fill(0);
     }
-    let attended = count * sizes.attended_pitch;
+    let attended = count * heads.attended_pitch;
     let args = attention::Named {
         rows: given(&rows),
         tiles: given(&tiles),
@@ -65,13 +64,13 @@ fn check(
         queries: given(&queries),
         cache: given(&cache),
         output: output(kernel.input, attended, attended),
-        partials: input(DType::F32, count * splits * Attention::partial_len(sizes)),
-        tickets: given(&vec![0u32; count * sizes.heads]),
+        partials: input(DType::F32, count * splits * kernel.partial_len()),
+        arrivals: given(&vec![0u32; count * heads.queries]),
     };
-    let grid = [sizes.heads / kernel.heads, splits, tiles.len()];
+    let grid = kernel.grid(splits, tiles.len());
     compare(
         device,
-        sizes,
+        sizes(kernel.input),
         Spec::Attention(kernel),
         grid,
         args.into_list(),
@@ -89,16 +88,14 @@ fn attention_matches_its_twin() {
         (64, 1, 400, 4096, 6),
         (20, 8, 270, 512, 2),
     ] {
-        let sizes = sizes(DType::Bf16, head_size);
-        let kernel = target.decode_attention(sizes, count, context);
-        check(&device, sizes, kernel, splits, &[(length, 1), (3, 1)]);
+        let input = target.input(sizes(DType::Bf16), count);
+        let kernel = target.decode_attention(scores([4, 1, head_size]), input, count, context);
+        check(&device, kernel, splits, &[(length, 1), (3, 1)]);
     }
     // A head that is too large for flash attention.
-    let sizes = sizes(DType::Bf16, 136);
     check(
         &device,
-        sizes,
-        target.prefill_attention(sizes, 64),
+        target.prefill_attention(scores([4, 1, 136]), DType::Bf16),
         1,
         &[(35, 5)],
     );
@@ -115,19 +112,8 @@ fn flash_attention_matches_its_twin_on_prompts() {
             (DType::F16, 128, [4, 2], &[(200, 11)]),
             (DType::F16, 20, [7, 1], &[(1, 1), (75, 21)]),
         ] {
-            let sizes = Sizes {
-                heads,
-                kv_heads,
-                attended_pitch: 512,
-                ..sizes(dtype, head_size)
-            };
-            check(
-                &device,
-                sizes,
-                target.prefill_attention(sizes, 64),
-                1,
-                sequences,
-            );
+            let kernel = target.prefill_attention(scores([heads, kv_heads, head_size]), dtype);
+            check(&device, kernel, 1, sequences);
         }
     }
 }
@@ -142,8 +128,7 @@ fn flash_attention_matches_its_twin_on_decode_rows() {
         (DType::F16, 10, 32, 256, 1),
         (DType::Bf16, 64, 600, 4096, 3),
     ] {
-        let sizes = sizes(dtype, head_size);
-        let kernel = target.decode_attention(sizes, 64, context);
-        check(&device, sizes, kernel, splits, &[(length, 1), (3, 1)]);
+        let kernel = target.decode_attention(scores([4, 1, head_size]), dtype, 64, context);
+        check(&device, kernel, splits, &[(length, 1), (3, 1)]);
     }
 }

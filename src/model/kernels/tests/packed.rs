@@ -1,12 +1,14 @@
 //! The kernels that read quantised matrices, in every layout.
 
-use super::config;
-use super::products::{EPILOGUES, compare_matmul, compare_product};
+use super::products::{compare_matmul, compare_product, epilogues};
 use super::rig::{Value, with_and_without_units};
 use super::rowwise::compare_embed;
-use crate::model::checkpoint::DType;
-use crate::model::kernels::packing::tests::{LAYOUTS, mixes, random_matrix};
-use crate::model::kernels::{Embed, Epilogue, Packing, Sizes};
+use super::sizes;
+use crate::model::kernels::Sizes;
+use crate::model::kernels::cpu::tests::{LAYOUTS, mixes, random_matrix};
+use crate::model::kernels::epilogue::Epilogue;
+use crate::model::quant::DType;
+use crate::model::quant::packing::Packing;
 
 fn packings() -> impl Iterator<Item = Packing> {
     LAYOUTS.map(Packing::uniform).into_iter().chain(mixes())
@@ -18,15 +20,15 @@ fn weights(packing: Packing, shape: [usize; 2]) -> Value {
 
 /// Each packing takes a different turn through the epilogues and the shapes that it is tiled as.
 fn check_products(counts: &[usize]) {
-    let ((device, targets), sizes) = (with_and_without_units(), Sizes::packed(&config(10)));
+    let ((device, targets), sizes) = (with_and_without_units(), sizes(None));
     // One turn; many, of which the last is short; fewer spans than waves.
     let shapes = [[128, 256], [8192, 2816], [4096, 768]];
     for target in targets {
         for &count in counts.iter().filter(|count| target.fuses(sizes, **count)) {
             for (turn, packing) in (count / 8..).zip(packings()) {
-                let (epilogue, shape) = (EPILOGUES[turn % 4], shapes[turn % 3]);
-                let product = target.product(sizes, count, epilogue, Some(packing), shape);
-                let weights = weights(packing, [sizes.joined_pitch, product.columns]);
+                let (epilogue, shape) = (epilogues(sizes)[turn % 4], shapes[turn % 3]);
+                let product = target.fused_linear(sizes, count, epilogue, Some(packing), shape);
+                let weights = weights(packing, [sizes.pitch(64), product.columns]);
                 compare_product(&device, sizes, product, weights);
             }
         }
@@ -48,7 +50,7 @@ fn the_packed_product_of_a_batch_matches_its_twin() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_packed_matmul_matches_its_twin() {
-    let ((device, targets), sizes) = (with_and_without_units(), Sizes::packed(&config(10)));
+    let ((device, targets), sizes) = (with_and_without_units(), sizes(None));
     // Each width of tile, some of which end past the outputs; uneven splits; a tile of pad rows.
     let cases = [
         ([64, 61], 128, 512, 1),
@@ -61,7 +63,7 @@ fn the_packed_matmul_matches_its_twin() {
         for (turn, packing) in packings().enumerate() {
             let (rows, tiled_as, columns, splits) = cases[turn % cases.len()];
             let gated = splits == 1 && turn % 2 == 0;
-            let kernel = target.matmul(sizes, rows[0], Some(packing), tiled_as, gated);
+            let kernel = target.tiled_linear(sizes, rows[0], Some(packing), tiled_as, gated);
             let weights = weights(packing, [128, columns]);
             compare_matmul(
                 &device,
@@ -79,24 +81,20 @@ fn the_packed_matmul_matches_its_twin() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_packed_embed_matches_its_twin() {
-    let mut config = config(10);
-    (config.vocab_size, config.hidden_size) = (100, 2304);
-    let sizes = Sizes::packed(&config);
+    let sizes = Sizes {
+        rope_pairs: 5,
+        ..Sizes::new(None, 2304, 100, 1e-5)
+    };
     for packing in LAYOUTS.map(Packing::uniform) {
-        let embed = Embed {
-            input: DType::F16,
-            parts: 3,
-            packing: Some(packing),
-        };
         let table = weights(packing, [sizes.vocab_pitch, sizes.hidden_pitch]);
-        compare_embed(sizes, embed, table);
+        compare_embed(sizes, DType::F16, 3, Some(packing), table);
     }
 }
 
 /// The next norm is planned once for all layers, from the number of blocks.
 #[test]
 fn a_product_has_the_same_blocks_in_every_layout() {
-    let sizes = Sizes::packed(&config(10));
+    let sizes = sizes(None);
     for (arch, wave) in [
         ("sm_90", 32),
         ("gfx942", 64),
@@ -110,7 +108,8 @@ fn a_product_has_the_same_blocks_in_every_layout() {
         {
             let blocks = LAYOUTS.map(Packing::uniform).map(|packing| {
                 let shape = [hidden, 4 * hidden];
-                (target.product(sizes, rows, Epilogue::Residual, Some(packing), shape)).blocks()
+                (target.fused_linear(sizes, rows, Epilogue::Residual, Some(packing), shape))
+                    .blocks()
             });
             assert_eq!(blocks, [blocks[0]; 9], "{arch}, {rows} rows");
         }

@@ -1,19 +1,24 @@
 //! The fused and the tiled products.
 
 use super::rig::{Value, compare, gpu, input, noise, output, targets};
-use super::{cache, rows, sizes};
+use super::{cache, rotation, rows, sizes};
 use crate::Device;
-use crate::model::checkpoint::DType;
-use crate::model::kernels::epilogue::{gating, plain, residual, rotation};
-use crate::model::kernels::{Arguments, Epilogue, Matmul, Product, Sizes, Spec, matmul, product};
+use crate::model::kernels::epilogue::{self, Epilogue, gating, plain, residual};
+use crate::model::kernels::fused_linear::FusedLinear;
+use crate::model::kernels::tiled_linear::{self, TiledLinear};
+use crate::model::kernels::{Arguments, Sizes, Spec};
+use crate::model::quant::DType;
 
-pub(super) const EPILOGUES: [Epilogue; 4] = [
-    Epilogue::Plain,
-    Epilogue::Rotate,
-    Epilogue::Gate,
-    Epilogue::Residual,
-];
 const PARTS: usize = 70;
+
+pub(super) fn epilogues(sizes: Sizes) -> [Epilogue; 4] {
+    [
+        Epilogue::Plain,
+        Epilogue::Rotate(rotation(sizes, 10)),
+        Epilogue::Gate,
+        Epilogue::Residual,
+    ]
+}
 
 fn weights(dtype: DType, outputs: usize, columns: usize) -> Value {
     let bound = (columns as f32).sqrt().recip() * 3.0;
@@ -22,16 +27,21 @@ fn weights(dtype: DType, outputs: usize, columns: usize) -> Value {
 
 /// Checks a few outputs of a product, tiled as one with `shape` is.
 fn check_product(weight_type: DType, count: usize, epilogue: Epilogue, shape: [usize; 2]) {
-    let ((device, target), sizes) = (gpu(), sizes(weight_type, 10));
-    let product = target.product(sizes, count, epilogue, None, shape);
-    let weights = weights(weight_type, sizes.joined_pitch, product.columns);
+    let ((device, target), sizes) = (gpu(), sizes(weight_type));
+    let product = target.fused_linear(sizes, count, epilogue, None, shape);
+    let weights = weights(weight_type, sizes.pitch(64), product.columns);
     compare_product(&device, sizes, product, weights);
 }
 
 /// Runs `product` on `weights`, which have only as many outputs as the joined heads.
-pub(super) fn compare_product(device: &Device, sizes: Sizes, mut product: Product, weights: Value) {
+pub(super) fn compare_product(
+    device: &Device,
+    sizes: Sizes,
+    mut product: FusedLinear,
+    weights: Value,
+) {
     let (count, columns, epilogue) = (product.rows, product.columns, product.epilogue);
-    let (outputs, live) = (sizes.joined_pitch, count - count / 8);
+    let (outputs, live) = (sizes.pitch(64), count - count / 8);
     let has_norm = epilogue != Epilogue::Residual;
     product.outputs = outputs;
     product.bias = epilogue != Epilogue::Gate;
@@ -43,7 +53,7 @@ pub(super) fn compare_product(device: &Device, sizes: Sizes, mut product: Produc
         2.0
     };
     let squares = Value::Buffer(noise(DType::F32, count * PARTS, (0.0, most)), None);
-    let shared = product::Named {
+    let shared = epilogue::Named {
         weights,
         bias: input(DType::F32, outputs).only_if(product.bias),
         rows: rows(count, live),
@@ -57,10 +67,10 @@ pub(super) fn compare_product(device: &Device, sizes: Sizes, mut product: Produc
             output: per_row(DType::F32, outputs),
         }
         .into_list(),
-        Epilogue::Rotate => rotation::Named {
-            turns: input(DType::F32, count * sizes.head_size),
-            queries: per_row(DType::F32, sizes.heads * sizes.head_pitch),
-            cache: cache(sizes, live),
+        Epilogue::Rotate(it) => epilogue::rotation::Named {
+            rope: input(DType::F32, count * 2 * sizes.rope_pairs),
+            queries: per_row(DType::F32, it.heads.queries * it.heads.pitch),
+            cache: cache(it.heads, live),
         }
         .into_list(),
         Epilogue::Gate => gating::Named {
@@ -76,14 +86,17 @@ pub(super) fn compare_product(device: &Device, sizes: Sizes, mut product: Produc
         .into_list(),
     });
     let grid = [product.blocks(), 1, 1];
-    compare(device, sizes, Spec::Product(product), grid, values);
+    compare(device, sizes, Spec::FusedLinear(product), grid, values);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gemv_matches_its_twin() {
     // The widest needs several waves for a weight row, and two slabs.
-    for (epilogue, columns) in EPILOGUES.into_iter().zip([16_448, 64, 576, 2112]) {
+    for (epilogue, columns) in epilogues(sizes(DType::Bf16))
+        .into_iter()
+        .zip([16_448, 64, 576, 2112])
+    {
         check_product(DType::Bf16, 1, epilogue, [64, columns]);
     }
     check_product(DType::F16, 1, Epilogue::Residual, [64, 192]);
@@ -92,7 +105,7 @@ fn gemv_matches_its_twin() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_plain_batched_product_matches_its_twin() {
-    for epilogue in EPILOGUES {
+    for epilogue in epilogues(sizes(DType::Bf16)) {
         check_product(DType::F32, 8, epilogue, [64, 192]);
     }
 }
@@ -101,7 +114,7 @@ fn the_plain_batched_product_matches_its_twin() {
 #[ignore = "needs a GPU"]
 fn the_product_on_matrix_units_matches_its_twin() {
     let shapes = [(8, 2368), (16, 64), (32, 192), (64, 576)];
-    for (epilogue, (count, columns)) in EPILOGUES.into_iter().zip(shapes) {
+    for (epilogue, (count, columns)) in epilogues(sizes(DType::Bf16)).into_iter().zip(shapes) {
         // The more outputs, the wider the tile and the fewer its waves.
         for outputs in [64, 3072, 8192] {
             check_product(DType::Bf16, count, epilogue, [outputs, columns]);
@@ -128,8 +141,8 @@ fn matmul_matches_its_twin() {
     let (device, targets) = targets();
     for target in targets {
         for (dtype, [count, live], tiled_as, [outputs, columns], splits, gated) in cases {
-            let sizes = sizes(dtype, 10);
-            let kernel = target.matmul(sizes, count, None, tiled_as, gated);
+            let sizes = sizes(dtype);
+            let kernel = target.tiled_linear(sizes, count, None, tiled_as, gated);
             let weights = weights(dtype, outputs, columns);
             compare_matmul(
                 &device,
@@ -147,13 +160,13 @@ fn matmul_matches_its_twin() {
 pub(super) fn compare_matmul(
     device: &Device,
     sizes: Sizes,
-    kernel: Matmul,
+    kernel: TiledLinear,
     weights: Value,
     [count, live]: [usize; 2],
     [outputs, columns]: [usize; 2],
     splits: usize,
 ) {
-    let args = matmul::Named {
+    let args = tiled_linear::Named {
         rows: rows(count, live),
         weights,
         input: input(kernel.input, count * columns),
@@ -169,5 +182,11 @@ pub(super) fn compare_matmul(
         columns: Value::Scalar(columns as u32),
     };
     let grid = kernel.grid(count, outputs, splits);
-    compare(device, sizes, Spec::Matmul(kernel), grid, args.into_list());
+    compare(
+        device,
+        sizes,
+        Spec::TiledLinear(kernel),
+        grid,
+        args.into_list(),
+    );
 }

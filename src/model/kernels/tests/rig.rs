@@ -3,9 +3,10 @@
 use bytemuck::{Pod, cast_slice};
 use smallvec::SmallVec;
 
-use crate::model::checkpoint::DType;
 use crate::model::kernels::random::random_bits;
-use crate::model::kernels::{Arguments, Kernels, Sizes, Spec, Target, narrowed, widened};
+use crate::model::kernels::{Kernels, Sizes, Spec, Target};
+use crate::model::quant::DType;
+use crate::model::quant::number::{narrowed, widened};
 use crate::{Arg, Backend, Buffer, Device};
 
 /// A GPU of the back end that `HIPGRAPH_TEST_BACKEND` names, or else the best.
@@ -54,12 +55,6 @@ impl Value {
     }
 }
 
-impl<'a> Arguments<&'a dyn Arg> for &[&'a dyn Arg] {
-    fn into_list(self) -> SmallVec<[&'a dyn Arg; 16]> {
-        self.into()
-    }
-}
-
 pub(super) fn given<T: Pod>(values: &[T]) -> Value {
     Value::Buffer(cast_slice(values).to_vec(), None)
 }
@@ -80,7 +75,7 @@ pub(super) fn output(dtype: DType, len: usize, compared: usize) -> Value {
 }
 
 /// Launches a kernel twice over, from the same values, and returns the buffers after the second.
-/// Only scratch that starts as zeros is carried between the two, so a ticket must reset itself.
+/// Only scratch that starts as zeros is carried between the two, so a counter must reset itself.
 pub(super) fn launch(
     device: &Device,
     sizes: Sizes,

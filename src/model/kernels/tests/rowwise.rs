@@ -1,9 +1,10 @@
 //! The small kernels that work on each row by itself.
 
 use super::rig::{Value, compare, given, gpu, input, noise, output};
-use super::{GREEDY, cache, rows, sizes};
-use crate::model::checkpoint::DType::{self, Bf16, F16, F32};
+use super::{GREEDY, cache, rotation, rows, sizes};
 use crate::model::kernels::*;
+use crate::model::quant::DType::{self, Bf16, F16, F32};
+use crate::model::quant::packing::Packing;
 
 fn record<T>(count: usize) -> Value {
     Value::Record(vec![1; count * size_of::<T>()])
@@ -18,23 +19,24 @@ fn rotate_matches_its_twin() {
         (136, 1e5, 1, true),
         (10, 1.0, 5, false),
     ] {
-        let sizes = sizes(Bf16, head_size);
-        let (joined, queries) = (sizes.joined_pitch, sizes.heads * sizes.head_pitch);
+        let sizes = sizes(Bf16);
+        let kernel @ rotate::Rotation { heads, .. } = rotation(sizes, head_size);
+        let (joined, queries) = (heads.joined_pitch, heads.queries * heads.pitch);
         let args = rotate::Named {
             rows: rows(3, 2),
             sums: given(&noise(F32, splits * 3 * joined, (-bound, bound))),
             splits: Value::Scalar(splits as u32),
             bias: input(F32, joined).only_if(!has_gains),
             gains: input(F32, 2 * head_size).only_if(has_gains),
-            turns: input(F32, 3 * head_size),
+            rope: input(F32, 3 * 2 * sizes.rope_pairs),
             queries: output(F32, 3 * queries, 3 * queries),
-            cache: cache(sizes, 2),
+            cache: cache(heads, 2),
         };
         compare(
             &gpu().0,
             sizes,
-            Spec::Rotate,
-            rotate::grid(sizes, 3),
+            Spec::Rotate(kernel),
+            kernel.grid(3),
             args.into_list(),
         );
     }
@@ -47,7 +49,7 @@ fn add_norm_matches_its_twin() {
         let sizes = Sizes {
             hidden: pitch,
             hidden_pitch: pitch,
-            ..sizes(dtype, 10)
+            ..sizes(dtype)
         };
         let args = add_norm::Named {
             rows: rows(3, 2),
@@ -72,8 +74,12 @@ fn add_norm_matches_its_twin() {
 #[ignore = "needs a GPU"]
 fn gate_matches_its_twin() {
     for dtype in [Bf16, F16, F32] {
-        let sizes = sizes(dtype, 10);
-        let len = 3 * sizes.mlp_pitch;
+        let sizes = sizes(dtype);
+        let kernel = gate::Gate {
+            input: dtype,
+            pitch: 2112,
+        };
+        let len = 3 * kernel.pitch;
         let args = gate::Named {
             rows: rows(3, 2),
             pairs: given(&noise(dtype, 2 * len, (-100.0, 100.0))),
@@ -82,8 +88,8 @@ fn gate_matches_its_twin() {
         compare(
             &gpu().0,
             sizes,
-            Spec::Gate(dtype),
-            gate::grid(sizes, 3),
+            Spec::Gate(kernel),
+            kernel.grid(3),
             args.into_list(),
         );
     }
@@ -93,21 +99,25 @@ fn gate_matches_its_twin() {
 #[ignore = "needs a GPU"]
 fn gather_matches_its_twin() {
     for (from, to) in [(Bf16, F32), (F16, F16)] {
-        let sizes = sizes(from, 10);
-        let (hidden, attended) = (sizes.hidden_pitch, sizes.attended_pitch);
+        let sizes = sizes(from);
+        let (hidden, inner) = (sizes.hidden_pitch, 64);
         let args = gather::Named {
             sampled: given(&[1, 4, NONE]),
             from_rows: rows(6, 5),
             from_residual: input(F32, 6 * hidden),
-            from_attended: input(from, 6 * attended),
+            from_inner: input(from, 6 * inner),
             rows: record::<Row>(3),
             residual: output(F32, 3 * hidden, 3 * hidden),
-            attended: output(to, 3 * attended, 3 * attended),
+            inner: output(to, 3 * inner, 3 * inner),
         };
         compare(
             &gpu().0,
             sizes,
-            Spec::Gather { from, to },
+            Spec::Gather(gather::Gather {
+                from,
+                to,
+                inner_pitch: inner,
+            }),
             [3, 1, 1],
             args.into_list(),
         );
@@ -118,38 +128,50 @@ fn gather_matches_its_twin() {
 #[ignore = "needs a GPU"]
 fn embed_matches_its_twin() {
     for (weight_type, dtype, parts) in [(Bf16, Bf16, 0), (F16, F16, 300), (F16, F32, 3)] {
-        let sizes = sizes(weight_type, 10);
+        let sizes = sizes(weight_type);
         let table = input(weight_type, sizes.vocab_pitch * sizes.hidden_pitch);
-        let embed = Embed {
-            input: dtype,
-            parts,
-            packing: None,
-        };
-        compare_embed(sizes, embed, table);
+        compare_embed(sizes, dtype, parts, None, table);
     }
 }
 
-pub(super) fn compare_embed(sizes: Sizes, embed: Embed, embedding: Value) {
+pub(super) fn compare_embed(
+    sizes: Sizes,
+    dtype: DType,
+    parts: usize,
+    packing: Option<Packing>,
+    embedding: Value,
+) {
+    let embed = embed::Embed {
+        input: dtype,
+        parts,
+        packing,
+        vocab_share: sizes.vocab,
+        groups: 1 + parts % 2,
+    };
     let pitch = sizes.hidden_pitch;
     let prompt = RowRequest {
         slot: 0,
         position: 7,
         token: 27,
-        page: 2,
+        pages: [2, 6],
     };
     let whole = |dtype: DType, len: usize| output(dtype, 3 * len, 3 * len);
     let args = embed::Named {
-        requests: given(&[RowRequest::next_of(1, 5), prompt, RowRequest::PAD]),
+        requests: given(&[
+            RowRequest::decode(1, 31 + u32::from(parts == 0), [5, 3]),
+            prompt,
+            RowRequest::PAD,
+        ]),
         sequences: given(&[GREEDY; 2]),
         embedding,
         // One of the two live rows has an earlier token.
         first_token: Value::Scalar(20),
         gain: input(F32, pitch),
-        frequencies: input(F32, 5),
-        tables: Value::Record(vec![0; 2 * 40 * size_of::<u32>()]),
-        table_pitch: Value::Scalar(40),
-        rows: record::<Row>(3),
-        turns: whole(F32, 10),
+        frequencies: input(F32, sizes.rope_pairs),
+        tables: Value::Record(vec![0; 2 * 80 * size_of::<u32>()]),
+        table_pitch: Value::Scalar(80),
+        rows: record::<Row>(GROUP_ROWS + 3),
+        rope: whole(F32, 2 * sizes.rope_pairs),
         residual: whole(F32, pitch),
         input: whole(embed.input, pitch),
         squares: whole(F32, 300),
@@ -176,7 +198,7 @@ fn randomise_matches_its_twin() {
     };
     compare(
         &gpu().0,
-        sizes(Bf16, 10),
+        sizes(Bf16),
         Spec::Randomise,
         [2, 1, 1],
         args.into_list(),

@@ -3,12 +3,12 @@
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
 use super::rig::{Value, compare, given, gpu, input, launch, noise};
-use super::{GREEDY, config, rows, sizes};
+use super::{GREEDY, rows, sizes};
 use crate::Device;
-use crate::model::checkpoint::DType::{Bf16, F32};
 use crate::model::kernels::sample::{self, cutoff, pick, pick_blocks};
 use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::kernels::*;
+use crate::model::quant::DType::{Bf16, F32};
 
 fn record<T: bytemuck::Pod>(values: &[T]) -> Value {
     Value::Record(cast_slice(values).to_vec())
@@ -17,10 +17,8 @@ fn record<T: bytemuck::Pod>(values: &[T]) -> Value {
 #[test]
 #[ignore = "needs a GPU"]
 fn cutoff_and_pick_match_their_twins() {
-    let mut config = config(10);
     // More than the cutoff can keep in shared memory, and no whole number of its loads.
-    config.vocab_size = 17_001;
-    let (device, sizes) = (gpu().0, Sizes::new(&config, Bf16));
+    let (device, sizes) = (gpu().0, Sizes::new(Some(Bf16), 120, 17_001, 1e-5));
     let logits = noise(F32, 2 * sizes.vocab_pitch, (-9.0, 9.0));
     let every = |step| (0..sizes.vocab as u32).step_by(step);
     let chosen = Vec::from_iter(every(3).chain(every(5)));
@@ -75,8 +73,8 @@ fn cutoff_and_pick_match_their_twins() {
             sequences: record(&[sequence; 2]),
             counts: record(&counts),
             choices: record(&[0u32; 4]),
-            leaders: input(F32, 2 * 4 * blocks),
-            tickets: given(&[0u32; 2]),
+            maxima: input(F32, 2 * 4 * blocks),
+            arrivals: given(&[0u32; 2]),
         };
         compare(&device, sizes, Spec::Pick, [blocks, 2, 1], args.into_list());
     }
@@ -85,7 +83,7 @@ fn cutoff_and_pick_match_their_twins() {
 #[test]
 #[ignore = "needs a GPU"]
 fn top_logprobs_matches_its_twin() {
-    let (device, sizes) = (gpu().0, sizes(Bf16, 10));
+    let (device, sizes) = (gpu().0, sizes(Bf16));
     let distinct: Vec<f32> = pod_collect_to_vec(&noise(F32, 3 * sizes.vocab_pitch, (-9.0, 9.0)));
     let tied = Vec::from_iter(distinct.iter().map(|it| (it * 16.0).round() / 16.0));
     // The best tokens are then all in one thread's share.

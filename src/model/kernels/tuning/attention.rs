@@ -1,8 +1,10 @@
 //! Which attention kernel a step takes, and how it shares out the work.
 
 use super::Target;
+use crate::model::kernels::attention::{Attention, Scores};
 use crate::model::kernels::source::Pipeline;
-use crate::model::kernels::{Attention, Sizes, Unit};
+use crate::model::kernels::structs::Unit;
+use crate::model::quant::DType;
 
 const MAX_SPLITS: usize = 64;
 /// Past this, flash attention's sums and queries do not fit in the registers.
@@ -10,15 +12,21 @@ const LARGEST_FLASH_HEAD: usize = 128;
 
 impl Target {
     /// Attention for `rows` rows of different sequences, of up to `context` tokens.
-    pub fn decode_attention(&self, sizes: Sizes, rows: usize, context: usize) -> Attention {
-        let plain = self.plain_attention(sizes, rows, context);
-        let Some(unit) = self.flash_unit(sizes).filter(|_| rows >= 64) else {
+    pub fn decode_attention(
+        &self,
+        scores: Scores,
+        input: DType,
+        rows: usize,
+        context: usize,
+    ) -> Attention {
+        let plain = Self::plain_attention(scores, input, rows, context);
+        let Some(unit) = self.flash_unit(scores).filter(|_| rows >= 64) else {
             return plain;
         };
         // One wave has all the queries, and the others only bring keys and values.
         let (threads, stages) = if unit == Unit::Mma { (64, 3) } else { (256, 1) };
         Attention {
-            heads: Self::heads_per_block(sizes, 16),
+            block_heads: Self::heads_per_block(scores, 16),
             keys: 32,
             threads,
             resident: 2,
@@ -33,23 +41,23 @@ impl Target {
     }
 
     /// Attention for a step that reads prompts.
-    pub fn prefill_attention(&self, sizes: Sizes, rows: usize) -> Attention {
+    pub fn prefill_attention(&self, scores: Scores, input: DType) -> Attention {
         let plain = Attention {
             merges: false,
-            ..self.plain_attention(sizes, rows, usize::MAX)
+            ..Self::plain_attention(scores, input, usize::MAX, usize::MAX)
         };
-        let Some(unit) = self.flash_unit(sizes) else {
+        let Some(unit) = self.flash_unit(scores) else {
             return plain;
         };
-        let is_small = sizes.head_pitch <= 64;
+        let is_small = scores.heads.pitch <= 64;
         let (waves, keys, stages, resident) = match unit {
             Unit::Mma if is_small => (8, 64, 3, 2),
             Unit::Mma => (4, 64, 2, 2),
             _ => (8, 32, 1, 1),
         };
-        let heads = Self::heads_per_block(sizes, 16);
+        let heads = Self::heads_per_block(scores, 16);
         Attention {
-            heads,
+            block_heads: heads,
             tokens: 16 * waves / heads,
             keys,
             threads: waves * self.wave,
@@ -63,18 +71,19 @@ impl Target {
         }
     }
 
-    fn flash_unit(&self, sizes: Sizes) -> Option<Unit> {
-        self.unit.filter(|_| sizes.head_pitch <= LARGEST_FLASH_HEAD)
+    fn flash_unit(&self, scores: Scores) -> Option<Unit> {
+        self.unit
+            .filter(|_| scores.heads.pitch <= LARGEST_FLASH_HEAD)
     }
 
     /// The most query heads of one KV head, up to `most`, that share out evenly.
-    fn heads_per_block(sizes: Sizes, most: usize) -> usize {
-        let group = sizes.heads / sizes.kv_heads;
+    fn heads_per_block(scores: Scores, most: usize) -> usize {
+        let group = scores.heads.queries / scores.heads.kv;
         let heads = (1..=most).rfind(|heads| group.is_multiple_of(*heads));
         heads.unwrap_or(1)
     }
 
-    fn plain_attention(&self, sizes: Sizes, rows: usize, context: usize) -> Attention {
+    fn plain_attention(scores: Scores, input: DType, rows: usize, context: usize) -> Attention {
         // With little to read, more blocks beat sharing each key among the heads of its group.
         let (most_heads, keys) = match rows {
             _ if rows.saturating_mul(context) <= 1024 => (1, 4),
@@ -82,8 +91,9 @@ impl Target {
             _ => (4, 2),
         };
         Attention {
-            input: self.input(sizes, rows),
-            heads: Self::heads_per_block(sizes, most_heads),
+            scores,
+            input,
+            block_heads: Self::heads_per_block(scores, most_heads),
             tokens: 1,
             keys,
             threads: 256,
@@ -94,13 +104,7 @@ impl Target {
     }
 
     /// Into how many parts to cut a context of up to `context` tokens, to fill the device.
-    pub fn context_splits(
-        &self,
-        attention: &Attention,
-        sizes: Sizes,
-        rows: usize,
-        context: usize,
-    ) -> usize {
+    pub fn context_splits(&self, attention: &Attention, rows: usize, context: usize) -> usize {
         if !attention.merges {
             return 1;
         }
@@ -108,10 +112,10 @@ impl Target {
             // The rows fill the device, but one long sequence must not hold up the rest.
             return context.div_ceil(1024).min(8);
         }
-        let blocks = rows * sizes.heads / attention.heads;
+        let blocks = rows * attention.scores.heads.queries / attention.block_heads;
         let most = (4 * MAX_SPLITS / rows).min(MAX_SPLITS);
         let filling = (attention.resident * self.compute_units / blocks).clamp(1, most);
-        let span = attention.threads / Attention::lanes(sizes) * attention.keys;
+        let span = attention.threads / attention.lanes() * attention.keys;
         context.div_ceil(span).min(filling)
     }
 }

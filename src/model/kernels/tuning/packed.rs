@@ -2,9 +2,9 @@
 
 use super::Target;
 use super::products::{HOPPER_MULTIPROCESSORS, SHARED_BYTES};
-use crate::model::kernels::packing::{SPAN, STRIP};
-use crate::model::kernels::product::{Method, Tiling};
-use crate::model::kernels::{Packing, Unit};
+use crate::model::kernels::fused_linear::{Method, Tiling};
+use crate::model::kernels::structs::Unit;
+use crate::model::quant::packing::{Packing, SPAN, STRIP};
 
 /// With this many outputs, a matrix fills the device several times over.
 const LONG: usize = 8192;

@@ -1,11 +1,14 @@
 //! The tilings of the fused and the tiled products.
 
 use super::Target;
-use crate::model::checkpoint::DType;
-use crate::model::kernels::matmul::STEP_COLUMNS;
-use crate::model::kernels::product::{Method, Tiling};
+use crate::model::kernels::Sizes;
+use crate::model::kernels::epilogue::Epilogue;
+use crate::model::kernels::fused_linear::{FusedLinear, Method, Tiling};
 use crate::model::kernels::source::Pipeline;
-use crate::model::kernels::{Epilogue, Matmul, Packing, Product, Sizes, Unit};
+use crate::model::kernels::structs::Unit;
+use crate::model::kernels::tiled_linear::{STEP_COLUMNS, TiledLinear};
+use crate::model::quant::DType;
+use crate::model::quant::packing::Packing;
 
 /// Under the 48 KiB that a kernel can declare on every GPU.
 pub(super) const SHARED_BYTES: usize = 44 << 10;
@@ -37,20 +40,20 @@ impl Target {
     }
 
     /// A product of `rows` rows with an `[outputs, columns]` matrix, with no bias and no norm.
-    pub fn product(
+    pub fn fused_linear(
         &self,
         sizes: Sizes,
         rows: usize,
         epilogue: Epilogue,
         packing: Option<Packing>,
         shape @ [outputs, columns]: [usize; 2],
-    ) -> Product {
+    ) -> FusedLinear {
         let tiling = match (packing, self.unit_for(sizes, rows)) {
             (Some(packing), _) => self.packed(packing, rows, shape),
             (None, Some(unit)) => self.gemm(unit, rows, outputs, columns),
             (None, None) => self.gemv(sizes, columns),
         };
-        Product {
+        FusedLinear {
             epilogue,
             rows,
             outputs,
@@ -119,15 +122,15 @@ impl Target {
     }
 
     /// A product of `rows` rows, a multiple of 64 and past that of 128, with `outputs` weight rows.
-    pub fn matmul(
+    pub fn tiled_linear(
         &self,
         sizes: Sizes,
         rows: usize,
         packing: Option<Packing>,
         outputs: usize,
         gated: bool,
-    ) -> Matmul {
-        let plain = Matmul {
+    ) -> TiledLinear {
+        let plain = TiledLinear {
             packing,
             input: self.input(sizes, rows),
             gated,
@@ -169,7 +172,7 @@ impl Target {
         } else {
             (128, 4, 8, 1)
         };
-        Matmul {
+        TiledLinear {
             tile_rows,
             tile_outputs,
             threads: waves * self.wave,
@@ -185,7 +188,7 @@ impl Target {
     }
 
     /// Into how many parts to cut the columns of a product, to fill the device.
-    pub fn column_splits(&self, matmul: &Matmul, rows: usize, shape: [usize; 2]) -> usize {
+    pub fn column_splits(&self, matmul: &TiledLinear, rows: usize, shape: [usize; 2]) -> usize {
         let [tiles, ..] = matmul.grid(rows, shape[0], 1);
         let most = (shape[1] / STEP_COLUMNS / LEAST_SPLIT_STEPS).clamp(1, MAX_COLUMN_SPLITS);
         (matmul.resident * self.compute_units / tiles).clamp(1, most)

@@ -1,0 +1,116 @@
+// Causal attention over the KV cache without matrix units, with an online softmax.
+// Grid: (HEADS / BLOCK_HEADS, splits, rows). A block reads its share of one KV head once, for
+// BLOCK_HEADS query heads. Splits past the row's true length exit, and the last to end merges.
+// Without MERGES there is one split.
+//
+// LANES threads share a key, eight elements each, and every such team holds KEYS keys of one page at
+// a time. Those that earlier steps wrote are loaded before the wait.
+#include "attention/cache.hip"
+#include "attention/merge.hip"
+#include "common/reduce.hip"
+
+#define TEAMS (THREADS / LANES)
+#define SPAN (TEAMS * KEYS)
+#define WAVES (THREADS / WAVE)
+static_assert(PAGE % KEYS == 0, "a team's keys lie in one page");
+
+KERNEL attention(PARAMETERS) {
+  __shared__ float wave_sums[WAVES][BLOCK_HEADS][8 * LANES];
+  __shared__ Pair wave_scales[WAVES][BLOCK_HEADS];
+  hipgraph_release();
+  u32 index = blockIdx.z, first_head = blockIdx.x * BLOCK_HEADS;
+  Row row = rows[index];
+  u32 share = MERGES ? CEIL_DIV(CEIL_DIV(row.length, gridDim.y), SPAN) * SPAN : row.length;
+  u32 begin = blockIdx.y * share, end = min(row.length, begin + share);
+  if (begin >= end) {
+    hipgraph_wait();
+    return;
+  }
+
+  u32 team = threadIdx.x / LANES, element = threadIdx.x % LANES * 8;
+  bool in_head = 8 * LANES == HEAD_PITCH || element < HEAD_PITCH;
+  const u32* table = tables + (u64)row.slot * table_pitch;
+  auto page_at = [&](u32 base) { return table[min(base + team * KEYS, end - 1) / PAGE]; };
+  u32 page = page_at(begin);
+  Chunk keys[KEYS] = {}, values[KEYS] = {};
+  // Loads those of the span at `base` that lie in [from, to).
+  auto fetch = [&](u32 base, u32 from, u32 to) {
+    u32 first = base + team * KEYS;
+    const u16* key = cache + cache_index(page, first % PAGE, first_head / (HEADS / KV_HEADS)) + element;
+    UNROLL for (int k = 0; k < KEYS; k++, key += 2 * HEAD_PITCH) {
+      if (in_head && first + k >= from && first + k < to) {
+        keys[k] = *(const Chunk*)key;
+        values[k] = *(const Chunk*)(key + HEAD_PITCH);
+      }
+    }
+  };
+  fetch(begin, 0, min(end, row.settled));
+  hipgraph_wait();
+  fetch(begin, row.settled, end);
+
+  float query[BLOCK_HEADS][8], sums[BLOCK_HEADS][8] = {}, peak[BLOCK_HEADS], total[BLOCK_HEADS] = {};
+  UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
+    const Chunk* from = (const Chunk*)(queries + (index * HEADS + first_head + h) * HEAD_PITCH + element);
+    Chunk chunks[2] = {in_head ? from[0] : Chunk{}, in_head ? from[1] : Chunk{}};
+    UNROLL for (int i = 0; i < 8; i++) query[h][i] = Number<F32>::at(chunks, i) * SCORE_SCALE;
+    peak[h] = LOWEST;
+  }
+
+  for (u32 base = begin;;) {
+    page = page_at(base + SPAN);
+    UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
+      float scores[KEYS], top = peak[h];
+      UNROLL for (int k = 0; k < KEYS; k++) {
+        float score = 0;
+        UNROLL for (int i = 0; i < 8; i++) score += query[h][i] * Cached::at(&keys[k], i);
+        score = lanes_sum<1, LANES>(score);
+        scores[k] = base + team * KEYS + k < end ? score : MINUS_INFINITY;
+        top = fmaxf(top, scores[k]);
+      }
+      float decay = __expf(peak[h] - top);
+      peak[h] = top;
+      total[h] *= decay;
+      UNROLL for (int i = 0; i < 8; i++) sums[h][i] *= decay;
+      UNROLL for (int k = 0; k < KEYS; k++) {
+        float weight = __expf(scores[k] - top);
+        total[h] += weight;
+        UNROLL for (int i = 0; i < 8; i++) sums[h][i] += weight * Cached::at(&values[k], i);
+      }
+    }
+    base += SPAN;
+    if (base >= end) break;
+    fetch(base, 0, end);
+  }
+
+  UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
+    float top = lanes_max<LANES>(peak[h]), decay = __expf(peak[h] - top);
+    float wave_total = lanes_sum<LANES>(total[h] * decay);
+    UNROLL for (int i = 0; i < 8; i++) sums[h][i] = lanes_sum<LANES>(sums[h][i] * decay);
+    if (threadIdx.x % WAVE < LANES) {
+      UNROLL for (int i = 0; i < 8; i++) wave_sums[threadIdx.x / WAVE][h][element + i] = sums[h][i];
+      if (element == 0) wave_scales[threadIdx.x / WAVE][h] = {top, wave_total};
+    }
+  }
+  __syncthreads();
+
+  u32 splits = MERGES ? CEIL_DIV(row.length, share) : 1;
+  Partials mine = {partials + (index * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
+  output += index * ATTENDED_PITCH + first_head * HEAD_SIZE;
+  for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
+    u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
+    Mix mix;
+    UNROLL for (int wave = 0; wave < WAVES; wave++) mix.peak = fmaxf(mix.peak, wave_scales[wave][h].a);
+    UNROLL for (int wave = 0; wave < WAVES; wave++) {
+      float weight = __expf(wave_scales[wave][h].a - mix.peak);
+      mix.total += weight * wave_scales[wave][h].b;
+      mix.sum += weight * wave_sums[wave][h][i];
+    }
+    if (splits == 1) {
+      output[item] = Input::narrow(mix.sum / mix.total);
+    } else {
+      mine.sums(h, blockIdx.y)[i] = mix.sum;
+      if (i == 0) mine.scale(h, blockIdx.y) = {mix.peak, mix.total};
+    }
+  }
+  if (splits > 1 && arrives_last(arrivals + index * HEADS + first_head, splits)) mine.merge(splits, output);
+}

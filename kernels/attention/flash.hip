@@ -1,0 +1,157 @@
+// Causal attention over the KV cache on matrix units: FlashAttention-2 (Dao, 2023), with queries
+// and softmax weights rounded to f16. Grid: (HEADS / BLOCK_HEADS, splits, tiles).
+//
+// A tile is up to TOKENS consecutive rows of one sequence. A block reads that sequence's keys and
+// values for one KV head, KEYS at a step. Its queries are the BLOCK_HEADS heads of each row, 16 to
+// a wave. If TOKENS is 1, each row is its own tile, and with MERGES its context is split.
+#include "attention/cache.hip"
+#include "attention/merge.hip"
+#include "units/tiles.hip"
+
+#define HEAD_PANELS CEIL_DIV(HEAD_PITCH, 64)
+#define HEAD_STEPS CEIL_DIV(HEAD_PITCH, 16)
+#define STAGE_LINES (2 * HEAD_PANELS * KEYS)
+#define KEY_TILES (KEYS / 16)
+#define LEAST_SHARE 512  // a shorter split is not worth its merge
+#define LOG2_SCALE (SCORE_SCALE * 1.44269504f)
+static_assert(KEYS <= 2 * PAGE && !(MERGES && TOKENS > 1), "a step spans two pages at most, and a split one row");
+
+KERNEL attention(PARAMETERS) {
+  hipgraph_release();
+  Tile tile = TOKENS > 1 ? tiles[blockIdx.z] : Tile{blockIdx.z, 1};
+  Row row = rows[tile.first];
+  u32 length = row.length + tile.count - 1, first_head = blockIdx.x * BLOCK_HEADS;
+  u32 share = MERGES ? max(CEIL_DIV(CEIL_DIV(length, gridDim.y), KEYS) * KEYS, (u32)LEAST_SHARE) : length;
+  u32 begin = blockIdx.y * share, end = min(length, begin + share);
+  if (!tile.count || begin >= end) {
+    hipgraph_wait();
+    return;
+  }
+
+  // A stage is the panels of the keys, and then those of the values. What lies past the end is
+  // zero: a page's last owner may have left a NaN there.
+  const u32* table = tables + (u64)row.slot * table_pitch;
+  auto source = [=](u32 step) {
+    u32 base = begin + step * KEYS, kv_head = first_head / (HEADS / KV_HEADS);
+    const u16* first_page = cache + cache_index(table[base / PAGE], base % PAGE, kv_head);
+    const u16* second_page =
+        KEYS > PAGE ? cache + cache_index(table[min(base + PAGE, end - 1) / PAGE], 0, kv_head) : first_page;
+    return [=](int i) -> Copy {
+      u32 panel = copied_line(i) / KEYS, key = copied_line(i) % KEYS;
+      u32 element = panel % HEAD_PANELS * 64 + copied_column(i);
+      const u16* from =
+          (key < PAGE ? first_page : second_page) + (key % PAGE * 2 + panel / HEAD_PANELS) * HEAD_PITCH + element;
+      bool in_head = HEAD_PITCH % 64 == 0 || element < HEAD_PITCH;
+      return {from, base + key < end && in_head, TOKENS == 1 && base + key < row.settled};
+    };
+  };
+  u32 steps = CEIL_DIV(end - begin, KEYS);
+  Pipeline<STAGE_LINES, decltype(source)> pipeline = {source, steps};
+  pipeline.start();
+
+  // Queries past the tile's last repeat its last row, and are not stored.
+  u32 wave = threadIdx.x / WAVE, token[LANE_ROWS], head[LANE_ROWS];
+  bool has_queries = wave / GROUP_WAVES * GROUP_WAVES * 16 < tile.count * BLOCK_HEADS;
+  float peak[LANE_ROWS], total[LANE_ROWS];
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    u32 item = 16 * wave + tile_row(r);
+    token[r] = min(item / BLOCK_HEADS, tile.count - 1), head[r] = item % BLOCK_HEADS;
+    peak[r] = LOWEST, total[r] = 0;
+  }
+  // With WGMMA, each thread keeps its queries behind the stages and reloads them at every step.
+  // CUDA 13.0's assembler overwrites a left side that stays in registers from one step to the next.
+  Operand query[HEAD_STEPS];
+  Chunk* kept = stages + STAGES * 8 * STAGE_LINES + threadIdx.x;
+  UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+    Sums elements;
+    UNROLL for (int i = 0; i < SUMS; i += 2) {
+      u32 r = row_of(i), element = 16 * k + tile_column(i);
+      const float* from = queries + ((tile.first + token[r]) * HEADS + first_head + head[r]) * HEAD_PITCH + element;
+      Pair pair = HEAD_PITCH % 16 == 0 || element < HEAD_PITCH ? *(const Pair*)from : Pair{};
+      elements[i] = Cached::widen(Cached::narrow(pair.a)), elements[i + 1] = Cached::widen(Cached::narrow(pair.b));
+    }
+    query[k] = as_left(elements);
+#if WGMMA
+    kept[k * THREADS] = {query[k].words[0], query[k].words[1], query[k].words[2], query[k].words[3]};
+#endif
+  }
+
+  Sums sums[HEAD_PANELS][1][4] = {};
+  for (u32 step = 0; step < steps; step++) {
+    const Chunk* stage = pipeline.acquire(step);
+    if (!has_queries) {
+      pipeline.refill(step);
+      continue;
+    }
+#if WGMMA
+    UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+      Chunk words = kept[k * THREADS];
+      query[k] = {words.words[0], words.words[1], words.words[2], words.words[3]};
+    }
+#endif
+    Sums scores[1][KEY_TILES] = {};
+    open_products(scores);
+    UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+      multiply_panel<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
+    }
+    close_products();
+    pipeline.refill(step);
+    await_products(scores);
+
+    u32 base = begin + step * KEYS;
+    if (base + KEYS > row.length) {
+      UNROLL for (int t = 0; t < KEY_TILES; t++)
+      UNROLL for (int i = 0; i < SUMS; i++) {
+        if (base + 16 * t + tile_column(i) >= row.length + token[row_of(i)]) scores[0][t][i] = MINUS_INFINITY;
+      }
+    }
+    float top[LANE_ROWS], decay[LANE_ROWS];
+    UNROLL for (int r = 0; r < LANE_ROWS; r++) top[r] = peak[r];
+    UNROLL for (int t = 0; t < KEY_TILES; t++)
+    UNROLL for (int i = 0; i < SUMS; i++) top[row_of(i)] = fmaxf(top[row_of(i)], scores[0][t][i]);
+    UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+      top[r] = row_max(top[r]);
+      decay[r] = fast_exp2((peak[r] - top[r]) * LOG2_SCALE);
+      peak[r] = top[r], top[r] *= LOG2_SCALE, total[r] *= decay[r];
+    }
+    Operand weights[KEY_TILES];
+    UNROLL for (int t = 0; t < KEY_TILES; t++) {
+      UNROLL for (int i = 0; i < SUMS; i++) {
+        scores[0][t][i] = fast_exp2(fmaf(scores[0][t][i], LOG2_SCALE, -top[row_of(i)]));
+        total[row_of(i)] += scores[0][t][i];
+      }
+      weights[t] = as_left(scores[0][t]);
+    }
+    UNROLL for (int p = 0; p < HEAD_PANELS; p++)
+    UNROLL for (int t = 0; t < 4; t++)
+    UNROLL for (int i = 0; i < SUMS; i++) sums[p][0][t][i] *= decay[row_of(i)];
+
+    open_products(sums);
+    UNROLL for (int k = 0; k < KEY_TILES; k++)
+    UNROLL for (int p = 0; p < HEAD_PANELS; p++) {
+      multiply_panel<true>(sums[p], &weights[k], stage + (HEAD_PANELS + p) * 8 * KEYS, k);
+    }
+    close_products();
+    await_products(sums);
+  }
+
+  u32 splits = MERGES ? CEIL_DIV(length, share) : 1;
+  Partials mine = {partials + (tile.first * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
+  output += tile.first * ATTENDED_PITCH + first_head * HEAD_SIZE;
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    total[r] = row_sum(total[r]);
+    if (16 * wave + tile_row(r) >= tile.count * BLOCK_HEADS) continue;
+    if (splits > 1 && tile_column(0) == 0) mine.scale(head[r], blockIdx.y) = {peak[r] * SCORE_SCALE, total[r]};
+    float scale = 1 / total[r];
+    UNROLL for (int t = 0; t < HEAD_STEPS; t++)
+    UNROLL for (int i = 0; i < SUMS; i += 2) {
+      u32 element = 16 * t + tile_column(i);
+      if (row_of(i) != r || (HEAD_SIZE % 16 && element >= HEAD_SIZE)) continue;
+      Pair sum = {sums[t / 4][0][t % 4][i], sums[t / 4][0][t % 4][i + 1]};
+      Input::Stored* to = output + token[r] * ATTENDED_PITCH + head[r] * HEAD_SIZE + element;
+      if (splits > 1) *(Pair*)(mine.sums(head[r], blockIdx.y) + element) = sum;
+      else Input::store(to, {sum.a * scale, sum.b * scale});
+    }
+  }
+  if (splits > 1 && arrives_last(arrivals + tile.first * HEADS + first_head, splits)) mine.merge(splits, output);
+}

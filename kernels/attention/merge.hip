@@ -1,0 +1,48 @@
+// Joins the results of attention over several splits of a context. Shared by attention.hip and
+// flash.hip, whose grids have a split for each y and whose blocks serve BLOCK_HEADS heads.
+#pragma once
+#include "common/numbers.hip"
+
+#define PARTIAL_PITCH (HEAD_PITCH + 2)  // the sums, then their peak and total
+
+// One element of a softmax-weighted sum: `sum` and `total` are relative to exp(peak).
+struct Mix {
+  float peak = LOWEST, total = 0, sum = 0;
+
+  INLINE void add(float other_peak, float other_total, float other_sum) {
+    float top = fmaxf(peak, other_peak), mine = __expf(peak - top), theirs = __expf(other_peak - top);
+    peak = top;
+    total = total * mine + other_total * theirs;
+    sum = sum * mine + other_sum * theirs;
+  }
+};
+
+// What the splits leave for the heads of one block.
+struct Partials {
+  float* first;
+
+  INLINE float* sums(u32 h, u32 split) { return first + (h * gridDim.y + split) * PARTIAL_PITCH; }
+  INLINE Pair& scale(u32 h, u32 split) { return *(Pair*)(sums(h, split) + HEAD_PITCH); }
+
+  INLINE void merge(u32 splits, Input::Stored* output) {
+    for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
+      u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
+      Mix mix;
+      // Loading a batch before using any of it pays the cache's latency once for the batch.
+      constexpr int BATCH = 18;
+      for (u32 start = 0; start < splits; start += BATCH) {
+        Pair scales[BATCH];
+        float parts[BATCH];
+        UNROLL for (int s = 0; s < BATCH; s++) {
+          u32 split = min(start + s, splits - 1);
+          scales[s] = scale(h, split);
+          parts[s] = sums(h, split)[i];
+        }
+        UNROLL for (int s = 0; s < BATCH; s++) {
+          if (start + s < splits) mix.add(scales[s].a, scales[s].b, parts[s]);
+        }
+      }
+      output[item] = Input::narrow(mix.sum / mix.total);
+    }
+  }
+};

@@ -1,0 +1,48 @@
+// The number types of weights, activations and the KV cache, and the arithmetic of norms and gates.
+#pragma once
+#include "common/prelude.hip"
+
+// A number type: how it is stored, and its conversions.
+template <int TYPE> struct Number {
+  typedef u16 Stored;
+  static constexpr int CHUNKS = 1;  // in eight elements
+
+  static INLINE float widen(u16 bits) { return TYPE == F16 ? from_f16(bits) : __uint_as_float((u32)bits << 16); }
+
+  // Rounds to nearest, ties to even. What is too large for an f16 becomes NaN, which reaches the
+  // logits. An infinity might not: a key can score minus infinity, which the softmax ignores.
+  static INLINE u16 narrow(float value) {
+    if (TYPE == F16) return fabsf(value) < 65520.f ? round_to_f16(value) : 0x7e00;
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+
+  // Element `i` of eight.
+  static INLINE float at(const Chunk* chunks, int i) {
+    u32 word = chunks->words[i / 2];
+    if (TYPE == F16) return from_f16(i % 2 ? word >> 16 : word);
+    return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
+  }
+
+  static INLINE void store(u16* to, Pair pair) { *(u32*)to = narrow(pair.a) | (u32)narrow(pair.b) << 16; }
+};
+
+template <> struct Number<F32> {
+  typedef float Stored;
+  static constexpr int CHUNKS = 2;
+  static INLINE float widen(float value) { return value; }
+  static INLINE float narrow(float value) { return value; }
+  static INLINE float at(const Chunk* chunks, int i) { return __uint_as_float(chunks[i / 4].words[i % 4]); }
+  static INLINE void store(float* to, Pair pair) { *(Pair*)to = pair; }
+};
+
+typedef Number<WEIGHT_TYPE> Weight;
+typedef Number<INPUT_TYPE> Input;  // what the products read
+typedef Number<F16> Cached;
+
+// The fused products read rows that are not yet normalised (see linear/epilogue.hip). In f16
+// those are stored this many times smaller, so that a large residual still fits.
+constexpr float HEADROOM = INPUT_TYPE == F16 ? 16 : 1;
+
+INLINE float norm_scale(float sum_of_squares) { return rsqrtf(sum_of_squares * (1.f / HIDDEN) + EPSILON); }
+INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }

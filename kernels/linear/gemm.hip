@@ -1,0 +1,100 @@
+// A product on matrix units, for 8 to 64 rows of bf16 or f16. Grid: OUTPUTS / TILE. Reads each weight once.
+//
+// A block covers every row of the step. Its waves split the columns, each taking DEPTH slices of 32
+// at a turn, with the next turn's weights in flight. Their sums meet in shared memory, PASS_ROWS
+// rows at a time.
+#include "linear/epilogue.hip"
+#include "units/direct.hip"
+
+#define WAVES (THREADS / WAVE)
+#define SLICES (COLUMNS / 32)
+#define TURNS CEIL_DIV(SLICES, WAVES * DEPTH)
+#define WEIGHT_TILES CEIL_DIV(TILE, 16)
+#define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
+#define PAIRS (PASS_ROWS * TILE / 2)
+// AMD's loads end in order, so an input that is loaded when it is needed would wait for the next
+// turn's weights. There the inputs travel with their weights.
+#define HOLDS_INPUTS (UNIT != MMA)
+static_assert(PAIRS % 32 == 0 && ROWS % PASS_ROWS == 0, "the lanes that shuffle finish whole passes");
+
+KERNEL product(PARAMETERS, TARGETS) {
+  // The padding spreads a wave's stores over the banks.
+  __shared__ float shared[WAVES][PASS_ROWS][TILE + 4], scales[ROWS];
+  hipgraph_release();
+  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE;
+  const Chunk* tile = (const Chunk*)(weights + (u64)blockIdx.x * TILE * COLUMNS);
+
+  Chunk held[DEPTH][WEIGHT_TILES][WEIGHT_CHUNKS];
+  auto slice_of = [&](int turn, int d) { return (turn * WAVES + wave) * DEPTH + d; };
+  auto exists = [&](u32 slice) { return SLICES % (WAVES * DEPTH) == 0 || slice < SLICES; };
+  auto fetch = [&](int turn, int d) {
+    u32 slice = slice_of(turn, d);
+    UNROLL for (int w = 0; w < WEIGHT_TILES; w++)
+    UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
+      const Chunk* from = tile + (16 * w + weight_row(lane, c)) % TILE * (COLUMNS / 8) + 4 * slice + chunk_of(lane, c);
+      held[d][w][c] = exists(slice) ? load_streaming(from) : Chunk{};
+    }
+  };
+  Chunk inputs[DEPTH][INPUT_TILES][INPUT_CHUNKS];
+  auto fetch_inputs = [&](int turn, int d, int t) {
+    u32 slice = slice_of(turn, d);
+    const Chunk* from = (const Chunk*)(input + (t * UNIT_ROWS + input_row(lane)) % ROWS * COLUMNS) + 4 * slice;
+    UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) inputs[d][t][c] = exists(slice) ? from[chunk_of(lane, c)] : Chunk{};
+  };
+  auto fetch_ahead = [&](int turn, int d) {
+    fetch(turn, d);
+    UNROLL for (int t = 0; HOLDS_INPUTS && t < INPUT_TILES; t++) fetch_inputs(turn, d, t);
+  };
+  if (HOLDS_INPUTS) hipgraph_wait();
+  UNROLL for (int d = 0; d < DEPTH; d++) fetch_ahead(0, d);
+  if (!HOLDS_INPUTS) hipgraph_wait();
+
+  Sums sums[INPUT_TILES][WEIGHT_TILES] = {};
+  auto take_turn = [&](int turn, bool has_next) {
+    UNROLL for (int d = 0; d < DEPTH; d++) {
+      UNROLL for (int t = 0; t < INPUT_TILES; t++) {
+        if (!HOLDS_INPUTS) fetch_inputs(turn, d, t);
+        UNROLL for (int w = 0; w < WEIGHT_TILES; w++) multiply(sums[t][w], held[d][w], inputs[d][t]);
+      }
+      if (has_next) fetch_ahead(turn + 1, d);
+    }
+  };
+  // With the last turn outside the loop, AMD's compiler can count the loads that are in flight.
+#pragma unroll 1
+  for (int turn = 0; turn < TURNS - HOLDS_INPUTS; turn++) take_turn(turn, HOLDS_INPUTS || turn + 1 < TURNS);
+  if (HOLDS_INPUTS) take_turn(TURNS - 1, false);
+  finish_products(sums);
+
+#if PARTS
+  UNROLL for (u32 first = 0; first < ROWS; first += WAVES) {
+    u32 index = (first + wave) % ROWS;
+    float square = 0;
+    UNROLL for (u32 i = 0; i < PARTS; i += WAVE) square += element_or_zero(squares + index * PARTS, i + lane, PARTS);
+    square = lanes_sum(square);
+    if (lane == 0 && first + wave < ROWS) scales[index] = norm_scale(square);
+  }
+#endif
+
+  UNROLL for (int first = 0; first < ROWS; first += PASS_ROWS) {
+    if (first) __syncthreads();
+    UNROLL for (int t = first / UNIT_ROWS; t < CEIL_DIV(first + PASS_ROWS, UNIT_ROWS); t++)
+    UNROLL for (int w = 0; w < WEIGHT_TILES; w++)
+    UNROLL for (int i = 0; i < SUMS; i++) {
+      u32 row = t * UNIT_ROWS + sum_input_row(lane, i) - first;
+      u32 output = 16 * w + sum_weight_row(lane, i);
+      if (row < PASS_ROWS && (TILE % 16 == 0 || output < TILE)) shared[wave][row][output] = sums[t][w][i];
+    }
+    __syncthreads();
+    for (u32 item = threadIdx.x; item < PAIRS; item += THREADS) {
+      u32 row = item / (TILE / 2), pair = item % (TILE / 2) * 2;
+      Epilogue epilogue;
+      epilogue.prepare(first + row, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
+      epilogue.load(TARGET_NAMES);
+      Pair total = {};
+      UNROLL for (int from = 0; from < WAVES; from++) {
+        total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};
+      }
+      epilogue.store(total, PARTS ? scales[first + row] : 1, true, TARGET_NAMES);
+    }
+  }
+}

@@ -1,0 +1,79 @@
+// A product without matrix units: for one row, and for any number where gemm.hip cannot serve.
+// Grid: OUTPUTS / TILE. Reads each weight once, before the wait, and keeps it in registers.
+//
+// A team of LANES threads shares DEPTH weight rows. A thread holds LOADS groups of eight columns of
+// each. Only a matrix too wide for that takes more than one slab.
+#include "linear/epilogue.hip"
+
+#define TEAM_WAVES (LANES / WAVE)
+#define GROUPS (COLUMNS / 8)
+#define SLABS CEIL_DIV(GROUPS, LANES * LOADS)
+static_assert(TILE == THREADS / LANES * DEPTH && TILE / 2 <= WAVE, "one wave finishes a tile");
+
+KERNEL product(PARAMETERS, TARGETS) {
+  __shared__ float sums[TEAM_WAVES][TILE], wave_squares[THREADS / WAVE];
+  hipgraph_release();
+  u32 lane = threadIdx.x % LANES, first = threadIdx.x / LANES * DEPTH;
+  const Chunk* mine = (const Chunk*)(weights + (u64)(blockIdx.x * TILE + first) * COLUMNS);
+
+  Chunk held[LOADS][DEPTH][Weight::CHUNKS];
+  auto group_of = [&](int slab, int load) { return (slab * LOADS + load) * LANES + lane; };
+  auto exists = [&](u32 group) { return GROUPS % (LANES * LOADS) == 0 || group < GROUPS; };
+  auto fetch = [&](int slab) {
+    UNROLL for (int d = 0; d < DEPTH; d++)
+    UNROLL for (int load = 0; load < LOADS; load++)
+    UNROLL for (int c = 0; c < Weight::CHUNKS; c++) {
+      u32 group = group_of(slab, load);
+      held[load][d][c] = exists(group) ? load_streaming(mine + (d * GROUPS + group) * Weight::CHUNKS + c) : Chunk{};
+    }
+  };
+  fetch(0);
+  bool finishes = threadIdx.x < WAVE;
+  u32 pair = threadIdx.x % (TILE / 2) * 2;
+  Epilogue epilogue;
+  if (finishes) epilogue.prepare(0, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
+  hipgraph_wait();
+
+  for (u32 index = 0; index < ROWS && (index == 0 || rows[index].length); index++) {
+    if (index) __syncthreads();
+    if (finishes && index) epilogue.prepare(index, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
+    if (finishes) epilogue.load(TARGET_NAMES);
+    float square = 0;
+#if PARTS
+    UNROLL for (u32 i = 0; i < PARTS; i += THREADS) {
+      square += element_or_zero(squares + index * PARTS, i + threadIdx.x, PARTS);
+    }
+#endif
+
+    float sum[DEPTH] = {};
+#pragma unroll 1
+    for (int slab = 0; slab < SLABS; slab++) {
+      if (SLABS > 1 && (slab || index)) fetch(slab);
+      Chunk x[LOADS][Input::CHUNKS];
+      UNROLL for (int load = 0; load < LOADS; load++)
+      UNROLL for (int c = 0; c < Input::CHUNKS; c++) {
+        u32 group = group_of(slab, load);
+        x[load][c] = exists(group) ? ((const Chunk*)(input + index * COLUMNS))[group * Input::CHUNKS + c] : Chunk{};
+      }
+      UNROLL for (int load = 0; load < LOADS; load++)
+      UNROLL for (int i = 0; i < 8; i++)
+      UNROLL for (int d = 0; d < DEPTH; d++) sum[d] += Weight::at(held[load][d], i) * Input::at(x[load], i);
+    }
+
+    UNROLL for (int d = 0; d < DEPTH; d++) sum[d] = lanes_sum(sum[d]);
+    if (PARTS) square = lanes_sum(square);
+    if (threadIdx.x % WAVE == 0) {
+      UNROLL for (int d = 0; d < DEPTH; d++) sums[lane / WAVE][first + d] = sum[d];
+      if (PARTS) wave_squares[threadIdx.x / WAVE] = square;
+    }
+    __syncthreads();
+    if (finishes) {
+      Pair total = {};
+      UNROLL for (int wave = 0; wave < TEAM_WAVES; wave++) {
+        total = {total.a + sums[wave][pair], total.b + sums[wave][pair + 1]};
+      }
+      UNROLL for (int wave = 1; PARTS && wave < THREADS / WAVE; wave++) square += wave_squares[wave];
+      epilogue.store(total, PARTS ? norm_scale(square) : 1, threadIdx.x < TILE / 2, TARGET_NAMES);
+    }
+  }
+}

@@ -1,0 +1,211 @@
+// A product of many rows with a weight matrix. Grid: (tiles, 1, splits). Tiles go down the rows
+// first, so that blocks which run together share their weights.
+//
+// A block makes TILE_ROWS x TILE_OUTPUTS sums over its split of the columns, 64 at a step. It
+// stores them in f32 as [split][row][output], for the next kernel to add up. With GATED, there is
+// one split, outputs are pairs of gate and up, and it stores SiLU(gate) x up in the input's type.
+// Splits begin at multiples of GRAIN columns. With QUANTIZED, the matrix is quantised (see packed.hip).
+#include "common/numbers.hip"
+#if QUANTIZED
+#include "common/packed.hip"
+#endif
+#ifdef UNIT
+#include "units/tiles.hip"
+#endif
+
+// A block's part of the product.
+struct Share {
+  u32 tiles_down, first_row, first_output, first_column, steps;
+
+  INLINE Share(u32 outputs, u32 columns) : tiles_down(gridDim.x / CEIL_DIV(outputs, TILE_OUTPUTS)) {
+    first_row = blockIdx.x % tiles_down * TILE_ROWS, first_output = blockIdx.x / tiles_down * TILE_OUTPUTS;
+    u32 all = columns / GRAIN, first = all * blockIdx.z / gridDim.z;
+    first_column = GRAIN * first, steps = (all * (blockIdx.z + 1) / gridDim.z - first) * (GRAIN / 64);
+  }
+
+  // Stores outputs `n` and `n + 1` of a row, both counted within the tile.
+  INLINE void store(void* output, u32 outputs, u32 row, u32 n, Pair sum) {
+    if (first_output + n >= outputs) return;
+    u64 at = (u64)(blockIdx.z * tiles_down * TILE_ROWS + first_row + row) * outputs + first_output;
+    if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(swiglu(sum.a, sum.b));
+    else *(Pair*)((float*)output + at + n) = sum;
+  }
+};
+
+#ifdef UNIT
+
+// The waves form WAVES_DOWN rows. Each makes DOWN tiles of 16 rows by PANELS panels of 64 outputs.
+#define DOWN (TILE_ROWS / 16 / WAVES_DOWN)
+#define PANELS (TILE_OUTPUTS / 64 / (THREADS / WAVE / WAVES_DOWN))
+static_assert(WAVES_DOWN % GROUP_WAVES == 0, "the waves of a group share their weights");
+
+#if QUANTIZED
+// Holds a span of the tile's weights in registers. Each half of the span is a step, and has its own
+// lines in shared memory, after the pipeline's. One half is unpacked while the other is multiplied.
+struct Unpacker {
+  static constexpr int ITEMS = 4 * TILE_OUTPUTS / THREADS;
+  const void* weights;
+  u32 outputs, spans, first_output;
+  ItemReader readers[ITEMS];
+
+  // Eight adjacent lanes take two lines that are four apart, and so store to all the banks.
+  INLINE u32 line(int i) {
+    u32 thread = threadIdx.x % THREADS;
+    return i * (THREADS / 4) + thread / 32 * 8 + (thread & 4) + thread / 8 % 4;
+  }
+
+  // Past the last output it repeats the first ones, whose sums are not stored.
+  INLINE u32 output(int i) { return first_output + line(i) < outputs ? first_output + line(i) : line(i) % 64; }
+  INLINE Chunk* lines(int half) { return stages + 8 * (STAGES * TILE_ROWS + half * TILE_OUTPUTS); }
+
+  INLINE void fetch(u32 span) {
+    UNROLL for (int i = 0; i < ITEMS; i++) readers[i].fetch(weights, spans, span, output(i), threadIdx.x % 4);
+  }
+
+  INLINE void unpack(int half) {
+    UNROLL for (int i = 0; i < ITEMS; i++)
+    UNROLL for (int group = 0; group < 2; group++) {
+      lines(half)[swizzled(line(i), 4 * group + threadIdx.x % 4)] = readers[i].unpack(output(i), 2 * half + group);
+    }
+  }
+};
+#endif
+
+KERNEL matmul(PARAMETERS) {
+  hipgraph_release();
+  Share share(outputs, columns);
+  if (!rows[share.first_row].length) {
+    hipgraph_wait();
+    return;
+  }
+  // A stage is the tile's input rows, and then its weight rows, unless those are unpacked.
+  const u16* my_input =
+      input + (u64)(share.first_row + copied_line(0)) * columns + share.first_column + copied_column(0);
+  const u16* my_weights =
+      weights + (u64)(share.first_output + copied_line(0)) * columns + share.first_column + copied_column(0);
+  auto source = [=](u32 step) {
+    return [=](int i) -> Copy {
+      u32 line = i * (THREADS / 8);
+      if (line < TILE_ROWS) return {my_input + line * columns + 64 * step, true, false};
+      line -= TILE_ROWS;
+      return {my_weights + line * columns + 64 * step, share.first_output + line / 64 * 64 < outputs, true};
+    };
+  };
+#if QUANTIZED
+  Pipeline<TILE_ROWS, decltype(source)> pipeline = {source, share.steps};
+  Unpacker unpacker = {weights, outputs, columns / SPAN, share.first_output};
+  unpacker.fetch(share.first_column / SPAN);
+#else
+  Pipeline<TILE_ROWS + TILE_OUTPUTS, decltype(source)> pipeline = {source, share.steps};
+#endif
+  pipeline.start();
+
+  u32 wave = threadIdx.x / WAVE, top = wave % WAVES_DOWN * 16 * DOWN, leftmost = wave / WAVES_DOWN * 64 * PANELS;
+  Sums sums[PANELS][DOWN][4] = {};
+  // The sums may be used after await_products().
+  auto begin_step = [&](u32 step, const Chunk* stage, const Chunk* weight_lines) {
+    Operand left[4][DOWN];
+    auto load = [&](int k) {
+      UNROLL for (int d = 0; d < DOWN; d++) left[k][d] = load_left(stage + 8 * (top + 16 * d), k);
+    };
+    // A product in the background needs its registers loaded before it opens.
+    UNROLL for (int k = 0; WGMMA && k < 4; k++) load(k);
+    open_products(sums);
+    UNROLL for (int k = 0; k < 4; k++) {
+      if (!WGMMA) load(k);
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        multiply_panel<false>(sums[p], left[k], weight_lines + 8 * (leftmost + 64 * p), k);
+      }
+#if QUANTIZED
+      // Otherwise the compiler loads all the operands first, and on RDNA they spill.
+      finish_products(sums);
+#endif
+      // Halfway, the units have work queued while the copies are issued.
+      if (k == 1) close_products(), pipeline.refill(step);
+    }
+    close_products();
+  };
+#if QUANTIZED
+  unpacker.unpack(0);
+  for (u32 step = 0; step < share.steps; step += 2) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      begin_step(step + half, pipeline.acquire(step + half), unpacker.lines(half));
+      unpacker.unpack(1 - half);
+      if (half == 0 && step + 2 < share.steps) unpacker.fetch(share.first_column / SPAN + step / 2 + 1);
+      await_products(sums);
+    }
+  }
+#else
+  for (u32 step = 0; step < share.steps; step++) {
+    const Chunk* stage = pipeline.acquire(step);
+    begin_step(step, stage, stage + 8 * TILE_ROWS);
+    await_products(sums);
+  }
+#endif
+
+  UNROLL for (int p = 0; p < PANELS; p++)
+  UNROLL for (int d = 0; d < DOWN; d++)
+  UNROLL for (int tile = 0; tile < 4; tile++)
+  UNROLL for (int i = 0; i < SUMS; i += 2) {
+    Pair sum = {sums[p][d][tile][i], sums[p][d][tile][i + 1]};
+    u32 row = top + 16 * d + tile_row(row_of(i));
+    share.store(output, outputs, row, leftmost + 64 * p + 16 * tile + tile_column(i), sum);
+  }
+}
+
+#else
+
+// Without matrix units, a thread makes 4 x 4 sums, from 32 columns at a time, widened to f32.
+static_assert(TILE_ROWS == 64 && TILE_OUTPUTS == 64 && THREADS == 256, "the threads cover the tile");
+
+// Four threads share a line.
+template <class Type> INLINE void widen_into(float (&to)[32][68], const Chunk* chunks) {
+  UNROLL for (int i = 0; i < 8; i++) to[threadIdx.x % 4 * 8 + i][threadIdx.x / 4] = Type::at(chunks, i);
+}
+
+template <class Type> INLINE void widen_into(float (&to)[32][68], const typename Type::Stored* from, u32 columns) {
+  from += (u64)(threadIdx.x / 4) * columns + threadIdx.x % 4 * 8;
+  Chunk chunks[Type::CHUNKS];
+  UNROLL for (int c = 0; c < Type::CHUNKS; c++) chunks[c] = ((const Chunk*)from)[c];
+  widen_into<Type>(to, chunks);
+}
+
+KERNEL matmul(PARAMETERS) {
+  __shared__ __attribute__((aligned(16))) float x[32][68], w[32][68];
+  hipgraph_release();
+  hipgraph_wait();
+  Share share(outputs, columns);
+  if (!rows[share.first_row].length) return;
+  u32 top = threadIdx.x / 16 * 4, leftmost = threadIdx.x % 16 * 4;
+  float sums[4][4] = {};
+#if QUANTIZED
+  ItemReader reader;
+  u32 my_output = share.first_output + threadIdx.x / 4;
+#endif
+  for (u32 column = share.first_column; column < share.first_column + 64 * share.steps; column += 32) {
+    __syncthreads();
+    widen_into<Input>(x, input + (u64)share.first_row * columns + column, columns);
+#if QUANTIZED
+    if (column % SPAN == 0) reader.fetch(weights, columns / SPAN, column / SPAN, my_output, threadIdx.x % 4);
+    UNROLL for (int group = 0; group < 4; group++) {
+      if (group != column % SPAN / 32) continue;
+      Chunk unpacked = reader.unpack(my_output, group);
+      widen_into<Weight>(w, &unpacked);
+    }
+#else
+    widen_into<Weight>(w, weights + (u64)share.first_output * columns + column, columns);
+#endif
+    __syncthreads();
+#pragma unroll 8
+    for (int k = 0; k < 32; k++) {
+      UNROLL for (int r = 0; r < 4; r++)
+      UNROLL for (int n = 0; n < 4; n++) sums[r][n] += x[k][top + r] * w[k][leftmost + n];
+    }
+  }
+  UNROLL for (int r = 0; r < 4; r++)
+  UNROLL for (int n = 0; n < 4; n += 2) {
+    share.store(output, outputs, top + r, leftmost + n, {sums[r][n], sums[r][n + 1]});
+  }
+}
+
+#endif

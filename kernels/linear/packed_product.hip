@@ -1,0 +1,167 @@
+// A product of 1 to 32 rows of f16 with a quantised matrix. Grid: OUTPUTS / TILE. Reads each weight once.
+//
+// A block has TEAMS teams of waves, and a team has STRIPS strips of one layout. Its waves split the
+// columns, each taking DEPTH spans at a turn. Their sums meet in shared memory.
+#include "common/packed.hip"
+#include "linear/epilogue.hip"
+#ifdef UNIT
+#include "units/direct.hip"
+#else
+#include "units/dot.hip"
+#endif
+
+#define WAVES (THREADS / WAVE)
+#define TEAM_WAVES (WAVES / TEAMS)
+#define TEAM_OUTPUTS (16 * STRIPS)
+#define SPANS (COLUMNS / SPAN)
+#define TURNS CEIL_DIV(SPANS, TEAM_WAVES * DEPTH)
+#define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
+#define CHAINS (ROWS == 1 && OUTPUTS < 8192 ? 4 : 1)
+#define PAIRS (ROWS * TILE / 2)
+// The waves that add up one row's squares.
+#define ROW_WAVES CEIL_DIV(WAVES, ROWS)
+static_assert(TILE == TEAMS * TEAM_OUTPUTS && TILE / 2 <= WAVE, "a wave finishes a row's tile");
+static_assert(TEAMS == 2 || !APART, "gate and up have a team each if their layouts differ");
+static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
+
+// One row is copied to shared memory, if it fits, so that its latency is paid once.
+#define STAGES_INPUT (ROWS == 1 && COLUMNS <= 20480)
+
+// Whether the next turn's weights are in flight, and the first are loaded before the wait. AMD's loads
+// from global memory end in order, so there each input would wait for them.
+#ifdef __HIP_DEVICE_COMPILE__
+#define FETCHES_AHEAD STAGES_INPUT
+#else
+#define FETCHES_AHEAD true
+#endif
+
+// A wave's share of its team's work. `wait()` gives the inputs.
+template <class Layout, class Wait>
+INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strips, Wait wait) {
+  u32 lane = threadIdx.x % WAVE, member = threadIdx.x / WAVE % TEAM_WAVES;
+  Place place = Layout::moved(Layout::start(strips, SPANS), member, weight_row(lane, 0), chunk_of(lane, 0));
+  Item held[DEPTH][STRIPS][WEIGHT_CHUNKS];
+  auto exists = [&](int turn, int d) {
+    return SPANS % (TEAM_WAVES * DEPTH) == 0 || (turn * DEPTH + d) * TEAM_WAVES + member < SPANS;
+  };
+  auto fetch = [&](int d) {
+    UNROLL for (int s = 0; s < STRIPS; s++)
+    UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
+      Place at = Layout::moved(place, d * TEAM_WAVES, weight_row(0, c), chunk_of(0, c));
+      Layout::template fetch<true>(held[d][s][c], at, s * Layout::strip_bytes(SPANS));
+    }
+  };
+  UNROLL for (int d = 0; FETCHES_AHEAD && d < DEPTH; d++) {
+    if (exists(0, d)) fetch(d);
+  }
+
+  const Chunk* input = wait() + (input_row(lane) % ROWS * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
+  // Each product waits for the last one with the same sums, so a single row has several chains. A long
+  // matrix hides that wait behind other waves, and needs the registers for them.
+  Sums chains[CHAINS][INPUT_TILES][STRIPS] = {};
+  auto consume = [&](int d) {
+    UNROLL for (int group = 0; group < 4; group++) {
+      Chunk w[STRIPS][WEIGHT_CHUNKS];
+      UNROLL for (int s = 0; s < STRIPS; s++)
+      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = Layout::unpack(held[d][s][c], group);
+      UNROLL for (int t = 0; t < INPUT_TILES; t++) {
+        const Chunk* from = input + (t * UNIT_ROWS * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
+        Chunk x[INPUT_CHUNKS];
+        UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[c];
+        UNROLL for (int s = 0; s < STRIPS; s++) multiply(chains[group % CHAINS][t][s], w[s], x);
+      }
+    }
+  };
+#pragma unroll 1
+  for (int turn = 0; turn < TURNS; turn++, input += DEPTH * TEAM_WAVES * (SPAN / 8)) {
+    UNROLL for (int d = 0; !FETCHES_AHEAD && d < DEPTH; d++) {
+      if (exists(turn, d)) fetch(d);
+    }
+    place = Layout::moved(place, DEPTH * TEAM_WAVES, 0, 0);
+    UNROLL for (int d = 0; d < DEPTH; d++) {
+      if (exists(turn, d)) consume(d);
+      if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(d);
+    }
+  }
+  finish_products(chains);
+  UNROLL for (int chain = 0; chain < CHAINS; chain++)
+  UNROLL for (int t = 0; t < INPUT_TILES; t++)
+  UNROLL for (int s = 0; s < STRIPS; s++)
+  UNROLL for (int i = 0; i < SUMS; i++) {
+    sums[t][s][i] = chain ? sums[t][s][i] + chains[chain][t][s][i] : chains[0][t][s][i];
+  }
+}
+
+KERNEL product(PARAMETERS, TARGETS) {
+  // The padding spreads a wave's stores over the banks.
+  __shared__ float shared[TEAM_WAVES][ROWS][TILE + 4], row_squares[ROWS][ROW_WAVES];
+#if STAGES_INPUT
+  __shared__ Chunk staged[CEIL_DIV(COLUMNS / 8, THREADS) * THREADS];
+#endif
+  hipgraph_release();
+  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, team = TEAMS > 1 ? wave / TEAM_WAVES : 0;
+  u32 member = wave % TEAM_WAVES;
+  // The tile's output for a row of the team's strips.
+  auto output_of = [&](u32 row) { return APART ? 2 * row + team : team * TEAM_OUTPUTS + row; };
+
+  Epilogue epilogue;
+  auto prepare = [&](u32 item) {
+    epilogue.prepare(item % PAIRS / (TILE / 2), blockIdx.x * TILE + item % (TILE / 2) * 2, bias, rows, TARGET_NAMES);
+  };
+  float square[CEIL_DIV(ROWS, WAVES)] = {};
+  auto load_squares = [&] {
+#if PARTS
+    UNROLL for (u32 first = 0; first < ROWS; first += WAVES)
+    UNROLL for (u32 i = 0; i < PARTS; i += ROW_WAVES * WAVE) {
+      const float* parts = squares + (first + wave / ROW_WAVES) % ROWS * PARTS;
+      square[first / WAVES] += element_or_zero(parts, i + threadIdx.x % (ROW_WAVES * WAVE), PARTS);
+    }
+#endif
+  };
+
+  Sums sums[INPUT_TILES][STRIPS] = {};
+  // One row has registers to spare for what the end needs.
+  auto wait = [&]() -> const Chunk* {
+    if (ROWS == 1 && wave == 0) prepare(lane);
+    hipgraph_wait();
+    if (ROWS == 1 && wave == 0) epilogue.load(TARGET_NAMES);
+    if (ROWS == 1) load_squares();
+#if STAGES_INPUT
+    UNROLL for (u32 first = 0; first < COLUMNS / 8; first += THREADS) {
+      staged[first + threadIdx.x] = ((const Chunk*)input)[min(first + threadIdx.x, COLUMNS / 8u - 1)];
+    }
+    __syncthreads();
+    return staged;
+#else
+    return (const Chunk*)input;
+#endif
+  };
+  u32 strip = stored_row(blockIdx.x * TILE + output_of(0)) / 16;
+  IN_LAYOUT_OF(strip, multiply_strips, sums, strip_address(weights, strip, SPANS), wait);
+
+  if (ROWS > 1) load_squares();
+  UNROLL for (int t = 0; t < INPUT_TILES; t++)
+  UNROLL for (int s = 0; s < STRIPS; s++)
+  UNROLL for (int i = 0; i < SUMS; i++) {
+    u32 row = t * UNIT_ROWS + sum_input_row(lane, i);
+    float sum = lanes_sum<1, SUM_LANES>(sums[t][s][i]);
+    if (row < ROWS && lane % SUM_LANES == 0) shared[member][row][output_of(16 * s + sum_weight_row(lane, i))] = sum;
+  }
+  UNROLL for (u32 first = 0; PARTS && first < ROWS; first += WAVES) {
+    float sum = lanes_sum(square[first / WAVES]);
+    if (lane == 0 && first + wave / ROW_WAVES < ROWS) row_squares[first + wave / ROW_WAVES][wave % ROW_WAVES] = sum;
+  }
+  __syncthreads();
+
+  for (u32 item = threadIdx.x; item < CEIL_DIV(PAIRS, WAVE) * WAVE; item += THREADS) {
+    if (ROWS > 1) prepare(item), epilogue.load(TARGET_NAMES);
+    u32 row = epilogue.index, pair = item % (TILE / 2) * 2;
+    Pair total = {};
+    UNROLL for (int from = 0; from < TEAM_WAVES; from++) {
+      total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};
+    }
+    float sum_of_squares = 0;
+    UNROLL for (int from = 0; PARTS && from < ROW_WAVES; from++) sum_of_squares += row_squares[row][from];
+    epilogue.store(total, PARTS ? norm_scale(sum_of_squares) : 1, item < PAIRS, TARGET_NAMES);
+  }
+}

@@ -1,0 +1,105 @@
+//! Where a decoder's weights come from.
+
+use crate::model::checkpoint::Checkpoint;
+use crate::model::config::Config;
+use crate::model::error::{Error, Result};
+use crate::model::layers::{Share, Storage};
+use crate::model::quant::DType;
+use crate::model::quant::blocks::BlockType;
+
+/// The weights of a [`Decoder`](crate::model::Decoder). A `&Checkpoint` converts into one.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Source<'a> {
+    /// A model's own. They keep the type that they are stored in. A mix of unquantised types
+    /// becomes f32 in safetensors, and f16 in GGUF.
+    Checkpoint(&'a Checkpoint),
+    /// Random bf16 weights of a model's shape, for timing. They are the same every time.
+    Random(&'a Config),
+    /// Those of an unquantised source, quantised as they load. The head is always Q8_0.
+    ///
+    /// ```
+    /// use hipgraph::Device;
+    /// use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Quantization, Source};
+    ///
+    /// let checkpoint = Checkpoint::open("tests/fixtures/llama")?;
+    /// let source = Source::Quantized(&Source::Checkpoint(&checkpoint), Quantization::Q8_0);
+    /// let decoder = Decoder::new(&Device::best()?, source, &DecoderOptions::default(), |_| ())?;
+    /// # Ok::<(), hipgraph::model::Error>(())
+    /// ```
+    Quantized(&'a Source<'a>, Quantization),
+}
+
+/// A type that weights can be quantised to as they load. Each is GGUF's type of that name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// 8.5 bits a weight.
+    Q8_0,
+    /// 4.5 bits a weight.
+    Q4_0,
+}
+
+impl<'a> From<&'a Checkpoint> for Source<'a> {
+    fn from(checkpoint: &'a Checkpoint) -> Self {
+        Self::Checkpoint(checkpoint)
+    }
+}
+
+impl<'a> Source<'a> {
+    /// The model's sizes and settings.
+    pub fn config(self) -> &'a Config {
+        match self {
+            Self::Checkpoint(checkpoint) => checkpoint.config(),
+            Self::Random(config) => config,
+            Self::Quantized(source, _) => source.config(),
+        }
+    }
+
+    /// Checks that the model can be split over `ranks`, before any has started.
+    ///
+    /// # Errors
+    /// [`Error::CannotSplit`], and those of sizes or a quantisation
+    /// that no decoder takes.
+    pub fn check_split(self, ranks: usize) -> Result<()> {
+        self.share(0, ranks).map(drop)
+    }
+
+    /// `None` if the weights are random.
+    pub(crate) fn checkpoint(self) -> Option<&'a Checkpoint> {
+        match self {
+            Self::Checkpoint(checkpoint) => Some(checkpoint),
+            Self::Random(_) => None,
+            Self::Quantized(source, _) => source.checkpoint(),
+        }
+    }
+
+    pub(crate) fn share(self, rank: usize, ranks: usize) -> Result<Share> {
+        Share::new(
+            &self.config().architecture()?,
+            &self.storage()?,
+            rank,
+            ranks,
+        )
+    }
+
+    pub(crate) fn storage(self) -> Result<Storage> {
+        let (mut storage, quantization) = match self {
+            Self::Checkpoint(checkpoint) => return Ok(checkpoint.storage()),
+            Self::Random(_) => {
+                let weight_type = Some(DType::Bf16);
+                return Ok(Storage {
+                    weight_type,
+                    ..Storage::default()
+                });
+            }
+            Self::Quantized(source, quantization) => (source.storage()?, quantization),
+        };
+        storage.weight_type.take().ok_or(Error::AlreadyQuantized)?;
+        storage.quantize_to = Some(match quantization {
+            Quantization::Q8_0 => BlockType::Q8_0,
+            Quantization::Q4_0 => BlockType::Q4_0,
+        });
+        Ok(storage)
+    }
+}

@@ -1,0 +1,141 @@
+//! What lasts on the device from one step to the next, and what the host tells each step.
+
+use std::cmp::Reverse;
+use std::hash::Hash;
+
+use bytemuck::Zeroable;
+
+use crate::model::kernels::top_logprobs::MOST_LISTED;
+use crate::model::kernels::{Choice, NONE, PAGE_TOKENS, RowRequest, Sequence, Tile, sample};
+use crate::model::layers::{Needs, Plan};
+use crate::model::schedule::{Batch, Limits};
+use crate::{Buffer, Engine, ParamArray, Result, Stream, Ticket};
+
+/// The queued reads of a step's results. Each sampled row has room for `step_yield` choices, of which
+/// those that it did not make have the token [`NONE`], and each choice has room for a list.
+pub(crate) struct Pending {
+    pub choices: Ticket<Choice>,
+    pub likeliest: Option<Ticket<Choice>>,
+}
+
+/// The kernels are safe to launch as long as the batches come from one batcher with these limits,
+/// and none is left out: every slot, page and position is then in range, and every page table is
+/// filled as far as it is read. Batches from another rank must pass a
+/// [`Checker`](crate::model::schedule::Checker) instead.
+pub(super) struct State {
+    pub decode_requests: ParamArray<RowRequest>,
+    /// What those hold, so that they are written only when they change.
+    requested: Vec<RowRequest>,
+    pub prefill_requests: ParamArray<RowRequest>,
+    pub tiles: ParamArray<Tile>,
+    tile_tokens: usize,
+    /// The rows of a prefill step that choose a token.
+    pub sampled: ParamArray<u32>,
+    /// By slot, as are the penalties' counts and the page tables.
+    pub sequences: Buffer<Sequence>,
+    pub counts: Buffer<u32>,
+    vocab_pitch: usize,
+    /// `[slot][group][entry]`, from the first table of each group on.
+    pub tables: Vec<Buffer<u32>>,
+    pub table_pitch: u32,
+    pub caches: Vec<Buffer<u8>>,
+    pub choices: Buffer<Choice>,
+    pub likeliest: Buffer<Choice>,
+}
+
+impl State {
+    pub fn new<K: Hash + Eq>(
+        engine: &Engine<K>,
+        needs: &Needs,
+        limits: &Limits,
+        plan: &Plan,
+    ) -> Result<Self> {
+        let (stream, rows) = (engine.stream(), plan.decode_rows);
+        let all = (stream.zeros_unpooled(limits.cache_bytes())?).labelled("KV cache");
+        let mut end = 0;
+        let cache = |&(group, token_bytes): &(usize, usize)| {
+            let start = end;
+            end += limits.pools[group].pages * PAGE_TOKENS * token_bytes;
+            all.view(start..end)
+        };
+        let (groups, entries) = (limits.pools.len(), limits.context.div_ceil(PAGE_TOKENS));
+        let tables = (stream.zeros(limits.batch * groups * entries)?).labelled("page tables");
+        let (vocab_pitch, choices) = (needs.sizes.vocab_pitch, rows * limits.step_yield);
+        Ok(Self {
+            decode_requests: engine.param_array(rows, RowRequest::PAD)?,
+            requested: Vec::new(),
+            prefill_requests: engine.param_array(plan.prefill_rows, RowRequest::PAD)?,
+            tiles: engine.param_array(plan.resources.most_tiles, Tile::zeroed())?,
+            tile_tokens: plan.resources.tile_tokens,
+            sampled: engine.param_array(rows, NONE)?,
+            sequences: stream.zeros(limits.batch)?.labelled("sequences"),
+            counts: (stream.zeros_unpooled(limits.batch * vocab_pitch)?).labelled("token counts"),
+            vocab_pitch,
+            tables: (0..groups)
+                .map(|it| tables.view(it * entries..))
+                .collect::<Result<_>>()?,
+            table_pitch: (groups * entries) as u32,
+            caches: needs.caches.iter().map(cache).collect::<Result<_>>()?,
+            choices: stream.zeros(choices)?.labelled("choices"),
+            likeliest: stream.zeros(choices * MOST_LISTED)?.labelled("likeliest"),
+        })
+    }
+
+    /// Tells the device what the next step is to do.
+    pub fn describe(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
+        self.admit(stream, batch)?;
+        if batch.rows.len() > batch.sampled_rows.len() {
+            return self.describe_prefill(batch);
+        }
+        if self.requested != batch.rows {
+            self.decode_requests.set(&batch.rows)?;
+            self.requested.clone_from(&batch.rows);
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, stream: &Stream, batch: &Batch) -> Result<Pending> {
+        let likeliest = batch.top_logprobs.then(|| stream.read(&self.likeliest));
+        Ok(Pending {
+            likeliest: likeliest.transpose()?,
+            choices: stream.read(&self.choices)?,
+        })
+    }
+
+    /// Queues the settings, shared pages and counts of the sequences that join with `batch`.
+    fn admit(&self, stream: &Stream, batch: &Batch) -> Result<()> {
+        for run in batch.admitted.chunk_by(|a, b| a.slot + 1 == b.slot) {
+            let sequences = Vec::from_iter(run.iter().map(|it| it.sequence));
+            let place = self.sequences.view(run[0].slot..run[0].slot + run.len())?;
+            stream.write(&place, &sequences)?;
+        }
+        for it in &batch.admitted {
+            let end = it.slot * self.table_pitch as usize + it.reused_pages;
+            let each = self.tables.iter().zip(&it.shared_pages);
+            for (tables, pages) in each.filter(|(_, pages)| !pages.is_empty()) {
+                stream.write(&tables.view(end - pages.len()..end)?, pages)?;
+            }
+            if let Some((prompt, chosen)) = &it.history {
+                let place = (self.counts)
+                    .view(it.slot * self.vocab_pitch..(it.slot + 1) * self.vocab_pitch)?;
+                stream.write(&place, &sample::counts(self.vocab_pitch, prompt, chosen))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn describe_prefill(&self, batch: &Batch) -> Result<()> {
+        let (mut tiles, mut first) = (Vec::new(), 0);
+        let sequences = batch.rows.chunk_by(|a, b| a.slot == b.slot);
+        for rows in sequences.flat_map(|rows| rows.chunks(self.tile_tokens)) {
+            let count = rows.len() as u32;
+            tiles.push(Tile { first, count });
+            first += count;
+        }
+        // The tiles with the most keys start first, so that all end at about the same time.
+        tiles.sort_by_key(|tile| Reverse(batch.rows[tile.first as usize].position));
+        self.tiles.set(&tiles)?;
+        self.sampled.set(&batch.sampled_rows)?;
+        self.prefill_requests.set(&batch.rows)
+    }
+}

@@ -1,0 +1,54 @@
+//! The settings of well-known models, for timing random weights.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::llama;
+use crate::model::config::Config;
+use crate::model::error::{Error, Result};
+use crate::model::formats::json::Settings;
+
+impl Config {
+    /// The names that [`Config::shape`] knows.
+    pub const SHAPES: [&str; 3] = ["smollm2-135m", "llama-3.2-1b", "llama-3.1-8b"];
+
+    /// The configuration of a well-known model, with no end tokens, for timing random weights.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownShape`] if `name` is not in [`Config::SHAPES`].
+    pub fn shape(name: &str) -> Result<Config> {
+        let llama3_rope = |factor| {
+            json!({
+                "rope_type": "llama3", "rope_theta": 5e5, "factor": factor, "low_freq_factor": 1,
+                "high_freq_factor": 4, "original_max_position_embeddings": 8192,
+            })
+        };
+        let settings = match name {
+            "smollm2-135m" => json!({
+                "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536,
+                "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+                "max_position_embeddings": 8192, "rope_theta": 1e5,
+                "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+            }),
+            "llama-3.2-1b" => json!({
+                "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
+                "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8,
+                "max_position_embeddings": 131_072, "rope_parameters": llama3_rope(32),
+                "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+            }),
+            "llama-3.1-8b" => json!({
+                "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336,
+                "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+                "max_position_embeddings": 131_072, "rope_parameters": llama3_rope(8),
+                "rms_norm_eps": 1e-5,
+            }),
+            _ => {
+                let (name, known) = (name.into(), &Self::SHAPES);
+                return Err(Error::UnknownShape { name, known });
+            }
+        };
+        Self::new(&llama::FAMILY, Settings::of(Path::new(name), settings))
+    }
+}

@@ -1,0 +1,183 @@
+//! The structs and numbers that the host and the kernels agree on. Their C is made from this file.
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use crate::model::quant::DType;
+use crate::model::quant::blocks::Scaling;
+use crate::model::quant::packing::SPAN;
+
+/// The tokens in a page of the KV cache.
+pub(crate) const PAGE_TOKENS: usize = 32;
+/// In place of a slot, a position, a row or a token.
+pub(crate) const NONE: u32 = u32::MAX;
+/// The most groups of layers that have page tables of their own: one with a window, and one without.
+pub(crate) const MOST_GROUPS: usize = 2;
+/// How far apart the groups' [`Row`]s are, which is the most rows in a step.
+pub(crate) const GROUP_ROWS: usize = 4096;
+/// In place of a [`Scaling`], for the f16 weights of a quantised model.
+pub(super) const UNSCALED: usize = 4;
+
+/// A kind of matrix unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Unit {
+    /// NVIDIA's, from sm_80.
+    Mma = 1,
+    /// CDNA's, from CDNA 2.
+    Mfma,
+    /// RDNA 3's.
+    Wmma3,
+    /// RDNA 4's.
+    Wmma4,
+}
+
+/// Declares structs for Rust, and `STRUCTS`, which describes them for C.
+macro_rules! device_structs {
+    ($($(#[$doc:meta])* $name:ident, aligned to $align:literal {
+        $($(#[$field_doc:meta])* $field:ident: $kind:ty,)+
+    })+) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
+            #[repr(C)]
+            pub(crate) struct $name {
+                $($(#[$field_doc])* pub $field: $kind,)+
+            }
+        )+
+
+        /// Each struct's name, alignment, size and fields.
+        const STRUCTS: &[(&str, usize, usize, &[(&str, &str)])] = &[$((
+            stringify!($name),
+            $align,
+            size_of::<$name>(),
+            &[$((stringify!($kind), stringify!($field))),+],
+        )),+];
+    };
+}
+
+/// A page for each group of layers.
+type Pages = [u32; MOST_GROUPS];
+
+device_structs! {
+    /// What the host asks of one row of a step.
+    RowRequest, aligned to 4 {
+        slot: u32,
+        /// [`NONE`] in a decode row, which takes its position and token from the [`Sequence`].
+        position: u32,
+        /// In a decode row, the entry of the page tables that `pages` belong in.
+        token: u32,
+        /// Those that hold this position or, in a decode row, the furthest that it may reach.
+        pages: Pages,
+    }
+
+    /// One row of a step. Live rows come first. Only `embed` and `gather` write rows and page
+    /// tables. They overlap nothing, so the other kernels may read both before they wait.
+    Row, aligned to 16 {
+        /// The sequence, and its page table.
+        slot: u32,
+        /// The position + 1, or 0 in a pad row.
+        length: u32,
+        /// Of its key and value in the KV cache: page × [`PAGE_TOKENS`] + offset.
+        place: u32,
+        /// Positions below this were written by earlier steps.
+        settled: u32,
+    }
+
+    /// Consecutive rows of one sequence, which flash attention takes together. A pad tile has none.
+    Tile, aligned to 8 {
+        first: u32,
+        count: u32,
+    }
+
+    /// What the device knows of a sequence. `pick` advances it, so the host need not.
+    Sequence, aligned to 8 {
+        token: u32,
+        position: u32,
+        seed: u64,
+        /// 0 is greedy.
+        temperature: f32,
+        top_p: f32,
+        /// 0 keeps all.
+        top_k: u32,
+        /// The last rank key that min-p keeps.
+        min_p_key: u32,
+        repetition_penalty: f32,
+        presence_penalty: f32,
+        frequency_penalty: f32,
+        /// How many of the likeliest tokens to list. At most the vocabulary's size.
+        top_logprobs: u32,
+    }
+
+    /// Which tokens a row may choose: those whose rank key, from the `best` logit, is at most `key`.
+    Cutoff, aligned to 4 {
+        best: f32,
+        key: u32,
+    }
+
+    /// The token chosen for a row, or one of its likeliest.
+    Choice, aligned to 4 {
+        token: u32,
+        logprob: f32,
+    }
+}
+
+impl RowRequest {
+    pub const PAD: Self = Self::decode(NONE, 0, [0; _]);
+
+    /// The token that the device last chose for `slot`.
+    pub const fn decode(slot: u32, entry: u32, pages: Pages) -> Self {
+        Self {
+            slot,
+            position: NONE,
+            token: entry,
+            pages,
+        }
+    }
+}
+
+impl Row {
+    /// Those before the pad rows.
+    pub(super) fn live(rows: &[Self]) -> &[Self] {
+        &rows[..rows.partition_point(|row| row.length > 0)]
+    }
+}
+
+impl Sequence {
+    pub fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0
+            || self.presence_penalty != 0.0
+            || self.frequency_penalty != 0.0
+    }
+}
+
+/// The text of `structs.hip`.
+pub(super) fn header() -> String {
+    let mut text = format!("#define NONE {NONE}u\ntypedef u32 Pages[{MOST_GROUPS}];\n");
+    for (name, value) in [
+        ("PAGE", PAGE_TOKENS),
+        ("GROUP_ROWS", GROUP_ROWS),
+        ("BF16", DType::Bf16 as usize),
+        ("F16", DType::F16 as usize),
+        ("F32", DType::F32 as usize),
+        ("MMA", Unit::Mma as usize),
+        ("MFMA", Unit::Mfma as usize),
+        ("WMMA3", Unit::Wmma3 as usize),
+        ("WMMA4", Unit::Wmma4 as usize),
+        ("STRIP_SPAN", SPAN),
+        ("SCALE", Scaling::Scale as usize),
+        ("SCALE_AND_OFFSET", Scaling::ScaleAndOffset as usize),
+        ("NESTED", Scaling::Nested as usize),
+        ("NESTED_HALVES", Scaling::NestedHalves as usize),
+        ("UNSCALED", UNSCALED),
+    ] {
+        text += &format!("#define {name} {value}\n");
+    }
+    for (name, align, size, fields) in STRUCTS {
+        text += &format!("struct __attribute__((aligned({align}))) {name} {{\n");
+        for (kind, field) in *fields {
+            text += &format!("  {} {field};\n", kind.replace("f32", "float"));
+        }
+        text += &format!("}};\nstatic_assert(sizeof({name}) == {size}, \"as in Rust\");\n");
+    }
+    text
+}

@@ -1,0 +1,132 @@
+//! `kernels/linear/matmul.hip`.
+
+use super::arguments::arguments;
+use super::cpu::Matrix;
+use super::gate::swiglu;
+use super::source::{KernelSource, Pipeline, Recipe};
+use super::{Row, Sizes};
+use crate::cpu::Call;
+use crate::model::quant::DType;
+use crate::model::quant::number::{Number, with_number};
+use crate::model::quant::packing::{Packing, SPAN};
+
+/// The columns that a block takes at a step.
+pub(super) const STEP_COLUMNS: usize = 64;
+
+arguments! {
+    rows: "const Row*",
+    weights: "const Weight::Stored*",
+    input: "const Input::Stored*",
+    output: "void*",
+    outputs: "u32",
+    columns: "u32",
+}
+
+/// A weight matrix of any shape times many rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TiledLinear {
+    pub packing: Option<Packing>,
+    pub input: DType,
+    /// Whether its outputs are pairs of gate and up, to be combined.
+    pub gated: bool,
+    pub(super) tile_rows: usize,
+    pub(super) tile_outputs: usize,
+    pub(super) threads: usize,
+    pub(super) waves_down: usize,
+    pub(super) resident: usize,
+    /// `None` without matrix units.
+    pub(super) pipeline: Option<Pipeline>,
+}
+
+impl TiledLinear {
+    /// `rows` is a whole number of tiles.
+    pub fn grid(&self, rows: usize, outputs: usize, splits: usize) -> [usize; 3] {
+        let across = outputs.div_ceil(self.tile_outputs);
+        [rows / self.tile_rows * across, 1, splits]
+    }
+
+    /// Splits begin at multiples of this many columns.
+    fn grain(&self) -> usize {
+        self.packing.map_or(STEP_COLUMNS, |_| SPAN)
+    }
+
+    pub(super) fn source(self, sizes: Sizes) -> KernelSource {
+        let epilogue = if self.gated { "gate" } else { "plain" };
+        let recipe = Recipe {
+            name: format!("matmul-{epilogue}-{}x{}", self.tile_rows, self.tile_outputs),
+            threads: self.threads,
+            resident: self.resident,
+            input: self.input,
+            packing: self.packing,
+            defines: vec![
+                ("GATED", self.gated.into()),
+                ("TILE_ROWS", self.tile_rows),
+                ("TILE_OUTPUTS", self.tile_outputs),
+                ("GRAIN", self.grain()),
+                ("WAVES_DOWN", self.waves_down),
+            ],
+            ..Recipe::new("matmul", "linear/matmul.hip", PARAMETERS)
+        };
+        let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
+        let Some(pipeline) = self.pipeline else {
+            return recipe.build(sizes, twin);
+        };
+        // Unpacked weights have two sets of lines, however many stages the inputs have.
+        let weight_stages = self.packing.map_or(pipeline.stages, |_| 2);
+        let lines = pipeline.stages * self.tile_rows + weight_stages * self.tile_outputs;
+        pipeline.build(recipe, self.input, lines, sizes, twin)
+    }
+
+    /// It leaves pad rows alone, where the kernel may fill them with anything.
+    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
+        let [outputs, columns] = [AT.outputs, AT.columns].map(|at| call.value::<u32>(at) as usize);
+        let (tiles, splits) = (call.grid().x as usize, call.grid().z as usize);
+        let count = tiles / outputs.div_ceil(self.tile_outputs) * self.tile_rows;
+        // SAFETY: the launch passes buffers of the shapes that the kernel states, apart from its
+        // output.
+        let (live, weights, input) = unsafe {
+            (
+                Row::live(call.slice(AT.rows, count)).len(),
+                Matrix::of(call, AT.weights, sizes, self.packing, [outputs, columns]),
+                call.slice::<I>(AT.input, count * columns),
+            )
+        };
+        let edge = |split: usize| columns / self.grain() * split / splits * self.grain();
+        for split in (0..splits).filter(|_| live > 0) {
+            let (start, end) = (edge(split), edge(split + 1));
+            let input = input.chunks(columns).take(live).map(|it| &it[start..end]);
+            let sums = weights.multiply(start..end, input);
+            let sum = |index: usize, n: usize| sums[n * live + index];
+            if self.gated {
+                // SAFETY: the output has an element for each pair of each row.
+                let output = unsafe { call.slice_mut::<I>(AT.output, live * outputs / 2) };
+                for (index, row) in output.chunks_mut(outputs / 2).enumerate() {
+                    for (n, to) in row.iter_mut().enumerate() {
+                        *to = I::narrow(swiglu(sum(index, 2 * n), sum(index, 2 * n + 1)));
+                    }
+                }
+            } else {
+                // SAFETY: the output has each row of each split.
+                let output = unsafe { call.slice_mut::<f32>(AT.output, splits * count * outputs) };
+                let rows = output.chunks_mut(outputs).skip(split * count).take(live);
+                for (index, row) in rows.enumerate() {
+                    (row.iter_mut().enumerate()).for_each(|(n, to)| *to = sum(index, n));
+                }
+            }
+        }
+    }
+}
+
+/// Adds a bias, and row `index` of every split of a product's `sums`, which have `count` rows each.
+pub(super) fn add_splits(
+    to: &mut [f32],
+    bias: Option<&[f32]>,
+    sums: &[f32],
+    index: usize,
+    count: usize,
+) {
+    let splits = sums.chunks(to.len()).skip(index).step_by(count);
+    for part in bias.into_iter().chain(splits) {
+        to.iter_mut().zip(part).for_each(|(to, x)| *to += x);
+    }
+}

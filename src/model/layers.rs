@@ -1,0 +1,28 @@
+//! From a description of a model to the launches of its steps. Nothing here needs a device.
+//!
+//! An [`Architecture`] is plain data: blocks, each with one operation. An operation's file declares
+//! its weights and its state to [`Needs`], and emits its launches to the `builder`. A [`Share`] is a
+//! model that has been declared for one rank, and a [`Plan`] has the launches of its every step.
+
+mod architecture;
+pub(super) mod attention;
+mod builder;
+pub(super) mod embedding;
+pub(super) mod head;
+mod launch;
+mod mlp;
+mod needs;
+mod plan;
+pub(super) mod rope;
+mod share;
+mod weights;
+
+#[cfg(test)]
+pub(super) use self::architecture::Operation;
+pub(super) use self::architecture::{Architecture, Block};
+pub(super) use self::launch::{Gemm, Launch, Operand, Scratch, Workspace};
+pub(super) use self::mlp::Mlp;
+pub(super) use self::needs::{Group, Needs, Storage};
+pub(super) use self::plan::{Bounds, DECODE_LADDER, PREFILL_LADDER, Part, Plan};
+pub(super) use self::share::Share;
+pub(super) use self::weights::{Joined, Matrix, Name, Stored, Vector};

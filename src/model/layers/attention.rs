@@ -1,0 +1,168 @@
+//! Grouped-query attention with rope, over pages of keys and values.
+//!
+//! Query, key and value are one matrix, with each rope pair in adjacent rows. A rank has some of the
+//! heads: rows of that matrix, and columns of the output's.
+
+use std::ops::Range;
+
+use super::builder::{Builder, Emit, Pass};
+use super::launch::Operand;
+use super::needs::{Linear, Needs, Obstacle};
+use super::rope::Rope;
+use super::weights::{Name, Order};
+use crate::model::kernels::attention::{self, Scores};
+use crate::model::kernels::rotate::Rotation;
+use crate::model::kernels::{Heads, Spec};
+use crate::model::quant::DType;
+
+const QUERY: Name = Name("self_attn.q_proj", "attn_q");
+const KEY: Name = Name("self_attn.k_proj", "attn_k");
+const VALUE: Name = Name("self_attn.v_proj", "attn_v");
+/// What the converter's `--fuse-qkv` makes of those three.
+const GGUF_QKV: &str = "attn_qkv";
+const OUTPUT: Name = Name("self_attn.o_proj", "attn_output");
+const QUERY_NORM: Name = Name("self_attn.q_norm", "attn_q_norm");
+const KEY_NORM: Name = Name("self_attn.k_norm", "attn_k_norm");
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Attention {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub biases: Biases,
+    /// Whether each query and key head is normalised before rope.
+    pub head_norms: bool,
+    pub rope: Rope,
+    /// How many positions a query attends to, its own included, unless that is all.
+    pub window: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Biases {
+    pub qkv: bool,
+    pub output: bool,
+}
+
+impl Biases {
+    /// A GGUF file says which there are only by holding them.
+    pub fn in_gguf(has: impl Fn(&str) -> bool) -> Self {
+        let has = |name: Name| has(&name.spelt(Some(0), "bias")[1]);
+        Self {
+            qkv: has(QUERY) || has(Name("", GGUF_QKV)),
+            output: has(OUTPUT),
+        }
+    }
+}
+
+pub(super) struct Declared {
+    qkv: Linear,
+    /// Null without head norms.
+    gains: Operand,
+    output: Linear,
+    rotation: Rotation,
+    scores: Scores,
+    cache: (Operand, usize),
+}
+
+impl Attention {
+    pub(super) fn declare(&self, needs: &mut Needs) -> Result<Declared, Obstacle> {
+        let Self {
+            heads,
+            kv_heads,
+            head_size: size,
+            ..
+        } = *self;
+        let ranks = needs.ranks;
+        if !heads.is_multiple_of(ranks) {
+            return Err(format!(
+                "its {heads} heads (num_attention_heads) do not divide"
+            ));
+        }
+        if !kv_heads.is_multiple_of(ranks) && !ranks.is_multiple_of(kv_heads) {
+            return Err(format!(
+                "its {kv_heads} KV heads (num_key_value_heads) neither divide nor repeat evenly"
+            ));
+        }
+        let (queries, keys) = (needs.part_of(heads), needs.part_of(kv_heads));
+        let held = Heads::new(needs.sizes, queries.len(), keys.len(), size);
+        let piece =
+            |name, all, held: &Range<usize>| (name, all * size, held.start * size..held.end * size);
+        let order = Order::Paired(if needs.storage.pairs_are_adjacent {
+            1
+        } else {
+            size / 2
+        });
+
+        let pieces = [
+            piece(QUERY, heads, &queries),
+            piece(KEY, kv_heads, &keys),
+            piece(VALUE, kv_heads, &keys),
+        ];
+        let mut qkv = needs.join(pieces, order);
+        qkv.gguf_whole = Some(GGUF_QKV);
+        let gains = needs.join([QUERY_NORM, KEY_NORM].map(|it| (it, size, 0..size)), order);
+        Ok(Declared {
+            qkv: needs.input_matrix(qkv, held.joined_pitch, self.biases.qkv),
+            gains: match self.head_norms {
+                true => needs.vector(gains, 2 * size),
+                false => Operand::Null,
+            },
+            output: needs.output_matrix(OUTPUT, heads * size, self.biases.output)?,
+            rotation: Rotation {
+                heads: held,
+                first_pair: needs.rope(self.rope.frequencies(size)),
+            },
+            scores: Scores {
+                heads: held,
+                scale: (size as f32).sqrt().recip(),
+            },
+            // No context is longer than the window, so it never slides.
+            cache: needs.cache(None, held.kv * 2 * held.pitch * DType::F16.bytes()),
+        })
+    }
+}
+
+impl Emit for Declared {
+    fn emit(&self, builder: &mut Builder) {
+        let (heads, (cache, group)) = (self.scores.heads, self.cache);
+        let queries = builder.padded("queries", heads.queries * heads.pitch, DType::F32);
+        builder.rotate(self.qkv, self.rotation, self.gains, queries, self.cache);
+
+        let (target, input, rows) = (builder.target, builder.input_type(), builder.rows);
+        let (kernel, splits, tiles) = match builder.pass {
+            Pass::Decode { context } => {
+                let kernel = target.decode_attention(self.scores, input, rows, context);
+                (kernel, target.context_splits(&kernel, rows, context), rows)
+            }
+            Pass::Prefill { batch } => {
+                let kernel = target.prefill_attention(self.scores, input);
+                (kernel, 1, builder.tiles(kernel.tokens, batch))
+            }
+        };
+        let partials = if splits > 1 {
+            splits * kernel.partial_len()
+        } else {
+            0
+        };
+        let args = attention::Named {
+            rows: builder.row_list(group),
+            tiles: Operand::Tiles,
+            tables: Operand::Tables(group),
+            table_pitch: Operand::TablePitch,
+            queries,
+            cache,
+            output: self.input(builder),
+            partials: builder.words("partials", partials),
+            arrivals: builder.words("arrivals", heads.queries),
+        };
+        builder.launch(Spec::Attention(kernel), kernel.grid(splits, tiles), args);
+    }
+
+    fn input(&self, builder: &mut Builder) -> Operand {
+        builder.padded("attended", self.output.shape[1], builder.input_type())
+    }
+
+    fn output(&self) -> Linear {
+        self.output
+    }
+}

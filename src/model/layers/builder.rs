@@ -1,0 +1,168 @@
+//! Makes the launches of one part of a step, for a number of rows. It alone knows of fusion, BLAS and
+//! the ranks' collectives, which are in [`linear`].
+//!
+//! Between blocks, the residual is in one buffer, and what the next block reads in another.
+
+mod linear;
+
+use super::launch::{Launch, Operand, Scratch, Workspace};
+use super::needs::{Linear, Needs};
+use crate::model::kernels::{Arguments, Catalog, GROUP_ROWS, Row, Sizes, Spec, Target};
+use crate::model::quant::DType;
+
+/// An operation whose weights and state have been declared.
+pub(super) trait Emit: Send + Sync {
+    /// Takes the normalised residual as far as [`input`](Self::input).
+    fn emit(&self, builder: &mut Builder);
+
+    /// What [`output`](Self::output) multiplies.
+    fn input(&self, builder: &mut Builder) -> Operand;
+
+    /// The matrix whose product is added to the residual.
+    fn output(&self) -> Linear;
+}
+
+/// What all the parts of a plan have in common.
+pub(crate) struct Resources {
+    pub catalog: Catalog,
+    pub scratch: Vec<Scratch>,
+    /// The rows in a whole tile of prefill attention, and the most tiles in a step.
+    pub tile_tokens: usize,
+    pub most_tiles: usize,
+}
+
+/// What the rows of a step are.
+#[derive(Clone, Copy)]
+pub(super) enum Pass {
+    /// Each is the last of its sequence, which has up to `context` tokens.
+    Decode { context: usize },
+    /// Runs of consecutive positions, from up to `batch` sequences.
+    Prefill { batch: usize },
+}
+
+pub(super) struct Builder<'a> {
+    pub needs: &'a Needs,
+    pub sizes: Sizes,
+    pub target: Target,
+    pub rows: usize,
+    pub pass: Pass,
+    pub resources: &'a mut Resources,
+    pub launches: Vec<Launch>,
+    /// Whether large products may go to BLAS.
+    pub has_blas: bool,
+    /// If the next block's input is not yet normalised, its sums of squares and their number.
+    pub squares: Option<(Operand, usize)>,
+}
+
+impl Builder<'_> {
+    pub fn launch(&mut self, spec: Spec, grid: [usize; 3], args: impl Arguments<Operand>) {
+        let kernel = self.resources.catalog.plan(spec, grid);
+        (self.launches).push(Launch::Kernel(kernel, args.into_list().to_vec()));
+    }
+
+    /// The type in which products read these rows.
+    pub fn input_type(&self) -> DType {
+        self.target.input(self.sizes, self.rows)
+    }
+
+    /// The description of each row, with its place in the caches of a `group` of layers.
+    pub fn row_list(&mut self, group: usize) -> Operand {
+        let bytes = |groups: usize| (groups * GROUP_ROWS + self.rows) * size_of::<Row>();
+        let (all, end) = (bytes(self.needs.groups.len() - 1), bytes(group));
+        let rows = self.buffer(self.workspace(), "rows", 0, all);
+        match group {
+            0 => rows,
+            _ => self.view(rows, group * GROUP_ROWS * size_of::<Row>()..end),
+        }
+    }
+
+    pub fn residual(&mut self) -> Operand {
+        self.padded("residual", self.sizes.hidden_pitch, DType::F32)
+    }
+
+    /// What a block reads.
+    pub fn normed(&mut self) -> Operand {
+        self.padded("normed", self.sizes.hidden_pitch, self.input_type())
+    }
+
+    /// How many tiles of up to `tokens` rows a prefill step of up to `batch` sequences can have.
+    pub fn tiles(&mut self, tokens: usize, batch: usize) -> usize {
+        let Resources {
+            tile_tokens,
+            most_tiles,
+            ..
+        } = self.resources;
+        assert!(
+            [1, tokens].contains(tile_tokens),
+            "all layers take the same tiles"
+        );
+        // Each sequence can leave one tile short.
+        let tiles = self.rows.min(self.rows / tokens + batch);
+        (*tile_tokens, *most_tiles) = (tokens, tiles.max(*most_tiles));
+        tiles
+    }
+
+    /// Each row's cosines and sines.
+    pub fn rope(&mut self) -> Operand {
+        self.words("rope", 2 * self.sizes.rope_pairs)
+    }
+
+    /// Rows of `pitch` elements, whose padding stays zero.
+    pub fn padded(&mut self, label: &'static str, pitch: usize, dtype: DType) -> Operand {
+        let bytes = self.rows * pitch * dtype.bytes();
+        self.buffer(self.workspace(), label, pitch, bytes)
+    }
+
+    /// At least so many 32-bit words for each row.
+    pub fn words(&mut self, label: &'static str, per_row: usize) -> Operand {
+        self.buffer(self.workspace(), label, 0, self.rows * per_row.max(1) * 4)
+    }
+
+    /// The same, for steps of all sizes.
+    pub fn shared_words(&mut self, label: &'static str, per_row: usize) -> Operand {
+        self.buffer(Workspace::Shared, label, 0, self.rows * per_row * 4)
+    }
+
+    fn workspace(&self) -> Workspace {
+        match self.pass {
+            Pass::Decode { .. } => Workspace::Decode { rows: self.rows },
+            Pass::Prefill { .. } => Workspace::Prefill,
+        }
+    }
+
+    fn buffer(&mut self, owner: Workspace, name: &'static str, row: usize, len: usize) -> Operand {
+        let scratch = &mut self.resources.scratch;
+        for (index, entry) in scratch.iter_mut().enumerate() {
+            if let Scratch::Buffer {
+                workspace,
+                label,
+                pitch,
+                bytes,
+            } = entry
+                && (*workspace, *pitch, *label) == (owner, row, name)
+            {
+                *bytes = len.max(*bytes);
+                return Operand::Scratch(index);
+            }
+        }
+        scratch.push(Scratch::Buffer {
+            workspace: owner,
+            label: name,
+            pitch: row,
+            bytes: len,
+        });
+        Operand::Scratch(scratch.len() - 1)
+    }
+
+    fn view(&mut self, of: Operand, bytes: std::ops::Range<usize>) -> Operand {
+        let Operand::Scratch(of) = of else {
+            unreachable!("only scratch has views");
+        };
+        let (view, scratch) = (Scratch::View(of, bytes), &mut self.resources.scratch);
+        let index = scratch.iter().take_while(|it| **it != view).count();
+        if index == scratch.len() {
+            scratch.push(view);
+        }
+        Operand::Scratch(index)
+    }
+}

@@ -1,0 +1,200 @@
+//! Collects what a model's operations need on one rank: weights, ropes and state.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::launch::Operand;
+use super::weights::{Joined, Matrix, Name, Order, Piece, Vector};
+use crate::model::kernels::{MOST_GROUPS, Sizes};
+use crate::model::quant::DType;
+use crate::model::quant::blocks::BlockType;
+use crate::model::quant::packing::{Layout, Packing};
+
+/// How a model's weights are stored, and are to be held.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Storage {
+    /// `None` in a quantised model.
+    pub weight_type: Option<DType>,
+    /// The type of each tensor that is stored quantised.
+    pub blocks: BTreeMap<String, BlockType>,
+    /// What the others are quantised to as they load.
+    pub quantize_to: Option<BlockType>,
+    /// Whether the rows of each rope pair are side by side, and not half a head apart.
+    pub pairs_are_adjacent: bool,
+}
+
+/// The layers whose state is of one kind, and shares page tables.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Group {
+    /// How many of a sequence's last positions they attend to, unless that is all.
+    pub window: Option<usize>,
+    /// What a token takes in all of them together.
+    pub token_bytes: usize,
+}
+
+/// A matrix, as a product needs to know it.
+#[derive(Clone, Copy)]
+pub(super) struct Linear {
+    pub weights: Operand,
+    /// May be null.
+    pub bias: Operand,
+    pub shape: [usize; 2],
+    pub packing: Option<Packing>,
+}
+
+/// Why a model cannot be split over the ranks.
+pub(super) type Obstacle = String;
+
+pub(crate) struct Needs {
+    pub sizes: Sizes,
+    pub rank: usize,
+    pub ranks: usize,
+    pub matrices: Vec<Matrix>,
+    pub vectors: Vec<Vector>,
+    /// The frequencies of each rope.
+    pub ropes: Vec<Vec<f32>>,
+    /// For each KV cache, its group and the bytes of a token.
+    pub caches: Vec<(usize, usize)>,
+    pub groups: Vec<Group>,
+    pub(super) storage: Storage,
+    /// The layer that is being declared.
+    pub(super) layer: Option<usize>,
+}
+
+impl Needs {
+    pub(super) fn new(sizes: Sizes, storage: Storage, rank: usize, ranks: usize) -> Self {
+        Self {
+            sizes,
+            rank,
+            ranks,
+            matrices: Vec::new(),
+            vectors: Vec::new(),
+            ropes: Vec::new(),
+            caches: Vec::new(),
+            groups: Vec::new(),
+            storage,
+            layer: None,
+        }
+    }
+
+    /// This rank's part of `count` things. With fewer of those than ranks, neighbours have the same.
+    pub(super) fn part_of(&self, count: usize) -> Range<usize> {
+        self.rank * count / self.ranks..((self.rank + 1) * count).div_ceil(self.ranks)
+    }
+
+    pub(super) fn join(&self, pieces: impl Into<Vec<Piece>>, order: Order) -> Joined {
+        Joined {
+            layer: self.layer,
+            pieces: pieces.into(),
+            order,
+            suffix: "weight",
+            gguf_whole: None,
+        }
+    }
+
+    /// A matrix that reads the normalised residual, and makes `outputs` with their padding.
+    pub(super) fn input_matrix(&mut self, joined: Joined, outputs: usize, bias: bool) -> Linear {
+        let hidden = self.sizes.hidden;
+        self.matrix(joined, outputs, 0..hidden, hidden, bias)
+    }
+
+    /// A matrix whose product is added to the residual. A rank has some of its `columns`.
+    pub(super) fn output_matrix(
+        &mut self,
+        name: Name,
+        columns: usize,
+        bias: bool,
+    ) -> Result<Linear, Obstacle> {
+        let hidden = self.sizes.hidden;
+        let joined = self.join([(name, hidden, 0..hidden)], Order::Stacked);
+        let stored = joined.names().find_map(|it| self.storage.blocks.get(&it));
+        let block = stored.map_or(1, |it| it.block_len());
+        if !columns.is_multiple_of(self.ranks * block) {
+            return Err(format!(
+                "the {columns} columns of {} do not divide into whole quantised blocks of {block}",
+                name.1
+            ));
+        }
+        let (outputs, held) = (self.sizes.hidden_pitch, self.part_of(columns));
+        Ok(self.matrix(joined, outputs, held, columns, bias))
+    }
+
+    fn matrix(
+        &mut self,
+        joined: Joined,
+        outputs: usize,
+        columns: Range<usize>,
+        stored_columns: usize,
+        has_bias: bool,
+    ) -> Linear {
+        let storage = &self.storage;
+        let layout = |name| storage.blocks.get(&name).copied().or(storage.quantize_to);
+        let layouts = joined.names().map(layout);
+        let layouts = layouts.map(|it| it.map_or(Layout::F16, Layout::Blocks));
+        let runs = Vec::from_iter(layouts.zip(joined.pieces.iter().map(|it| it.2.len())));
+        let packing = self.sizes.is_packed.then(|| match joined.order {
+            Order::Alternating => Packing::alternating([runs[0].0, runs[1].0], outputs),
+            _ => Packing::stacked(&runs),
+        });
+        let bias = Joined {
+            suffix: "bias",
+            ..joined.clone()
+        };
+        let linear = Linear {
+            weights: Operand::Matrix(self.matrices.len()),
+            bias: match has_bias {
+                true => self.vector(bias, outputs),
+                false => Operand::Null,
+            },
+            shape: [outputs, self.sizes.pitch(columns.len())],
+            packing,
+        };
+        self.matrices.push(Matrix {
+            joined,
+            columns,
+            stored_columns,
+            shape: linear.shape,
+            packing,
+        });
+        linear
+    }
+
+    /// The gain of a norm of the residual's width.
+    pub(super) fn norm(&mut self, name: Name) -> Operand {
+        let hidden = self.sizes.hidden;
+        let joined = self.join([(name, hidden, 0..hidden)], Order::Stacked);
+        self.vector(joined, self.sizes.hidden_pitch)
+    }
+
+    pub(super) fn vector(&mut self, joined: Joined, pitch: usize) -> Operand {
+        self.vectors.push(Vector { joined, pitch });
+        Operand::Vector(self.vectors.len() - 1)
+    }
+
+    /// Returns where this rope starts among a row's cosines and sines.
+    pub(super) fn rope(&mut self, frequencies: Vec<f32>) -> usize {
+        let earlier = self.ropes.iter().take_while(|it| **it != frequencies);
+        let first_pair = earlier.map(Vec::len).sum();
+        if first_pair == self.sizes.rope_pairs {
+            self.sizes.rope_pairs += frequencies.len();
+            self.ropes.push(frequencies);
+        }
+        first_pair
+    }
+
+    /// Pages of keys and values for this layer. Returns them and their group.
+    pub(super) fn cache(&mut self, window: Option<usize>, token_bytes: usize) -> (Operand, usize) {
+        let others = self.groups.iter().take_while(|it| it.window != window);
+        let group = others.count();
+        assert!(group < MOST_GROUPS, "no family has so many windows");
+        match self.groups.get_mut(group) {
+            Some(group) => group.token_bytes += token_bytes,
+            None => self.groups.push(Group {
+                window,
+                token_bytes,
+            }),
+        }
+        self.caches.push((group, token_bytes));
+        (Operand::Cache(self.caches.len() - 1), group)
+    }
+}

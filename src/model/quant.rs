@@ -1,0 +1,9 @@
+//! Number types, GGUF's quantised blocks, and how a quantised matrix lies on a device.
+
+pub(crate) mod blocks;
+pub(crate) mod number;
+pub(crate) mod pack;
+pub(crate) mod packing;
+mod tensor;
+
+pub(crate) use self::tensor::{DType, Format, Tensor};

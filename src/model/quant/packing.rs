@@ -1,0 +1,178 @@
+//! How a quantised matrix lies in device memory. `kernels/common/packed.hip` reads it.
+//!
+//! GGUF's blocks of 18 to 210 bytes cannot be read at full speed, so they are rearranged, without
+//! loss. A matrix is cut into *strips* of 16 rows, and a strip into *spans* of 128 columns, which
+//! are four groups. A strip is a *record* for each span and then, in nested types, the steps.
+//!
+//! A thread reads an *item*: one quarter of each group of a row's span, 4 × 8 weights. A record has:
+//!
+//! 1. Planes of `[row][quarter][group]` words. A word holds eight codes' low nibbles, or four
+//!    bytes, or two f16. Nibbles `n` and `n + 4` are columns `2n` and `2n + 1`, so that one mask
+//!    takes out a pair.
+//! 2. With five or six bits, one or two words for each item. Their nibbles hold the high bits of
+//!    the same nibbles of the low words, group after group.
+//! 3. Each row's scales: `[group]` f16, `[group][scale, −offset]` as f16 or as multiples, or for
+//!    Q6_K `[half][group]` multiples plus 128.
+//!
+//! The steps are `[256 columns][row]` pairs of f16: the scales' step, and the offsets' negated or,
+//! in Q6_K, the same again.
+
+use super::blocks::{BlockType, Scaling};
+
+/// The rows of a strip.
+pub(crate) const STRIP: usize = 16;
+/// The columns of a span.
+pub(crate) const SPAN: usize = 128;
+pub(crate) const PLANE_BYTES: usize = 1024;
+
+/// The type of a strip's weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Layout {
+    Blocks(BlockType),
+    /// For what a quantised model leaves unquantised.
+    F16,
+}
+
+impl Layout {
+    #[inline(always)]
+    pub fn bits(self) -> usize {
+        match self {
+            Self::Blocks(kind) => kind.bits(),
+            Self::F16 => 16,
+        }
+    }
+
+    #[inline(always)]
+    pub fn scaling(self) -> Option<Scaling> {
+        match self {
+            Self::Blocks(kind) => Some(kind.scaling()),
+            Self::F16 => None,
+        }
+    }
+
+    /// Of a record.
+    #[inline(always)]
+    pub fn code_bytes(self) -> usize {
+        STRIP * SPAN * self.bits() / 8
+    }
+
+    /// Of a row's span.
+    #[inline(always)]
+    pub fn scale_bytes(self) -> usize {
+        match self.scaling() {
+            None => 0,
+            Some(Scaling::ScaleAndOffset) => 16,
+            Some(_) => 8,
+        }
+    }
+
+    #[inline(always)]
+    pub fn record_bytes(self) -> usize {
+        self.code_bytes() + STRIP * self.scale_bytes()
+    }
+
+    /// Where in a strip a row's scales are.
+    #[inline(always)]
+    pub fn scales_at(self, span: usize, row: usize) -> usize {
+        span * self.record_bytes() + self.code_bytes() + row * self.scale_bytes()
+    }
+
+    /// Where in a strip a row's steps are.
+    #[inline(always)]
+    pub fn steps_at(self, columns: usize, span: usize, row: usize) -> usize {
+        columns / SPAN * self.record_bytes() + 4 * (span / 2 * STRIP + row)
+    }
+
+    pub fn strip_bytes(self, columns: usize) -> usize {
+        let has_steps = matches!(
+            self.scaling(),
+            Some(Scaling::Nested | Scaling::NestedHalves)
+        );
+        self.steps_at(columns, if has_steps { columns / SPAN } else { 0 }, 0)
+    }
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Blocks(kind) => format!("{kind:?}").to_lowercase(),
+            Self::F16 => "half".into(),
+        }
+    }
+}
+
+/// The layouts of a matrix that joins up to three tensors. It has a run of strips for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Packing {
+    /// The runs before the last, with their strips.
+    pub leading: [Option<(Layout, usize)>; 2],
+    last: Layout,
+    /// Whether the even outputs are the first run, and the odd ones the second.
+    pub apart: bool,
+}
+
+impl Packing {
+    pub fn uniform(layout: Layout) -> Self {
+        Self {
+            leading: [None; 2],
+            last: layout,
+            apart: false,
+        }
+    }
+
+    /// Tensors of so many rows, one below the other. If a strip would hold two types, all are f16.
+    pub fn stacked(tensors: &[(Layout, usize)]) -> Self {
+        let runs = tensors.chunk_by(|a, b| a.0 == b.0);
+        let runs = Vec::from_iter(runs.map(|run| (run[0].0, run.iter().map(|it| it.1).sum())));
+        let leading: &[(Layout, usize)] = &runs[..runs.len() - 1];
+        if leading.iter().any(|(_, rows)| rows % STRIP != 0) {
+            return Self::uniform(Layout::F16);
+        }
+        Self {
+            leading: [0, 1].map(|at| leading.get(at).map(|&(it, rows)| (it, rows / STRIP))),
+            ..Self::uniform(runs[leading.len()].0)
+        }
+    }
+
+    /// Two tensors that take turns at `outputs` outputs.
+    pub fn alternating([even, odd]: [Layout; 2], outputs: usize) -> Self {
+        let apart = even != odd;
+        Self {
+            leading: [apart.then_some((even, outputs / 2 / STRIP)), None],
+            last: odd,
+            apart,
+        }
+    }
+
+    /// Each run's layout and strips.
+    pub fn runs(&self, outputs: usize) -> impl Iterator<Item = (Layout, usize)> {
+        let leading = self.leading.into_iter().flatten();
+        let taken: usize = leading.clone().map(|(_, strips)| strips).sum();
+        leading.chain([(self.last, outputs / STRIP - taken)])
+    }
+
+    pub fn bytes(&self, [outputs, columns]: [usize; 2]) -> usize {
+        let run_bytes = |(layout, strips): (Layout, usize)| strips * layout.strip_bytes(columns);
+        self.runs(outputs).map(run_bytes).sum()
+    }
+
+    /// The output that a stored row makes.
+    pub fn output_of(&self, stored_row: usize, outputs: usize) -> usize {
+        match self.apart {
+            true => stored_row % (outputs / 2) * 2 + stored_row / (outputs / 2),
+            false => stored_row,
+        }
+    }
+
+    pub fn layouts(&self) -> impl Iterator<Item = Layout> + Clone {
+        let leading = self.leading.into_iter().flatten();
+        leading.map(|(layout, _)| layout).chain([self.last])
+    }
+
+    pub fn most_bits(&self) -> usize {
+        self.layouts().map(Layout::bits).fold(0, usize::max)
+    }
+
+    /// Whether each run begins at a multiple of `strips`.
+    pub fn is_aligned_to(&self, strips: usize) -> bool {
+        self.leading.iter().flatten().all(|it| it.1 % strips == 0)
+    }
+}

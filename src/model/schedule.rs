@@ -1,0 +1,17 @@
+//! Continuous batching, chunked prefill and prefix caching: what each step reads. It knows no device.
+
+mod batch;
+mod batcher;
+mod checker;
+mod options;
+mod pages;
+mod state;
+
+#[cfg(test)]
+pub(super) use self::batch::Admission;
+pub(super) use self::batch::Batch;
+pub(super) use self::batcher::Batcher;
+pub use self::batcher::Usage;
+pub(super) use self::checker::{Checker, below};
+pub use self::options::DecoderOptions;
+pub(super) use self::options::{Limits, MOST_BATCH, STEPS_IN_FLIGHT};

@@ -1,0 +1,349 @@
+//! Decides what each step reads. It knows no device.
+//!
+//! The device feeds each chosen token back by itself, so a step is planned before the tokens of the
+//! last have reached the host. A step yields from one token to `step_yield` for a sequence, so a
+//! window slides by the tokens that have arrived, and pages are reserved for the most that can. What a
+//! step wrote past the tokens that it yielded is overwritten later.
+//!
+//! After an end token or a cancellation one more step may already be queued. It writes only to pages
+//! that were that sequence's own, before any later step does, and its tokens are dropped.
+
+use std::collections::BTreeMap;
+
+use super::batch::{Admission, Batch};
+use super::options::Limits;
+use super::pages::Prefixes;
+use super::state::{Held, State};
+use crate::model::error::Error;
+use crate::model::kernels::{Choice, PAGE_TOKENS, RowRequest};
+use crate::model::request::{Finish, Request, Token, Update};
+
+/// A request that has not ended. Its prompt grows by each token that is accepted.
+struct Job {
+    request: Request,
+    /// How long the prompt may grow, and why.
+    end: (usize, Finish),
+    prefixes: Prefixes,
+    /// The queued steps that choose tokens for it.
+    in_flight: usize,
+    /// The length of the prompt as it was submitted.
+    prompt_tokens: usize,
+    /// How many of those it found in the cache when it first took a slot.
+    reused_tokens: Option<usize>,
+}
+
+/// A job that has a slot and state.
+struct Running {
+    job: Job,
+    slot: u32,
+    held: Held,
+    /// How much of its prompt is in the cache, or will be once the queued steps have run.
+    prefilled: usize,
+    /// Whether that is all, so that the device knows the next token.
+    is_decoding: bool,
+}
+
+impl Running {
+    /// How far it has surely come: no later row is before this position.
+    fn settled(&self) -> usize {
+        match self.is_decoding {
+            true => self.job.request.prompt.len() - 1,
+            false => self.prefilled,
+        }
+    }
+
+    /// Whether the queued steps may leave it short of its last token.
+    fn wants_rows(&self) -> bool {
+        self.job.request.prompt.len() + self.job.in_flight < self.job.end.0
+    }
+
+    /// How many positions it can have written after its next step, if that has room for them.
+    fn reach(&self, step_yield: usize) -> usize {
+        let (job, tokens) = (&self.job, self.job.request.prompt.len());
+        match self.is_decoding {
+            true => (tokens - 1 + (job.in_flight + 1) * step_yield).min(job.end.0 - 1),
+            false => tokens,
+        }
+    }
+
+    fn admission(&self) -> Admission {
+        let sequence = self.job.request.sequence();
+        let (prompt, chosen) = self.job.request.prompt.split_at(self.job.prompt_tokens);
+        Admission {
+            slot: self.slot as usize,
+            sequence,
+            reused_pages: self.prefilled / PAGE_TOKENS,
+            shared_pages: self.held.pages_before(self.prefilled),
+            history: (sequence.has_penalties()).then(|| (prompt.to_vec(), chosen.to_vec())),
+        }
+    }
+
+    fn add_decode_row(&mut self, id: usize, batch: &mut Batch, step_yield: usize) {
+        let reach = self.reach(step_yield);
+        let (entry, pages) = ((reach - 1) / PAGE_TOKENS, self.held.pages_of(reach - 1));
+        (batch.rows).push(RowRequest::decode(self.slot, entry as u32, pages));
+        self.sample_last_row(id, batch, reach);
+    }
+
+    /// Adds as much of the prompt as there is room for, in its pages and in a step of `step_tokens`.
+    fn add_prompt_rows(&mut self, id: usize, batch: &mut Batch, step_tokens: usize) {
+        let prompt = &self.job.request.prompt;
+        let end = self.prefilled + step_tokens - batch.rows.len();
+        let end = end.min(prompt.len()).min(self.held.room());
+        batch
+            .rows
+            .extend((self.prefilled..end).map(|position| RowRequest {
+                slot: self.slot,
+                position: position as u32,
+                token: prompt[position],
+                pages: self.held.pages_of(position),
+            }));
+        self.prefilled = end;
+        if end == prompt.len() {
+            self.is_decoding = true;
+            self.sample_last_row(id, batch, end);
+        }
+    }
+
+    fn sample_last_row(&mut self, id: usize, batch: &mut Batch, length: usize) {
+        self.job.in_flight += 1;
+        batch.sampled_rows.push(batch.rows.len() as u32 - 1);
+        batch.sampled_requests.push(id);
+        batch.context = batch.context.max(length);
+        batch.cutoff |= self.job.request.has_cutoff();
+        batch.top_logprobs |= self.job.request.top_logprobs > 0;
+    }
+}
+
+/// What a scheduler holds now, and what it has done so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Requests that have a place in the batch.
+    pub running: usize,
+    /// Requests that wait for a place or for pages.
+    pub waiting: usize,
+    /// The KV cache's pages, of 32 tokens each. Layers that have a window count theirs apart.
+    pub pages: usize,
+    /// Those that running requests hold.
+    pub held_pages: usize,
+    /// Prompt tokens that were read, with those read again after a preemption.
+    pub read_tokens: u64,
+    /// Prompt tokens that were found in the KV cache instead.
+    pub reused_tokens: u64,
+    /// How often a request gave up its pages to an older one.
+    pub preemptions: u64,
+}
+
+/// Requests are numbered as they come. All that run are older than all that wait.
+pub(crate) struct Batcher {
+    limits: Limits,
+    end_tokens: Vec<u32>,
+    state: State,
+    free_slots: Vec<u32>,
+    waiting: BTreeMap<usize, Job>,
+    running: BTreeMap<usize, Running>,
+    submitted: usize,
+    totals: Usage,
+}
+
+impl Batcher {
+    pub fn new(limits: Limits, end_tokens: Vec<u32>) -> Self {
+        Self {
+            end_tokens,
+            state: State::new(&limits),
+            free_slots: (0..limits.batch as u32).rev().collect(),
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            submitted: 0,
+            totals: Usage::default(),
+            limits,
+        }
+    }
+
+    /// The request is valid, and its prompt is shorter than the context.
+    pub fn submit(&mut self, request: Request) -> usize {
+        let longest = self.limits.context;
+        let end = match request.prompt.len().saturating_add(request.max_tokens) {
+            wanted if wanted <= longest => (wanted, Finish::MaxTokens),
+            _ => (longest, Finish::ContextFull),
+        };
+        let job = Job {
+            prompt_tokens: request.prompt.len(),
+            prefixes: Prefixes::new(request.cache_salt),
+            request,
+            end,
+            in_flight: 0,
+            reused_tokens: None,
+        };
+        self.waiting.insert(self.submitted, job);
+        self.submitted += 1;
+        self.submitted - 1
+    }
+
+    /// Returns false if there is no such request, or it has ended.
+    pub fn remove(&mut self, id: usize) -> bool {
+        self.waiting
+            .remove(&id)
+            .or_else(|| self.release(id))
+            .is_some()
+    }
+
+    /// Forgets every request, and all that the cache holds.
+    pub fn clear(&mut self) {
+        *self = Self {
+            submitted: self.submitted,
+            totals: self.totals,
+            ..Self::new(self.limits.clone(), std::mem::take(&mut self.end_tokens))
+        };
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pages: self.limits.pools.iter().map(|it| it.pages).sum(),
+            held_pages: self.state.held_pages(),
+            ..self.totals
+        }
+    }
+
+    /// Decode rows first, then the prompts that were begun, then new ones. Returns `None` if
+    /// nothing can be done until more tokens have arrived.
+    pub fn next_batch(&mut self) -> Option<Batch> {
+        self.make_room();
+        let (mut batch, step_tokens) = (Batch::default(), self.limits.step_tokens);
+        for (&id, running) in &mut self.running {
+            if running.is_decoding && running.wants_rows() {
+                running.add_decode_row(id, &mut batch, self.limits.step_yield);
+            }
+        }
+        let decode_rows = batch.rows.len();
+        for (&id, running) in self.running.iter_mut().filter(|it| !it.1.is_decoding) {
+            running.add_prompt_rows(id, &mut batch, step_tokens);
+        }
+        while batch.rows.len() < step_tokens
+            && let Some((id, mut running)) = self.admit()
+        {
+            batch.admitted.push(running.admission());
+            running.add_prompt_rows(id, &mut batch, step_tokens);
+            self.running.insert(id, running);
+        }
+        self.totals.read_tokens += (batch.rows.len() - decode_rows) as u64;
+        (!batch.rows.is_empty()).then_some(batch)
+    }
+
+    /// How many of the likeliest tokens a request wants listed, or 0 if it has ended.
+    pub fn top_logprobs(&self, id: usize) -> usize {
+        let running = self.running.get(&id).map(|it| &it.job);
+        let job = running.or_else(|| self.waiting.get(&id));
+        job.map_or(0, |it| it.request.top_logprobs)
+    }
+
+    /// Takes a token that the oldest queued step chose for a request, and says whether it `is_last`
+    /// of those. Returns `None` if the request has ended.
+    pub fn accept(&mut self, id: usize, choice: Choice, is_last: bool) -> Option<Update> {
+        if choice.logprob.is_nan() {
+            let (request, error) = (id, Error::NotFinite);
+            return self.remove(id).then_some(Update::Failed { request, error });
+        }
+        let job = match self.running.get_mut(&id) {
+            Some(Running { job, held, .. }) => {
+                // A finite logit shows that the keys and values that led to it are sound.
+                job.prefixes.extend(&job.request.prompt);
+                self.state.publish(held, &job.prefixes);
+                job
+            }
+            None => self.waiting.get_mut(&id)?,
+        };
+        job.in_flight -= usize::from(is_last);
+        job.request.prompt.push(choice.token);
+        let finish = if job.request.stop_at_end_token && self.end_tokens.contains(&choice.token) {
+            Some(Finish::EndToken)
+        } else {
+            (job.request.prompt.len() == job.end.0).then_some(job.end.1)
+        };
+        let reused_tokens = job.reused_tokens.unwrap_or(0);
+        if finish.is_some() {
+            self.remove(id);
+        }
+        Some(Update::Token(Token {
+            request: id,
+            id: choice.token,
+            logprob: choice.logprob,
+            finish,
+            reused_tokens,
+        }))
+    }
+
+    /// Slides each window, and gives each sequence pages for its next rows, oldest first. When one
+    /// has none for a single row, the youngest is preempted: it gives up its pages, and is prefilled
+    /// again later.
+    fn make_room(&mut self) {
+        let (mut short, step_yield) = (Vec::new(), self.limits.step_yield);
+        for (&id, running) in &mut self.running {
+            let position = running.settled();
+            self.state.slide(&mut running.held, position);
+            if running.wants_rows() && running.held.room() < running.reach(step_yield) {
+                short.push(id);
+            }
+        }
+        for id in short {
+            while let Some(running) = self.running.get_mut(&id) {
+                let reach = running.reach(step_yield);
+                self.state.grow(&mut running.held, reach);
+                let least = if running.is_decoding {
+                    reach
+                } else {
+                    running.prefilled + 1
+                };
+                if running.held.room() >= least {
+                    break;
+                }
+                let youngest = *self.running.keys().next_back().unwrap_or(&id);
+                let job = self.release(youngest);
+                self.waiting.extend(job.map(|job| (youngest, job)));
+                self.totals.preemptions += 1;
+            }
+        }
+    }
+
+    /// Starts the oldest job that waits, if there is a slot and room for its prompt.
+    fn admit(&mut self) -> Option<(usize, Running)> {
+        let slot = *self.free_slots.last()?;
+        let mut oldest = self.waiting.first_entry()?;
+        if oldest.get().in_flight > 0 {
+            return None;
+        }
+        let others = self.running.values().map(|it| (&it.held, it.job.end.0 - 1));
+        let Job {
+            prefixes, request, ..
+        } = oldest.get_mut();
+        prefixes.extend(&request.prompt);
+        let (held, reused) = self.state.admit(prefixes, request.prompt.len(), others)?;
+        let (id, mut job) = oldest.remove_entry();
+        self.free_slots.pop();
+        job.reused_tokens.get_or_insert(reused);
+        self.totals.reused_tokens += reused as u64;
+        let running = Running {
+            job,
+            slot,
+            held,
+            prefilled: reused,
+            is_decoding: false,
+        };
+        Some((id, running))
+    }
+
+    fn release(&mut self, id: usize) -> Option<Job> {
+        let running = self.running.remove(&id)?;
+        self.state.release(running.held);
+        self.free_slots.push(running.slot);
+        Some(running.job)
+    }
+}
+
+#[cfg(test)]
+mod mock;
+#[cfg(test)]
+pub(super) mod tests;

@@ -1,0 +1,5 @@
+//! From text to tokens and back.
+
+pub(crate) mod chat;
+pub(crate) mod stream;
+pub(crate) mod tokenizer;

@@ -1,0 +1,126 @@
+//! The checkpoint's template, which turns a [`Conversation`] into a prompt.
+//!
+//! Making the template engine behave like transformers' is the job of [`jinja`].
+
+mod conversation;
+mod jinja;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use minijinja::Value;
+use serde::Deserialize;
+
+pub use self::conversation::Message;
+pub(crate) use self::conversation::{Conversation, Text};
+use crate::model::error::{Error, Result};
+use crate::model::formats::files;
+use crate::model::formats::json::Settings;
+
+/// The spellings of `bos_token` and the like, by those names.
+type NamedTokens = BTreeMap<&'static str, String>;
+
+/// The forms of `chat_template` in `tokenizer_config.json`.
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "a string, or a list of objects with `name` and `template`"
+)]
+enum InlineTemplates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+/// It is compiled on use, so a broken one does not stop raw prompts.
+pub(crate) struct ChatTemplate {
+    path: PathBuf,
+    template: jinja::Template,
+    named_tokens: NamedTokens,
+}
+
+impl ChatTemplate {
+    /// Takes `chat_template.jinja`, or else the default template in the tokenizer's `settings`.
+    pub(crate) fn read(
+        dir: &Path,
+        settings: &Settings,
+        tokens: NamedTokens,
+    ) -> Result<Option<Self>> {
+        let path = dir.join(files::CHAT_TEMPLATE);
+        if let Some(source) = files::read_text(&path, files::MAX_SETTINGS_BYTES)? {
+            return Ok(Some(Self::new(&path, source, tokens)));
+        }
+        let source = settings
+            .parse_key("chat_template")?
+            .and_then(|inline| match inline {
+                InlineTemplates::One(source) => Some(source),
+                InlineTemplates::Named(all) => {
+                    let default = all.into_iter().find(|named| named.name == "default");
+                    default.map(|named| named.template)
+                }
+            });
+        Ok(source.map(|source| Self::new(settings.path(), source, tokens)))
+    }
+
+    /// Takes the default template in a GGUF file's `settings`.
+    pub(crate) fn of_gguf(settings: &Settings, tokens: NamedTokens) -> Result<Option<Self>> {
+        let source = settings.parse_key("tokenizer.chat_template")?;
+        Ok(source.map(|source| Self::new(settings.path(), source, tokens)))
+    }
+
+    fn new(path: &Path, source: String, named_tokens: NamedTokens) -> Self {
+        Self {
+            path: path.into(),
+            template: jinja::Template::new(source),
+            named_tokens,
+        }
+    }
+
+    pub(crate) fn render(&self, conversation: &Conversation) -> Result<String> {
+        let tokens = (self.named_tokens.iter()).map(|(name, text)| ((*name).into(), text.into()));
+        let variables = Value::from_pairs(tokens.chain(conversation.variables()));
+        let text = (self.template.render(&variables)).map_err(|cause| self.failed(cause))?;
+        match text.trim() {
+            "" => Err(self.failed("it is empty, or writes nothing for these messages")),
+            _ => Ok(text),
+        }
+    }
+
+    /// Refuses a message's name that would not reach the model. Most templates read none.
+    pub(crate) fn check_names(&self, conversation: &Conversation) -> Result<()> {
+        /// A character that Unicode keeps for a program's own use.
+        const FENCE: char = '\u{fdd0}';
+        if conversation.messages.iter().all(|it| it.name.is_none()) {
+            return Ok(());
+        }
+        let mut numbered = conversation.clone();
+        let mut named = Vec::new();
+        for (index, message) in numbered.messages.iter_mut().enumerate() {
+            if let Some(name) = &mut message.name {
+                *name = format!("{FENCE}{index}{FENCE}");
+                named.push(index);
+            }
+        }
+        let text = self.render(&numbered)?;
+        let written: HashSet<usize> = text.split(FENCE).flat_map(str::parse).collect();
+        match named.into_iter().find(|index| !written.contains(index)) {
+            Some(index) => Err(Error::UnusedName { index }),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn failed(&self, cause: impl ToString) -> Error {
+        Error::ChatTemplate {
+            path: self.path.clone(),
+            cause: cause.to_string(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
