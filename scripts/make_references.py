@@ -154,10 +154,20 @@ def text_of(tokenizer: Any, tokens: list[int]) -> str:
     text: str = tokenizer.decode(tokens, skip_special_tokens=True)
     if "\ufffd" not in text or "<0x00>" not in tokenizer.get_vocab():
         return text
-    pieces = tokenizer.convert_ids_to_tokens(tokens, skip_special_tokens=True)
+    special = {at for at, it in tokenizer.added_tokens_decoder.items() if it.special}
+    pieces = tokenizer.convert_ids_to_tokens([it for it in tokens if it not in special])
     spelt = "".join(filter(None, pieces)).replace("▁", " ").encode()
     raw = re.sub(rb"<0x(..)>", lambda it: bytes([int(it[1], 16)]), spelt)
-    return raw.removeprefix(b" ").decode(errors="replace")
+    if tokenizer.convert_tokens_to_string(["▁a"]) == "a":
+        raw = raw.removeprefix(b" ")
+    return raw.decode(errors="replace")
+
+
+def rope_frequencies(model: Any) -> list[float]:
+    """Those of the full-attention layers, where the kinds of layer differ."""
+    buffers = dict(model.get_decoder().rotary_emb.named_buffers())
+    name = "inv_freq" if "inv_freq" in buffers else "full_attention_inv_freq"
+    return list(buffers[name].tolist())
 
 
 def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
@@ -190,7 +200,7 @@ def write_reference(source: str, path: Path, more_cases: list[Case]) -> None:
     cases = cases_for(tokenizer) + more_cases
     reference = {
         "transformers": transformers.__version__,
-        "rope_frequencies": model.model.rotary_emb.inv_freq.tolist(),
+        "rope_frequencies": rope_frequencies(model),
         "conversation": CONVERSATION,
         "conversation_tokens": chat_tokens(tokenizer, CONVERSATION),
         "cases": [run_case(model, tokenizer, case) for case in cases],
