@@ -13,9 +13,14 @@ from tiny_models import (
     ALTERNATING_TEMPLATE,
     BEGIN,
     END,
+    GEMMA,
+    GEMMA_SCALES,
+    GRANITE,
+    GRANITE_SCALES,
     HEADER_TEMPLATE,
     LLAMA3_ROPE,
     PLAIN_TEMPLATE,
+    SMOLLM3,
     SPECIAL_TOKENS,
     THINKING_TEMPLATE,
     WORD_PATTERN,
@@ -44,12 +49,17 @@ TEKKEN_PATTERN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+LLAMA3_PATTERN = WORD_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 PATTERNS = {
-    "llama-bpe": WORD_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),
+    "llama-bpe": LLAMA3_PATTERN,
+    "smaug-bpe": LLAMA3_PATTERN,
     "qwen2": WORD_PATTERN,
     "deepseek-r1-qwen": WORD_PATTERN,
     "tekken": TEKKEN_PATTERN,
 }
+# Gemma's vocabulary has pieces like these, which are matched whole. They follow the three
+# special tokens. The first ends a reply, though the file names another end token.
+GEMMA_PIECES = ["<end_of_turn>", "\n", "\n\n", "\t", "▁▁", "▁▁▁"]
 
 
 @dataclass(frozen=True)
@@ -70,10 +80,19 @@ def tiny(
     name: str, family: str, config: dict[str, Any], template: str, **more: Any
 ) -> Tiny:
     more = {"end_tokens": [0, 2]} | more
-    return Tiny(name, family, torch.float16, config, template, "file", **more)
+    dtype = torch.bfloat16 if more.get("has_loud_channels") else torch.float16
+    return Tiny(name, family, dtype, config, template, "file", **more)
 
 
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}
+# Of the 16 frequencies, three are kept, eight are blended and five are divided. The
+# betas are the defaults, because llama.cpp reads no others for Qwen.
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
 GGUF_MODELS = [
     # No width is a multiple of 64. Queries and keys have biases, which are reordered too.
     TinyGguf(
@@ -169,6 +188,53 @@ GGUF_MODELS = [
         "",
         "Q5_1",
     ),
+    # It has no window, because the converter drops Qwen's.
+    TinyGguf(
+        tiny(
+            "yarn",
+            "qwen3",
+            sizes(408, 64, 96, 4, 2)
+            | {"head_dim": 32, "max_position_embeddings": 2048}
+            | {"rope_parameters": YARN_ROPE},
+            PLAIN_TEMPLATE,
+        ),
+        "qwen2",
+        "Q8_0",
+    ),
+    TinyGguf(
+        tiny("smollm3", "smollm3", sizes(400, 64, 96, 4, 2) | SMOLLM3, PLAIN_TEMPLATE),
+        "smaug-bpe",
+        "Q8_0",
+    ),
+    TinyGguf(
+        tiny(
+            "granite",
+            "granite",
+            sizes(403, 64, 96, 4, 2) | GRANITE,
+            PLAIN_TEMPLATE,
+            scales=GRANITE_SCALES,
+        ),
+        "refact",
+        "Q8_0",
+    ),
+    # The converter drops the layers' pattern and the scores' scale, so both are the
+    # defaults: only the sixth layer has full attention.
+    TinyGguf(
+        tiny(
+            "gemma3",
+            "gemma3_text",
+            sizes(408, 64, 128, 2, 1) | GEMMA | {"num_hidden_layers": 6},
+            ALTERNATING_TEMPLATE,
+            pieces="gemma",
+            end_tokens=[2, 3],
+            # Its activations are float16, so it needs no softening.
+            scales=GEMMA_SCALES | {"embed_tokens": 1.0, "q_norm": 1.0},
+            has_loud_channels=True,
+        ),
+        "",
+        "Q4_0",
+        has_scores=True,
+    ),
 ]
 
 
@@ -188,7 +254,7 @@ def split_as(splitting: str, corpus: str, folder: Path) -> None:
     )
     tokenizer.train_from_iterator([corpus], trainer)
     tokenizer.add_tokens(["<think>", "</think>"])
-    if splitting == "smollm":
+    if splitting in ("smollm", "refact"):
         digits = pre_tokenizers.Digits(individual_digits=True)
         steps = [digits, pre_tokenizers.ByteLevel(add_prefix_space=False)]
     else:
@@ -199,14 +265,16 @@ def split_as(splitting: str, corpus: str, folder: Path) -> None:
     tokenizer.save(path)
 
 
-def train_sentencepiece(size: int, corpus: str, folder: Path) -> None:
-    """Replaces the tokenizer in `folder` with one that is trained as Llama 2's was."""
+def train_sentencepiece(tiny: Tiny, corpus: str, folder: Path) -> None:
+    """Replaces the tokenizer in `folder` with one trained as Llama 2's or Gemma's was."""
+    is_gemma = tiny.pieces == "gemma"
+    options = {"add_dummy_prefix": False, "user_defined_symbols": GEMMA_PIECES}
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(corpus.splitlines()),
         model_writer=model,
         model_type="bpe",
-        vocab_size=size,
+        vocab_size=tiny.tokens,
         byte_fallback=True,
         split_digits=True,
         normalization_rule_name="identity",
@@ -215,10 +283,23 @@ def train_sentencepiece(size: int, corpus: str, folder: Path) -> None:
         bos_piece=BEGIN,
         eos_piece=END,
         minloglevel=2,
+        **(options if is_gemma else {}),
     )
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     add_settings(folder, tokenizer_class="LlamaTokenizer", add_bos_token=True)
+    if is_gemma:
+        added = {
+            index: {"content": piece, "special": index == 3, "normalized": False}
+            for index, piece in enumerate(GEMMA_PIECES, start=3)
+        }
+        add_settings(
+            folder,
+            tokenizer_class="GemmaTokenizer",
+            added_tokens_decoder=added,
+            pad_token=None,
+            mask_token=None,
+        )
 
 
 def add_settings(folder: Path, **settings: object) -> None:
@@ -234,7 +315,7 @@ def write_original(spec: TinyGguf, folder: Path) -> None:
     if spec.splitting:
         split_as(spec.splitting, corpus, folder)
     elif spec.has_scores:
-        train_sentencepiece(spec.tiny.config["vocab_size"], corpus, folder)
+        train_sentencepiece(spec.tiny, corpus, folder)
     else:
         # Here the converter takes a token for special only if the settings name it.
         add_settings(folder, unk_token=SPECIAL_TOKENS[0])

@@ -29,14 +29,20 @@ from make_references import (
     Case,
     cases_for,
     chat_tokens,
+    rope_frequencies,
     run_case,
     write_json,
 )
+from tiny_models import gain_offset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 FOLDER = FIXTURES / "gguf"
 BATCH_ROWS, BATCH_TOKENS = 64, 3
 BLOCK_TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K"
+# The families that llama.cpp has another name for.
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+# For these the converter puts the two rows of each rotary pair side by side.
+PAIRED = ("llama", "smollm3", "granite")
 # The converter knows a way to split text by the ids that a published vocabulary gives,
 # so it has to be told which one a tiny vocabulary has.
 CONVERT = """
@@ -68,16 +74,17 @@ def unpacked_model(original: Path, file: Path) -> Any:
     model: Any = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     reader, config = gguf.GGUFReader(file), model.config
     stored = {tensor.name: tensor for tensor in reader.tensors}
-    is_llama = config.model_type in ("llama", "mistral")
-    architecture = gguf.MODEL_ARCH["LLAMA" if is_llama else config.model_type.upper()]
+    family = ARCHITECTURES.get(config.model_type, config.model_type)
+    architecture = gguf.MODEL_ARCH[family.upper()]
+    pairs = model.model.layers[0].self_attn.head_dim // 2
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         tensor = stored.pop(names.get_name(name, try_suffixes=(".weight", ".bias")))
         values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        if is_llama and (".q_proj." in name or ".k_proj." in name):
-            # The converter has put the two rows of each rotary pair side by side.
-            values = values.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
-        weight.data.copy_(values.reshape(weight.shape))
+        if family in PAIRED and (".q_proj." in name or ".k_proj." in name):
+            values = values.unflatten(0, (-1, pairs, 2)).transpose(1, 2)
+        # A file holds the gains themselves.
+        weight.data.copy_(values.reshape(weight.shape) - gain_offset(family, name))
     if left := set(stored) - {"rope_freqs.weight"}:
         raise SystemExit(f"the model has no place for {left}")
     return model
@@ -102,7 +109,7 @@ def write_references(original: Path, file: Path, folder: Path) -> None:
     model = unpacked_model(original, file)
     texts = [(text, tokenizer(text).input_ids) for text in TEXTS]
     reference = {
-        "rope_frequencies": model.model.rotary_emb.inv_freq.tolist(),
+        "rope_frequencies": rope_frequencies(model),
         "end_tokens": model.generation_config.eos_token_id,
         "conversation": CONVERSATION,
         "conversation_tokens": chat_tokens(tokenizer, CONVERSATION),
