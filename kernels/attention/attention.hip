@@ -20,8 +20,9 @@ KERNEL attention(PARAMETERS) {
   hipgraph_release();
   u32 index = blockIdx.z, first_head = blockIdx.x * BLOCK_HEADS;
   Row row = rows[index];
-  u32 share = MERGES ? CEIL_DIV(CEIL_DIV(row.length, gridDim.y), SPAN) * SPAN : row.length;
-  u32 begin = blockIdx.y * share, end = min(row.length, begin + share);
+  u32 oldest = window_start(row.length), start = oldest / KEYS * KEYS, length = row.length - start;
+  u32 share = MERGES ? CEIL_DIV(CEIL_DIV(length, gridDim.y), SPAN) * SPAN : length;
+  u32 begin = start + blockIdx.y * share, end = min(row.length, begin + share);
   if (begin >= end) {
     hipgraph_wait();
     return;
@@ -44,9 +45,9 @@ KERNEL attention(PARAMETERS) {
       }
     }
   };
-  fetch(begin, 0, min(end, row.settled));
+  fetch(begin, oldest, min(end, row.settled));
   hipgraph_wait();
-  fetch(begin, row.settled, end);
+  fetch(begin, max(oldest, row.settled), end);
 
   float query[BLOCK_HEADS][8], sums[BLOCK_HEADS][8] = {}, peak[BLOCK_HEADS], total[BLOCK_HEADS] = {};
   UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
@@ -64,7 +65,8 @@ KERNEL attention(PARAMETERS) {
         float score = 0;
         UNROLL for (int i = 0; i < 8; i++) score += query[h][i] * Cached::at(&keys[k], i);
         score = lanes_sum<1, LANES>(score);
-        scores[k] = base + team * KEYS + k < end ? score : MINUS_INFINITY;
+        u32 position = base + team * KEYS + k;
+        scores[k] = position >= oldest && position < end ? score : MINUS_INFINITY;
         top = fmaxf(top, scores[k]);
       }
       float decay = __expf(peak[h] - top);
@@ -93,7 +95,7 @@ KERNEL attention(PARAMETERS) {
   }
   __syncthreads();
 
-  u32 splits = MERGES ? CEIL_DIV(row.length, share) : 1;
+  u32 splits = MERGES ? CEIL_DIV(length, share) : 1;
   Partials mine = {partials + (index * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
   output += index * ATTENDED_PITCH + first_head * HEAD_SIZE;
   for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {

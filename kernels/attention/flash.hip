@@ -20,9 +20,10 @@ KERNEL attention(PARAMETERS) {
   hipgraph_release();
   Tile tile = TOKENS > 1 ? tiles[blockIdx.z] : Tile{blockIdx.z, 1};
   Row row = rows[tile.first];
-  u32 length = row.length + tile.count - 1, first_head = blockIdx.x * BLOCK_HEADS;
+  u32 oldest = window_start(row.length), start = oldest / PAGE * PAGE;
+  u32 length = row.length + tile.count - 1 - start, first_head = blockIdx.x * BLOCK_HEADS;
   u32 share = MERGES ? max(CEIL_DIV(CEIL_DIV(length, gridDim.y), KEYS) * KEYS, (u32)LEAST_SHARE) : length;
-  u32 begin = blockIdx.y * share, end = min(length, begin + share);
+  u32 begin = start + blockIdx.y * share, end = min(start + length, begin + share);
   if (!tile.count || begin >= end) {
     hipgraph_wait();
     return;
@@ -42,7 +43,7 @@ KERNEL attention(PARAMETERS) {
       const u16* from =
           (key < PAGE ? first_page : second_page) + (key % PAGE * 2 + panel / HEAD_PANELS) * HEAD_PITCH + element;
       bool in_head = HEAD_PITCH % 64 == 0 || element < HEAD_PITCH;
-      return {from, base + key < end && in_head, TOKENS == 1 && base + key < row.settled};
+      return {from, base + key >= oldest && base + key < end && in_head, TOKENS == 1 && base + key < row.settled};
     };
   };
   u32 steps = CEIL_DIV(end - begin, KEYS);
@@ -58,10 +59,11 @@ KERNEL attention(PARAMETERS) {
     token[r] = min(item / BLOCK_HEADS, tile.count - 1), head[r] = item % BLOCK_HEADS;
     peak[r] = LOWEST, total[r] = 0;
   }
-  // With WGMMA, each thread keeps its queries behind the stages and reloads them at every step.
-  // CUDA 13.0's assembler overwrites a left side that stays in registers from one step to the next.
+  // With KEEPS_QUERIES, each thread keeps its queries behind the stages and reloads them at every
+  // step. A wide head leaves no registers for them. And with WGMMA, CUDA 13.0's assembler overwrites a
+  // left side that stays in registers from one step to the next.
   Operand query[HEAD_STEPS];
-  Chunk* kept = stages + STAGES * 8 * STAGE_LINES + threadIdx.x;
+  Chunk* kept = stages + STAGES * 8 * STAGE_LINES;
   UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
     Sums elements;
     UNROLL for (int i = 0; i < SUMS; i += 2) {
@@ -71,9 +73,7 @@ KERNEL attention(PARAMETERS) {
       elements[i] = Cached::widen(Cached::narrow(pair.a)), elements[i + 1] = Cached::widen(Cached::narrow(pair.b));
     }
     query[k] = as_left(elements);
-#if WGMMA
-    kept[k * THREADS] = {query[k].words[0], query[k].words[1], query[k].words[2], query[k].words[3]};
-#endif
+    if (KEEPS_QUERIES) keep_left(kept + k * THREADS, query[k]);
   }
 
   Sums sums[HEAD_PANELS][1][4] = {};
@@ -83,16 +83,17 @@ KERNEL attention(PARAMETERS) {
       pipeline.refill(step);
       continue;
     }
-#if WGMMA
-    UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
-      Chunk words = kept[k * THREADS];
-      query[k] = {words.words[0], words.words[1], words.words[2], words.words[3]};
-    }
-#endif
+    // A product in the background needs its registers loaded before it opens.
+    UNROLL for (int k = 0; WGMMA && k < HEAD_STEPS; k++) query[k] = kept_left(kept + k * THREADS);
     Sums scores[1][KEY_TILES] = {};
     open_products(scores);
     UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+      if (KEEPS_QUERIES && !WGMMA) query[k] = kept_left(kept + k * THREADS);
       multiply_panel<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
+#if UNIT == WMMA4
+      // Or the compiler loads them all ahead again.
+      if (KEEPS_QUERIES) __builtin_amdgcn_sched_barrier(0);
+#endif
     }
     close_products();
     pipeline.refill(step);
@@ -103,6 +104,12 @@ KERNEL attention(PARAMETERS) {
       UNROLL for (int t = 0; t < KEY_TILES; t++)
       UNROLL for (int i = 0; i < SUMS; i++) {
         if (base + 16 * t + tile_column(i) >= row.length + token[row_of(i)]) scores[0][t][i] = MINUS_INFINITY;
+      }
+    }
+    if (base < window_start(row.length + tile.count - 1)) {
+      UNROLL for (int t = 0; t < KEY_TILES; t++)
+      UNROLL for (int i = 0; i < SUMS; i++) {
+        if (base + 16 * t + tile_column(i) + WINDOW < row.length + token[row_of(i)]) scores[0][t][i] = MINUS_INFINITY;
       }
     }
     float top[LANE_ROWS], decay[LANE_ROWS];

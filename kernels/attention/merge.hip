@@ -1,9 +1,14 @@
-// Joins the results of attention over several splits of a context. Shared by attention.hip and
-// flash.hip, whose grids have a split for each y and whose blocks serve BLOCK_HEADS heads.
+// Bounds a context by its window, and joins the results of attention over several splits of it. Shared
+// by attention.hip and flash.hip, whose grids have a split for each y and whose blocks serve
+// BLOCK_HEADS heads.
 #pragma once
 #include "common/numbers.hip"
 
 #define PARTIAL_PITCH (HEAD_PITCH + 2)  // the sums, then their peak and total
+
+// The first position that a row of this length attends to. A WINDOW of 0 is none. The page table
+// holds nothing of use before that position's page.
+INLINE u32 window_start(u32 length) { return WINDOW && length > WINDOW ? length - WINDOW : 0; }
 
 // One element of a softmax-weighted sum: `sum` and `total` are relative to exp(peak).
 struct Mix {

@@ -45,4 +45,13 @@ typedef Number<F16> Cached;
 constexpr float HEADROOM = INPUT_TYPE == F16 ? 16 : 1;
 
 INLINE float norm_scale(float sum_of_squares) { return rsqrtf(sum_of_squares * (1.f / HIDDEN) + EPSILON); }
-INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+// activation(gate) x up. SiLU is x sigmoid(x), and GELU's tanh form is x sigmoid(a cubic in x).
+INLINE float glu(float gate, float up) {
+#ifdef GELU
+  float x = gate * (1.59576912f + 0.0713548163f * gate * gate);
+#else
+  float x = gate;
+#endif
+  return __fdividef(gate, 1 + __expf(-x)) * up;
+}

@@ -9,8 +9,8 @@
 // TARGETS are the parameters that depend on which of these is defined:
 //   PLAIN     stores f32
 //   ROTATE    applies rope, stores queries, and appends keys and values to the cache
-//   GATE      takes pairs of gate and up, and stores SiLU(gate) x up
-//   RESIDUAL  adds to the residual
+//   GATE      takes pairs of gate and up, and stores glu(gate, up)
+//   RESIDUAL  multiplies by OUTPUT_SCALE, and adds to the residual
 #pragma once
 #include "common/numbers.hip"
 #include "common/reduce.hip"
@@ -58,9 +58,9 @@ struct Epilogue {
 #elif defined(ROTATE)
     if (active) rotate_and_store(y, factor, n / HEAD_SIZE, n % HEAD_SIZE, index, row, queries, cache);
 #elif defined(GATE)
-    if (active) output[index * (OUTPUTS / 2) + n / 2] = Input::narrow(swiglu(y.a, y.b));
+    if (active) output[index * (OUTPUTS / 2) + n / 2] = Input::narrow(glu(y.a, y.b));
 #else
-    y = {y.a + before.a, y.b + before.b};
+    y = {y.a * OUTPUT_SCALE + before.a, y.b * OUTPUT_SCALE + before.b};
     float square = lanes_sum<1, TILE / 2>(y.a * y.a + y.b * y.b);
     if (!active) return;
     *(Pair*)(residual + index * OUTPUTS + n) = y;

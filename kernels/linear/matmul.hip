@@ -3,7 +3,7 @@
 //
 // A block makes TILE_ROWS x TILE_OUTPUTS sums over its split of the columns, 64 at a step. It
 // stores them in f32 as [split][row][output], for the next kernel to add up. With GATED, there is
-// one split, outputs are pairs of gate and up, and it stores SiLU(gate) x up in the input's type.
+// one split, outputs are pairs of gate and up, and it stores glu(gate, up) in the input's type.
 // Splits begin at multiples of GRAIN columns. With QUANTIZED, the matrix is quantised (see packed.hip).
 #include "common/numbers.hip"
 #if QUANTIZED
@@ -27,7 +27,7 @@ struct Share {
   INLINE void store(void* output, u32 outputs, u32 row, u32 n, Pair sum) {
     if (first_output + n >= outputs) return;
     u64 at = (u64)(blockIdx.z * tiles_down * TILE_ROWS + first_row + row) * outputs + first_output;
-    if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(swiglu(sum.a, sum.b));
+    if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(glu(sum.a, sum.b));
     else *(Pair*)((float*)output + at + n) = sum;
   }
 };

@@ -40,6 +40,7 @@ KERNEL embed(PARAMETERS) {
   bool held = live && line < VOCAB_SHARE;
   float sum = 0;
   auto store = [&](u32 i, Pair x) {
+    x = {x.a * EMBEDDING_SCALE, x.b * EMBEDDING_SCALE};
     *(Pair*)(residual + index * HIDDEN_PITCH + i) = x;
     if (PARTS) Input::store(input + index * HIDDEN_PITCH + i, {x.a * gain[i] / HEADROOM, x.b * gain[i + 1] / HEADROOM});
     sum += fmaf(x.b, x.b, x.a * x.a);

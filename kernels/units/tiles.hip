@@ -113,6 +113,26 @@ INLINE void multiply_tile(Sums& sums, Operand left, Operand right) { multiply_16
 
 #endif
 
+// Keeps a left side in shared memory, in a chunk for each thread of the block, and brings it back. On
+// RDNA 3 both halves of a wave hold all of it, so each keeps a half.
+INLINE void keep_left(Chunk* chunks, Operand left) {
+  bool is_upper = UNIT == WMMA3 && lane_id() >= 16;
+  Chunk chunk;
+  UNROLL for (int i = 0; i < 4; i++) {
+    chunk.words[i] = is_upper ? left.words[(i + 4) % OPERAND_WORDS] : left.words[i % OPERAND_WORDS];
+  }
+  chunks[threadIdx.x] = chunk;
+}
+
+INLINE Operand kept_left(const Chunk* chunks) {
+  Operand left;
+  UNROLL for (int first = 0; first < OPERAND_WORDS; first += 4) {
+    Chunk chunk = chunks[UNIT == WMMA3 ? threadIdx.x & ~16 | 4 * first : threadIdx.x];
+    UNROLL for (int i = 0; i < 4 && i < OPERAND_WORDS; i++) left.words[first + i] = chunk.words[i];
+  }
+  return left;
+}
+
 // multiply_panel() adds step `k` of `left` times a panel to `sums`. The panel has a line for each
 // column of the sums or, if TRANSPOSED, for each term. Calls go between open_products() and
 // close_products(), and the sums may be used after await_products(). With WGMMA, `left` must have
@@ -170,7 +190,7 @@ INLINE void multiply_panel(Sums (&sums)[DOWN][ACROSS], const Operand* left, cons
   UNROLL for (int tile = 0; tile < ACROSS; tile++) {
     Operand right = load_right<TRANSPOSED>(panel, tile, k);
     UNROLL for (int d = 0; d < DOWN; d++) multiply_tile(sums[d][tile], left[d], right);
-#if UNIT == WMMA3
+#if UNIT == WMMA3 || (UNIT == WMMA4 && KEEPS_QUERIES)
     // Left alone, the compiler loads many tiles ahead, an element to a register, and spills.
     if (TRANSPOSED) __builtin_amdgcn_sched_barrier(0);
 #endif

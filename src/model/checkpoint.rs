@@ -137,6 +137,7 @@ impl Checkpoint {
     pub(crate) fn storage(&self) -> Storage {
         let mut storage = Storage {
             pairs_are_adjacent: self.is_gguf() && self.config.family.gguf_pairs_are_adjacent,
+            is_gguf: self.is_gguf(),
             ..Storage::default()
         };
         // A GGUF file is chosen for its size, which f32 would double.

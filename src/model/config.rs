@@ -17,14 +17,24 @@ use super::formats::json::{Settings, Size};
 use super::layers::Architecture;
 use super::layers::attention::Biases;
 
+pub(crate) const MOST_LAYERS: usize = 1 << 10;
+/// Past this, an f32 no longer tells one position from the next.
+const MOST_CONTEXT: usize = 1 << 24;
+
 /// A kind of model. Each has a file in `families`.
 pub(crate) struct Family {
     /// Its `model_type` in `config.json`.
     pub model_type: &'static str,
+    /// That of a multimodal model whose `text_config` is of this family. Only its text is run.
+    pub multimodal_type: Option<&'static str>,
     /// Its `general.architecture` in GGUF.
     pub gguf_name: &'static str,
     /// Whether GGUF's converter puts the rows of each rope pair side by side.
     pub gguf_pairs_are_adjacent: bool,
+    /// The family's own keys in GGUF, each with its key in `config.json`.
+    pub gguf_keys: &'static [(&'static str, &'static str)],
+    /// Adds to settings that came from GGUF what llama.cpp assumes of such a file.
+    pub complete_gguf: fn(&mut Value),
     /// What transformers assumes for the keys that are absent.
     pub defaults: fn() -> Value,
     /// The usual name of a stored tensor, or `None` if it has no bearing on the logits.
@@ -50,7 +60,7 @@ pub struct Config {
     pub kv_heads: usize,
     /// The width of one head.
     pub head_size: usize,
-    /// The longest context that the model was made for.
+    /// The longest context that the model was made for, or that YaRN stretches it to.
     pub max_context_tokens: usize,
     /// The tokens that end a sequence: every one that a file of the checkpoint names. There may be
     /// none.
@@ -63,14 +73,16 @@ pub struct Config {
     /// What only the tensors of a GGUF file say, as are the divisors.
     pub(crate) stored_biases: Option<Biases>,
     pub(crate) rope_divisors: Vec<f32>,
-    /// The attention window, if any layer has one.
-    pub(crate) sliding_window: Option<usize>,
+    stray_window: Option<usize>,
 }
 
 impl Config {
     /// Reads and checks the sizes. There are no end tokens yet.
     pub(crate) fn new(family: &'static Family, settings: Settings) -> Result<Self> {
-        let defaults = Settings::of(settings.path(), (family.defaults)());
+        let mut defaults = (family.defaults)();
+        // These are the same in every family that has them.
+        (defaults["hidden_act"], defaults["rms_norm_eps"]) = ("silu".into(), 1e-6.into());
+        let defaults = Settings::of(settings.path(), defaults);
         let mut config = Self {
             vocab_size: 0,
             hidden_size: 0,
@@ -86,7 +98,7 @@ impl Config {
             tied_head: false,
             stored_biases: None,
             rope_divisors: Vec::new(),
-            sliding_window: None,
+            stray_window: None,
         };
         config.vocab_size = config.size("vocab_size")?;
         config.hidden_size = config.size("hidden_size")?;
@@ -101,7 +113,10 @@ impl Config {
         if let Some((_, key, value, expected)) = config.size_fault() {
             return Err(config.settings().impossible(key, value, &expected));
         }
-        config.sliding_window = config.architecture()?.shortest_window();
+        let model = config.architecture()?;
+        let stretched = model.stretched_context().unwrap_or(0).min(MOST_CONTEXT);
+        config.max_context_tokens = config.max_context_tokens.max(stretched);
+        config.stray_window = model.stray_window;
         Ok(config)
     }
 
@@ -143,14 +158,13 @@ impl Config {
 
     /// The name of the setting that limits the context, and that limit in tokens.
     pub fn context_limit(&self) -> (&'static str, usize) {
-        match self.sliding_window {
+        match self.stray_window {
             Some(window) if window < self.max_context_tokens => ("sliding_window", window),
             _ => ("max_position_embeddings", self.max_context_tokens),
         }
     }
 
-    /// Refuses a prompt of so many `tokens` that one more would pass the context that the model was
-    /// made for, or make its window slide.
+    /// Refuses a prompt of so many `tokens` that one more would pass the context limit.
     pub(crate) fn check_context(&self, tokens: usize) -> Result<()> {
         let (key, limit_tokens) = self.context_limit();
         if tokens >= limit_tokens {
@@ -175,16 +189,15 @@ impl Config {
                 self.intermediate_size,
                 1 << 18,
             ),
-            ("layers", "num_hidden_layers", self.layers, 1 << 10),
+            ("layers", "num_hidden_layers", self.layers, MOST_LAYERS),
             ("heads", "num_attention_heads", self.heads, 1 << 10),
             ("kv_heads", "num_key_value_heads", self.kv_heads, 1 << 10),
             ("head_size", "head_dim", self.head_size, 256),
-            // Past this, an f32 no longer tells one position from the next.
             (
                 "max_context_tokens",
                 "max_position_embeddings",
                 self.max_context_tokens,
-                1 << 24,
+                MOST_CONTEXT,
             ),
         ] {
             if !(1..=limit).contains(&value) {

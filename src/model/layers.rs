@@ -21,7 +21,7 @@ mod weights;
 pub(super) use self::architecture::Operation;
 pub(super) use self::architecture::{Architecture, Block};
 pub(super) use self::launch::{Gemm, Launch, Operand, Scratch, Workspace};
-pub(super) use self::mlp::Mlp;
+pub(super) use self::mlp::{Activation, Mlp};
 pub(super) use self::needs::{Group, Needs, Storage};
 pub(super) use self::plan::{Bounds, DECODE_LADDER, PREFILL_LADDER, Part, Plan};
 pub(super) use self::share::Share;

@@ -220,7 +220,11 @@ fn what_would_change_the_result_is_refused_by_name() {
             json!({"type": "dynamic", "factor": 2}),
             "dynamic",
         ),
-        ("rope_parameters", json!({"rope_type": "yarn"}), "yarn"),
+        (
+            "rope_parameters",
+            json!({"rope_type": "longrope"}),
+            "longrope",
+        ),
         (
             "rope_parameters",
             json!({"partial_rotary_factor": 0.5}),
@@ -253,6 +257,31 @@ fn what_would_change_the_result_is_refused_by_name() {
 }
 
 #[test]
+fn what_would_change_gemma_s_result_is_refused_by_its_whole_name() {
+    for (key, value) in [
+        ("final_logit_softcapping", json!(30.0)),
+        ("use_bidirectional_attention", json!(true)),
+        ("hidden_activation", json!("relu")),
+        ("rope_scaling", json!({"rope_type": "dynamic"})),
+        ("rope_parameters", json!({"rope_type": "default"})),
+        (
+            "layer_types",
+            json!(["sliding_attention", "full_attention"]),
+        ),
+        ("sliding_window", json!(0)),
+        ("query_pre_attn_scalar", json!(0)),
+        ("head_dim", json!(512)),
+    ] {
+        let edited =
+            Scratch::of("gemma3").edit("config.json", |it| it["text_config"][key] = value.clone());
+        assert_refused(
+            edited.open(),
+            &["config.json", &format!("`text_config.{key}")],
+        );
+    }
+}
+
+#[test]
 fn an_impossible_value_is_refused_with_its_key() {
     for key in [
         "vocab_size",
@@ -277,6 +306,11 @@ fn an_impossible_value_is_refused_with_its_key() {
         ("head_dim", json!(258)),
         ("rms_norm_eps", json!(-1e-5)),
         ("rope_theta", json!(0)),
+        ("rope_scaling", json!({"rope_type": "yarn"})),
+        (
+            "rope_scaling",
+            json!({"rope_type": "yarn", "factor": 2, "beta_fast": -1}),
+        ),
         ("rope_scaling", json!({"rope_type": "llama3"})),
         ("eos_token_id", json!([2, "3"])),
         ("tie_word_embeddings", json!("false")),

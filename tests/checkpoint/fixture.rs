@@ -6,7 +6,7 @@ use hipgraph::model::{Message, Result};
 
 pub use crate::scratch::{Scratch, path, read_json};
 
-pub const NAMES: [&str; 5] = ["llama", "llama3", "mistral", "qwen2", "qwen3"];
+pub const NAMES: [&str; 6] = ["llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3"];
 
 /// The shard of `llama3` that holds the embedding.
 pub fn a_shard() -> String {

@@ -16,7 +16,11 @@ use serde_json::json;
 use self::edit::{Edited, LLAMA, QWEN2, VERSION, float, list, number, string, truth};
 use crate::fixture::{self, Scratch, assert_refused, read_json};
 
-const FOLDERS: [&str; 7] = [
+const FOLDERS: [&str; 11] = [
+    "gguf/gemma3",
+    "gguf/granite",
+    "gguf/smollm3",
+    "gguf/yarn",
     "gguf/llama",
     "gguf/llama3",
     "gguf/mistral",
@@ -131,7 +135,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("llama.attention.value_length", number(8), "8"),
         ("llama.final_logit_softcapping", float(30.0), "30"),
         ("llama.rope.dimension_count", number(8), "whole head"),
-        ("llama.rope.scaling.type", string("yarn"), "yarn"),
+        ("llama.rope.scaling.yarn_ext_factor", float(0.5), "0.5"),
+        ("llama.attention.scale", float(0.5), "0.5"),
         ("llama.rope.scaling.type", string("longrope"), "longrope"),
         ("llama.rope.scaling.attn_factor", float(1.5), "1.5"),
     ] {

@@ -130,14 +130,15 @@ fn other_ways_to_store_a_model_give_the_same_logits() {
 }
 
 #[test]
-fn a_sliding_window_limits_the_context() {
-    let file = Edited::of(LLAMA).set("llama.attention.sliding_window", number(2));
-    let output = on(
-        file.save().path(),
-        &["generate", "--prompt-tokens", "5,6,7"],
-    )
-    .output();
-    assert!(notices(&output.unwrap()).contains("`sliding_window` of 2"));
+fn a_sliding_window_changes_only_what_follows_a_longer_context() {
+    let tokens = |window| {
+        let file = Edited::of(LLAMA).set("llama.attention.sliding_window", number(window));
+        let args = ["generate", "--prompt-tokens", "5,6,7", "--max-tokens", "12"];
+        objects(on(file.save().path(), &args)).remove(0)["tokens"].clone()
+    };
+    let [slid, whole] = [3, 0].map(tokens);
+    assert_eq!(slid[0], whole[0]);
+    assert_ne!(slid, whole);
 }
 
 #[test]

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use hipgraph::Device;
 use hipgraph::model::{Config, Decoder, Finish, Request, Source};
 
-use crate::harness::{Case, Outcome, cases};
+use crate::harness::{Case, Outcome, cases, scaled};
 use crate::references::{Reference, check};
 use crate::{answer, answers, ids, load, tiny};
 
 pub const CASES: &[Case] = cases![Everywhere:
     sequences_that_join_and_leave_get_what_they_would_alone,
     a_batch_of_64_passes_through_every_bucket,
+    windows_and_post_norms_match_in_every_bucket,
     a_batch_of_256_matches_with_and_without_blas,
     an_end_token_stops_a_sequence_exactly,
     a_full_context_stops_a_sequence,
@@ -39,6 +40,16 @@ fn sequences_that_join_and_leave_get_what_they_would_alone(device: &Device) -> O
     for family in ["qwen3", "mistral"] {
         let references = Reference::all(&format!("{family}/reference.json"))?;
         staggered(device, family, references.iter().cycle().take(7), 3)?;
+    }
+    Ok(())
+}
+
+fn windows_and_post_norms_match_in_every_bucket(device: &Device) -> Outcome {
+    for family in ["gemma3_text", "granite", "yarn"] {
+        let references = Reference::all(&format!("{family}/reference.json"))?;
+        // Only a few have the long prompt.
+        let each = references.iter().chain(references[..3].iter().cycle());
+        staggered(device, family, each.take(scaled(66) as usize), 64)?;
     }
     Ok(())
 }

@@ -34,6 +34,10 @@ files! {
     gguf_qwen2_matches_alone, gguf_qwen2_matches_in_batches: "qwen2";
     gguf_qwen3_matches_alone, gguf_qwen3_matches_in_batches: "qwen3";
     gguf_mixed_matches_alone, gguf_mixed_matches_in_batches: "mixed";
+    gguf_yarn_matches_alone, gguf_yarn_matches_in_batches: "yarn";
+    gguf_smollm3_matches_alone, gguf_smollm3_matches_in_batches: "smollm3";
+    gguf_granite_matches_alone, gguf_granite_matches_in_batches: "granite";
+    gguf_gemma3_matches_alone, gguf_gemma3_matches_in_batches: "gemma3";
 }
 
 /// Prompts of 5 to 245 tokens, each followed by steps of one row.

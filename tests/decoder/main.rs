@@ -22,6 +22,7 @@ mod split;
 mod split_failures;
 mod split_models;
 mod split_orders;
+mod windows;
 
 use hipgraph::Device;
 use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Request, Source, Token};
@@ -35,6 +36,7 @@ fn main() -> std::process::ExitCode {
         quantizing::CASES,
         batching::CASES,
         scheduling::CASES,
+        windows::CASES,
         overflow::CASES,
         sampling::CASES,
         penalties::CASES,

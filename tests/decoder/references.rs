@@ -18,7 +18,13 @@ pub const CASES: &[Case] = cases![
         llama3_matches_transformers,
         mistral_matches_transformers,
         qwen2_matches_transformers,
-        qwen3_matches_transformers;
+        qwen3_matches_transformers,
+        sliding_matches_transformers,
+        yarn_matches_transformers,
+        smollm3_matches_transformers,
+        granite_matches_transformers,
+        gemma3_text_matches_transformers,
+        gemma3_matches_transformers;
     Cpu:
         a_near_tie_excuses_only_its_rivals_and_the_check_goes_on;
     OnRequest:
@@ -193,7 +199,13 @@ families!(
     llama3_matches_transformers: "llama3",
     mistral_matches_transformers: "mistral",
     qwen2_matches_transformers: "qwen2",
-    qwen3_matches_transformers: "qwen3"
+    qwen3_matches_transformers: "qwen3",
+    sliding_matches_transformers: "sliding",
+    yarn_matches_transformers: "yarn",
+    smollm3_matches_transformers: "smollm3",
+    granite_matches_transformers: "granite",
+    gemma3_text_matches_transformers: "gemma3_text",
+    gemma3_matches_transformers: "gemma3"
 );
 
 fn smollm2(device: &Device, name: &str) -> Outcome {

@@ -12,7 +12,6 @@ pub const CASES: &[Case] = cases![
         a_model_that_is_too_large_is_refused_with_both_sizes;
     Cpu:
         impossible_options_are_refused_by_name,
-        a_sliding_window_limits_the_prompt,
         prompt_and_output_fill_the_context_exactly_whichever_limit_binds,
         damaged_weights_give_an_error_and_no_text;
 ];
@@ -83,21 +82,6 @@ fn impossible_options_are_refused_by_name(device: &Device) -> Outcome {
             .to_string();
         assert!(message.contains(culprit), "{message}");
     }
-    Ok(())
-}
-
-fn a_sliding_window_limits_the_prompt(device: &Device) -> Outcome {
-    let mut decoder = load(device, &tiny("mistral")?, |_| ())?;
-    let error = decoder
-        .generate([Request::new(vec![1; 512], 1)])
-        .unwrap_err();
-    assert!(matches!(
-        error,
-        Error::ContextTooLong {
-            key: "sliding_window",
-            ..
-        }
-    ));
     Ok(())
 }
 

@@ -88,7 +88,11 @@ pub fn matches_solo(solo: &mut Decoder, prompt: &[u32], tokens: &[Token]) -> Out
 }
 
 fn requests_that_come_and_go_at_random_match_their_solo_runs(device: &Device) -> Outcome {
-    let checkpoint = tiny("llama")?;
+    come_and_go_at_random(device, "llama")
+}
+
+pub fn come_and_go_at_random(device: &Device, family: &str) -> Outcome {
+    let checkpoint = tiny(family)?;
     let mut decoder = load(device, &checkpoint, |options| {
         (options.max_batch, options.max_step_tokens) = (6, Some(70));
         options.kv_cache_bytes = Some(9 * page_bytes(checkpoint.config()));

@@ -38,6 +38,8 @@ checkpoints! {
     split_llama3_matches_on_2_ranks: "llama3", 2;
     split_mistral_matches_on_2_ranks: "mistral", 2;
     split_qwen3_matches_on_2_ranks: "qwen3", 2;
+    split_granite_matches_on_2_ranks: "granite", 2;
+    split_gemma3_matches_on_2_ranks: "gemma3", 2;
     split_gguf_matches_on_2_ranks: "gguf/mixed", 2;
 }
 

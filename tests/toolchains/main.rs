@@ -19,7 +19,7 @@ use hipgraph::model::{Checkpoint, Config, Decoder, Source};
 use hipgraph::{Backend, CodeObject, Compiler, Device, Error, Program};
 
 /// Between them they have every weight type, bias and head norms.
-const CHECKPOINTS: [&str; 4] = ["llama3", "mistral", "qwen2", "qwen3"];
+const CHECKPOINTS: [&str; 5] = ["llama3", "mistral", "qwen2", "qwen3", "gemma3_text"];
 
 /// Runs `test` in a process of its own. A process compiles one program at a time, so only this lets
 /// tests use several cores.
@@ -111,6 +111,12 @@ fn no_kernel_of_the_benchmark_shapes_spills(arch: &str) {
             }
         }
     }
+    // Gemma's heads of 256 have attention kernels of their own.
+    let gemma = Checkpoint::open("tests/fixtures/gemma3_text").unwrap();
+    let mut wide = Decoder::programs(&gemma, &compiler).unwrap();
+    wide.retain(|it| it.name().starts_with("flash") || it.name().starts_with("attention"));
+    wide.retain(|it| uses_scratch(&compile(&compiler, it)));
+    spilling.extend(wide.iter().map(|it| format!("gemma3, {}", it.name())));
     assert!(spilling.is_empty(), "{spilling:#?}");
     compile_others(&compiler);
 }

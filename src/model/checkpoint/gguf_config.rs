@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::json_config::{DENSE, PLAIN, is_on};
-use crate::model::config::{Config, Family, rope};
+use crate::model::config::{Config, Family, MOST_LAYERS, rope};
 use crate::model::error::Result;
 use crate::model::families::{FAMILIES, KNOWN};
 use crate::model::formats::files;
@@ -14,7 +14,7 @@ use crate::model::formats::gguf::{Metadata, vocabulary};
 use crate::model::formats::json::{Settings, Size};
 
 /// Keys that turn on something unimplemented when they are present and not zero.
-const REFUSED: [(&str, &str); 9] = [
+const REFUSED: [(&str, &str); 11] = [
     ("expert_count", DENSE),
     ("attention.clamp_kqv", PLAIN),
     ("attention.max_alibi_bias", PLAIN),
@@ -24,6 +24,8 @@ const REFUSED: [(&str, &str); 9] = [
     ("final_logit_softcapping", PLAIN),
     ("rope.dimension_sections", PLAIN),
     ("rope.scaling.alpha", PLAIN),
+    ("rope.scaling.yarn_log_multiplier", PLAIN),
+    ("deepstack_mapping", PLAIN),
 ];
 
 /// Each size's key in GGUF and in `config.json`, and whether a file must have it.
@@ -36,6 +38,17 @@ const SIZES: [(&str, &str, bool); 8] = [
     ("attention.head_count_kv", "num_key_value_heads", false),
     ("attention.key_length", "head_dim", false),
     ("attention.sliding_window", "sliding_window", false),
+];
+/// YaRN's keys after `rope.scaling.`, and in `rope_scaling`.
+const YARN: [(&str, &str); 5] = [
+    (
+        "original_context_length",
+        "original_max_position_embeddings",
+    ),
+    ("yarn_attn_factor", "attention_factor"),
+    ("yarn_beta_fast", "beta_fast"),
+    ("yarn_beta_slow", "beta_slow"),
+    ("yarn_truncate", "truncate"),
 ];
 const EPSILON: &str = "attention.layer_norm_rms_epsilon";
 
@@ -102,13 +115,39 @@ impl<'a> GgufConfig<'a> {
         let type_key = "rope.scaling.type";
         let kind: Option<String> = self.settings().parse_key(&self.key(type_key))?;
         match (kind.as_deref().unwrap_or("linear"), factor) {
-            ("none", _) | ("linear", None) => {}
-            (kind @ "linear", Some(factor)) => {
+            ("none", _) | ("linear" | "yarn", None) => {}
+            (kind @ ("linear" | "yarn"), Some(factor)) => {
+                for (key, path) in YARN.map(|(key, path)| (format!("rope.scaling.{key}"), path)) {
+                    let value = json!(self.get(&key).filter(|_| kind == "yarn"));
+                    set(&format!("rope_scaling.{path}"), &key, value);
+                }
                 set("rope_scaling.rope_type", type_key, kind.into());
                 set("rope_scaling.factor", factor, json!(self.get(factor)));
             }
             _ => return Err(self.unsupported(type_key, rope::KNOWN)),
         }
+
+        for (key, path) in self
+            .family
+            .gguf_keys
+            .iter()
+            .filter(|it| self.get(it.0).is_some())
+        {
+            set(path, key, self.metadata.value(&self.key(key), MOST_LAYERS));
+        }
+        // A pattern is a number, or says for each layer whether it slides.
+        if let Some(slides) = values["sliding_window_pattern"].as_array() {
+            let kind = |it| {
+                if is_on(it) {
+                    "sliding_attention"
+                } else {
+                    "full_attention"
+                }
+            };
+            values["layer_types"] = slides.iter().map(kind).collect();
+            values["sliding_window_pattern"] = Value::Null;
+        }
+        (self.family.complete_gguf)(&mut values);
 
         let mut settings = Settings::of(self.metadata.path(), values);
         settings.names = names;
@@ -133,17 +172,19 @@ impl<'a> GgufConfig<'a> {
 
     fn refuse_unimplemented(&self) -> Result<()> {
         let get = |key| self.get(key);
-        if let Some((key, cure)) = REFUSED.iter().find(|(key, _)| get(key).is_some_and(is_on)) {
+        let is_own = |key| self.family.gguf_keys.iter().any(|it| it.0 == key);
+        if let Some((key, cure)) =
+            (REFUSED.iter()).find(|(key, _)| get(key).is_some_and(is_on) && !is_own(*key))
+        {
             return Err(self.unsupported(key, cure));
         }
-        let (causal, factor) = ("attention.causal", "rope.scaling.attn_factor");
+        let causal = "attention.causal";
         if get(causal).is_some_and(|it| !is_on(it)) {
             return Err(self.unsupported(causal, "use a model with causal attention"));
         }
-        if get(factor).is_some_and(|it| it != 1.0) {
-            return Err(self.unsupported(factor, PLAIN));
-        }
-        Ok(())
+        let factors = ["rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"];
+        let other = (factors.iter()).find(|key| get(key).is_some_and(|it| it != 1.0));
+        other.map_or(Ok(()), |key| Err(self.unsupported(key, PLAIN)))
     }
 
     fn get(&self, key: &str) -> Option<&Value> {

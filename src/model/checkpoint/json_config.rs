@@ -18,7 +18,7 @@ pub(super) const DENSE: &str = "use a dense model, without experts";
 pub(super) const PLAIN: &str = "use a model without it";
 
 /// Keys that turn on something unimplemented when they are true, non-zero or non-empty.
-const REFUSED: [(&str, &str); 13] = [
+const REFUSED: [(&str, &str); 14] = [
     ("quantization_config", UNQUANTISED),
     ("compression_config", UNQUANTISED),
     ("quantization", UNQUANTISED),
@@ -32,18 +32,26 @@ const REFUSED: [(&str, &str); 13] = [
     ("attn_logit_softcapping", PLAIN),
     ("final_logit_softcapping", PLAIN),
     ("per_layer_config", PLAIN),
+    ("use_bidirectional_attention", PLAIN),
 ];
 
 /// Reads and checks the configuration of the checkpoint in `dir`.
 pub(crate) fn read(dir: &Path) -> Result<Config> {
     let path = dir.join(files::CONFIG);
-    let json = Settings::read(&path)?.ok_or(Error::MissingFile {
+    let mut json = Settings::read(&path)?.ok_or(Error::MissingFile {
         path,
         cure: "pass the folder of a model in the Hugging Face format, with safetensors weights, \
                    or a GGUF file",
     })?;
     let family = family_of(&json)?;
     refuse_unimplemented(&json)?;
+    if json
+        .get("model_type")
+        .is_some_and(|it| it != family.model_type)
+    {
+        json = json.nested("text_config", &["tie_word_embeddings", "eos_token_id"])?;
+        refuse_unimplemented(&json)?;
+    }
     let mut config = Config::new(family, json)?;
     config.end_tokens = end_tokens::read(dir, &config)?;
     Ok(config)
@@ -52,15 +60,17 @@ pub(crate) fn read(dir: &Path) -> Result<Config> {
 fn family_of(json: &Settings) -> Result<&'static Family> {
     let model_type: String = (json.parse_key("model_type")?)
         .ok_or_else(|| json.invalid(&["model_type"], "the name of a family, such as llama"))?;
-    let family = FAMILIES.iter().find(|it| it.model_type == model_type);
+    let family = FAMILIES
+        .iter()
+        .find(|it| [Some(it.model_type), it.multimodal_type].contains(&Some(&model_type)));
     let family = family.ok_or_else(|| json.unsupported(&["model_type"], KNOWN))?;
 
     // Early conversions spell it `LLaMAForCausalLM`. A bare `LlamaModel` works if it is tied.
     let is_decoder = |class: &String| {
         let class = class.to_ascii_lowercase();
         matches!(
-            class.strip_prefix(&model_type),
-            Some("forcausallm" | "model")
+            class.strip_prefix(model_type.trim_end_matches("_text")),
+            Some("forcausallm" | "forconditionalgeneration" | "model" | "textmodel")
         )
     };
     let classes: Option<Vec<String>> = json.parse_key("architectures")?;

@@ -1,10 +1,13 @@
 //! The usual parts of a model, from the usual keys. A family takes these and changes what differs.
 
-use super::Config;
+use serde::de::DeserializeOwned;
+
+use super::{Config, MOST_CONTEXT};
 use crate::model::error::Result;
 use crate::model::formats::json::Positive;
 use crate::model::layers::attention::{Attention, Biases};
-use crate::model::layers::{Architecture, Block, Mlp};
+use crate::model::layers::rope::Rope;
+use crate::model::layers::{Activation, Architecture, Block, Mlp};
 
 impl Config {
     /// A model whose layer number `n` is `layer(n)`.
@@ -12,27 +15,32 @@ impl Config {
         &self,
         layer: impl Fn(usize) -> [Block; N],
     ) -> Result<Architecture> {
-        let Positive(epsilon) = self.optional("rms_norm_eps")?.unwrap_or(Positive(1e-6));
+        let Positive(epsilon) = self.required("rms_norm_eps")?;
         Ok(Architecture {
             vocab_size: self.vocab_size,
             hidden_size: self.hidden_size,
             norm_epsilon: epsilon as f32,
+            gains_lack_one: false,
+            embedding_scale: 1.0,
+            logit_scale: 1.0,
+            stray_window: None,
             tied_head: self.tied_head,
             layers: (0..self.layers).map(|it| layer(it).into()).collect(),
         })
     }
 
     /// With no window and no norms.
-    pub(crate) fn attention(&self, biases: Biases) -> Result<Attention> {
-        Ok(Attention {
+    pub(crate) fn attention(&self, biases: Biases, rope: Rope) -> Attention {
+        Attention {
             heads: self.heads,
             kv_heads: self.kv_heads,
             head_size: self.head_size,
             biases: self.stored_biases.unwrap_or(biases),
             head_norms: false,
-            rope: self.rope()?,
+            rope,
+            scale: (self.head_size as f32).sqrt().recip(),
             window: None,
-        })
+        }
     }
 
     /// All four, if `attention_bias` is set.
@@ -44,30 +52,56 @@ impl Config {
         })
     }
 
-    pub(crate) fn mlp(&self) -> Result<Mlp> {
-        let activation: Option<String> = self.optional("hidden_act")?;
-        if !matches!(activation.as_deref(), None | Some("silu" | "swish")) {
-            let cure = "use a model whose activation is silu";
-            return Err(self.settings().unsupported(&["hidden_act"], cure));
-        }
+    /// `key` names its activation.
+    pub(crate) fn mlp(&self, key: &str) -> Result<Mlp> {
+        let activation = match self.required::<String>(key)?.as_str() {
+            "silu" | "swish" => Activation::Silu,
+            "gelu_pytorch_tanh" | "gelu_new" => Activation::Gelu,
+            _ => {
+                let cure = "use a model whose activation is silu or gelu_pytorch_tanh";
+                return Err(self.settings().unsupported(&[key], cure));
+            }
+        };
         Ok(Mlp {
             width: self.intermediate_size,
+            activation,
         })
+    }
+
+    /// A positive number that is 1 unless it is given.
+    pub(crate) fn multiplier(&self, key: &str) -> Result<f32> {
+        Ok(self.optional(key)?.map_or(1.0, |Positive(it)| it as f32))
+    }
+
+    /// A list's item for each layer. It starts again if a user has added layers.
+    pub(crate) fn per_layer<T: DeserializeOwned + Clone + PartialEq>(
+        &self,
+        key: &str,
+    ) -> Result<Option<Vec<T>>> {
+        let Some(items) = self.optional::<Vec<T>>(key)?.filter(|it| !it.is_empty()) else {
+            return Ok(None);
+        };
+        if items.len() < self.size("num_hidden_layers")? && items.iter().any(|it| *it != items[0]) {
+            return Err(self
+                .settings()
+                .invalid(&[key], "a list with an item for each layer"));
+        }
+        Ok(Some(items.into_iter().cycle().take(self.layers).collect()))
     }
 
     /// Each layer's window. `layer_types` says which layers have one, or else `slides` does.
     pub(crate) fn windows(&self, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
         let (json, key) = (self.settings(), "layer_types");
-        let types: Vec<String> = self.optional(key)?.unwrap_or_default();
-        let window = self.optional_size("sliding_window")?;
-        // The list starts again if a user has added layers.
-        let layer = |layer| match types.get(layer % types.len().max(1)).map(String::as_str) {
+        let types = self.per_layer::<String>(key)?;
+        let layer = |layer: usize| match types.as_ref().map(|it| it[layer].as_str()) {
             Some("full_attention") => Ok(None),
             None if !slides(layer) => Ok(None),
-            None | Some("sliding_attention") if window != Some(0) => Ok(window),
-            None | Some("sliding_attention") => {
-                Err(json.invalid(&["sliding_window"], "a positive whole number or null"))
-            }
+            None | Some("sliding_attention") => match self.optional_size("sliding_window")? {
+                Some(0) => {
+                    Err(json.invalid(&["sliding_window"], "a positive whole number or null"))
+                }
+                window => Ok(window.filter(|&it| it < MOST_CONTEXT)),
+            },
             Some(_) => Err(json.unsupported(&[key], "use a model with full or sliding attention")),
         };
         (0..self.layers).map(layer).collect()

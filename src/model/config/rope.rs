@@ -10,7 +10,7 @@ use crate::model::error::Result;
 use crate::model::formats::json::{Positive, Settings};
 use crate::model::layers::rope::{Rope, Scaling};
 
-pub(crate) const KNOWN: &str = "use a model whose rope is default, linear or llama3";
+pub(crate) const KNOWN: &str = "use a model whose rope is default, linear, llama3 or yarn";
 
 /// The object under `rope_scaling` or `rope_parameters`.
 #[derive(Deserialize)]
@@ -25,6 +25,13 @@ struct RopeSettings {
     low_freq_factor: Option<Positive>,
     high_freq_factor: Option<Positive>,
     original_max_position_embeddings: Option<Positive>,
+    attention_factor: Option<Positive>,
+    // For these, 0 is the same as absent.
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    truncate: Option<bool>,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
@@ -32,38 +39,83 @@ struct RopeSettings {
 const PARTIAL: &str = "partial_rotary_factor";
 
 impl Config {
+    /// The rope of a model that has one for all layers.
     pub(crate) fn rope(&self) -> Result<Rope> {
-        let json = self.settings();
-        let rope_of = |theta, scaling| Rope {
-            theta,
-            scaling,
-            divisors: self.rope_divisors.clone(),
-        };
-        refuse_partial_rotation(json, &[PARTIAL], json.parse_key(PARTIAL)?)?;
-        let Positive(theta) = self.required("rope_theta")?;
         // Where a file has both spellings, transformers lets the older one win.
-        let parent = match json.get("rope_scaling") {
-            Some(older) if *older != serde_json::json!({}) => "rope_scaling",
-            _ => "rope_parameters",
-        };
-        let Some(rope) = json.parse_key::<RopeSettings>(parent)? else {
-            return Ok(rope_of(theta, Scaling::None));
-        };
-        refuse_partial_rotation(json, &[parent, PARTIAL], rope.partial_rotary_factor)?;
-        if let Some(key) = rope.others.keys().find(|key| key.ends_with("_attention")) {
-            let cure = "use a model with one rope for all layers";
-            return Err(json.unsupported(&[parent, key], cure));
-        }
+        let older = self.has_rope_scaling();
+        self.rope_at(
+            &[if older {
+                "rope_scaling"
+            } else {
+                "rope_parameters"
+            }],
+            "rope_theta",
+        )
+    }
 
+    /// The ropes of the layers with full and with sliding attention. In the older spelling, the
+    /// second has its theta at `sliding_theta_key`, and is not scaled.
+    pub(crate) fn ropes_by_layer_type(&self, sliding_theta_key: &str) -> Result<[Rope; 2]> {
+        let (json, key, types) = (
+            self.settings(),
+            "rope_parameters",
+            ["full_attention", "sliding_attention"],
+        );
+        let given: BTreeMap<String, IgnoredAny> = json.parse_key(key)?.unwrap_or_default();
+        if !given.keys().all(|it| types.contains(&it.as_str())) {
+            return Err(json.invalid(&[key], "an object with a rope for each type of layer"));
+        }
+        let mut full = self.rope_at(&[key, types[0]], "rope_theta")?;
+        if self.has_rope_scaling() {
+            full.scaling = self.rope()?.scaling;
+            let theta = json.parse_at(&["rope_scaling", "rope_theta"])?;
+            full.theta = theta.map_or(full.theta, |Positive(it)| it);
+        }
+        Ok([full, self.rope_at(&[key, types[1]], sliding_theta_key)?])
+    }
+
+    fn has_rope_scaling(&self) -> bool {
+        (self.settings().get("rope_scaling")).is_some_and(|it| *it != serde_json::json!({}))
+    }
+
+    /// The rope that the object at `keys` describes. If that has no theta, it is at `theta_key`.
+    fn rope_at(&self, keys: &[&str], theta_key: &str) -> Result<Rope> {
+        let json = self.settings();
+        refuse_partial_rotation(json, &[PARTIAL], json.parse_key(PARTIAL)?)?;
+        let Positive(theta) = self.required(theta_key)?;
+        let settings = json.parse_at::<RopeSettings>(keys)?;
+        Ok(Rope {
+            theta: (settings.as_ref().and_then(|it| it.rope_theta)).map_or(theta, |it| it.0),
+            scaling: settings.map_or(Ok(Scaling::None), |it| self.scaling(keys, &it))?,
+            divisors: self.rope_divisors.clone(),
+        })
+    }
+
+    fn scaling(&self, keys: &[&str], rope: &RopeSettings) -> Result<Scaling> {
+        let json = self.settings();
+        let at = |key| [keys, &[key]].concat();
+        refuse_partial_rotation(json, &at(PARTIAL), rope.partial_rotary_factor)?;
+        if let Some(key) = rope.others.keys().find(|key| key.ends_with("_attention")) {
+            return Err(json.unsupported(&at(key), "use a model with one rope for all layers"));
+        }
         let required = |key, value: Option<Positive>| match value {
             Some(Positive(value)) => Ok(value),
-            None => Err(json.invalid(&[parent, key], "a positive number")),
+            None => Err(json.invalid(&at(key), "a positive number")),
+        };
+        let context = self.size("max_position_embeddings")? as f64;
+        let original = || {
+            let outer = json.parse_key("original_max_position_embeddings")?;
+            Result::<_>::Ok(
+                outer
+                    .or(rope.original_max_position_embeddings)
+                    .map_or(context, |it| it.0),
+            )
         };
         let (type_key, rope_type) = match &rope.rope_type {
             Some(name) => ("rope_type", Some(name.as_str())),
             None => ("type", rope.r#type.as_deref()),
         };
-        let scaling = match rope_type {
+        Ok(match rope_type {
             None | Some("default") => Scaling::None,
             Some("linear") => Scaling::Linear {
                 factor: required("factor", rope.factor)?,
@@ -72,23 +124,38 @@ impl Config {
                 let low_frequency_factor = required("low_freq_factor", rope.low_freq_factor)?;
                 let high_frequency_factor = required("high_freq_factor", rope.high_freq_factor)?;
                 if high_frequency_factor < low_frequency_factor {
-                    let expected = "at least `low_freq_factor`";
-                    return Err(json.invalid(&[parent, "high_freq_factor"], expected));
+                    return Err(json.invalid(&at("high_freq_factor"), "at least `low_freq_factor`"));
                 }
-                let original = json
-                    .parse_key("original_max_position_embeddings")?
-                    .or(rope.original_max_position_embeddings);
                 Scaling::Llama3 {
                     factor: required("factor", rope.factor)?,
                     low_frequency_factor,
                     high_frequency_factor,
-                    original_context_tokens: original
-                        .map_or(self.max_context_tokens as f64, |it| it.0),
+                    original_context_tokens: original()?,
                 }
             }
-            Some(_) => return Err(json.unsupported(&[parent, type_key], KNOWN)),
-        };
-        Ok(rope_of(rope.rope_theta.map_or(theta, |it| it.0), scaling))
+            Some("yarn") => {
+                let given = |key, value: Option<f64>| match value {
+                    Some(..0.0) => Err(json.invalid(&at(key), "a positive number")),
+                    value => Ok(value.filter(|it| *it != 0.0)),
+                };
+                let factor = required("factor", rope.factor)?;
+                let magnitude = |weight: f64| 1.0 + 0.1 * weight * factor.ln().max(0.0);
+                let weights = given("mscale", rope.mscale)?
+                    .zip(given("mscale_all_dim", rope.mscale_all_dim)?);
+                let usual = weights.map_or(magnitude(1.0), |(a, b)| magnitude(a) / magnitude(b));
+                Scaling::Yarn {
+                    factor,
+                    original_context_tokens: original()?,
+                    turns: [
+                        given("beta_fast", rope.beta_fast)?.unwrap_or(32.0),
+                        given("beta_slow", rope.beta_slow)?.unwrap_or(1.0),
+                    ],
+                    truncate: rope.truncate.unwrap_or(true),
+                    magnitude: rope.attention_factor.map_or(usual, |it| it.0),
+                }
+            }
+            Some(_) => return Err(json.unsupported(&at(type_key), KNOWN)),
+        })
     }
 }
 

@@ -93,7 +93,7 @@ impl Blas {
         };
 
         let ours = stream.zeros(rows * outputs * size_of::<f32>())?;
-        let kernel = target.tiled_linear(sizes, rows, None, outputs, false);
+        let kernel = target.tiled_linear(sizes, rows, None, outputs, None);
         let grid = kernel.grid(rows, outputs, 1);
         let (kernels, planned) =
             Kernels::single(stream.device(), sizes, Spec::TiledLinear(kernel), grid)?;

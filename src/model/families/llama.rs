@@ -9,8 +9,11 @@ use crate::model::layers::{Architecture, Block, Mlp, Name};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "llama",
+    multimodal_type: None,
     gguf_name: "llama",
     gguf_pairs_are_adjacent: true,
+    gguf_keys: &[],
+    complete_gguf: |_| (),
     defaults: || {
         json!({
             "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008,
@@ -23,8 +26,14 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn describe(config: &Config) -> Result<Architecture> {
-    let attention = config.attention(config.biases()?)?;
-    with_windows(config, &attention, &config.windows(|_| true)?)
+    without_windows(config, config.attention(config.biases()?, config.rope()?))
+}
+
+/// Given a window, transformers would apply it to decode steps and not to the prompt.
+pub(super) fn without_windows(config: &Config, attention: Attention) -> Result<Architecture> {
+    let mut model = with_windows(config, &attention, &vec![None; config.layers])?;
+    model.stray_window = config.windows(|_| true)?.into_iter().flatten().next();
+    Ok(model)
 }
 
 /// Layers that differ only in their windows.
@@ -33,7 +42,7 @@ pub(super) fn with_windows(
     attention: &Attention,
     windows: &[Option<usize>],
 ) -> Result<Architecture> {
-    let mlp = config.mlp()?;
+    let mlp = config.mlp("hidden_act")?;
     config.stack(|index| {
         let mut attention = attention.clone();
         attention.window = windows[index];

@@ -23,6 +23,6 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn describe(config: &Config) -> Result<Architecture> {
-    let attention = config.attention(Biases::default())?;
+    let attention = config.attention(Biases::default(), config.rope()?);
     llama::with_windows(config, &attention, &config.windows(|_| true)?)
 }

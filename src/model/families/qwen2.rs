@@ -27,10 +27,11 @@ pub(super) fn defaults() -> Value {
 }
 
 fn describe(config: &Config) -> Result<Architecture> {
-    let attention = config.attention(Biases {
+    let biases = Biases {
         qkv: true,
         output: false,
-    })?;
+    };
+    let attention = config.attention(biases, config.rope()?);
     llama::with_windows(config, &attention, &windows(config)?)
 }
 

@@ -18,7 +18,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn describe(config: &Config) -> Result<Architecture> {
-    let mut attention = config.attention(config.biases()?)?;
+    let mut attention = config.attention(config.biases()?, config.rope()?);
     attention.head_norms = true;
     llama::with_windows(config, &attention, &qwen2::windows(config)?)
 }

@@ -17,6 +17,8 @@ pub(crate) struct Settings {
     root: Value,
     /// If the settings were translated from another format, what the file calls each.
     pub(crate) names: HashMap<String, String>,
+    /// What stands before any other key in the file.
+    prefix: String,
 }
 
 impl Settings {
@@ -29,6 +31,7 @@ impl Settings {
             path: path.into(),
             root,
             names: HashMap::new(),
+            prefix: String::new(),
         }
     }
 
@@ -49,6 +52,17 @@ impl Settings {
         Ok(Self::read(path)?.unwrap_or_else(|| Self::new(path, Map::new())))
     }
 
+    /// The object under `key`, in which these settings' own `outer` keys replace any of that name.
+    pub(crate) fn nested(&self, key: &str, outer: &[&str]) -> Result<Self> {
+        let mut nested = Self::new(&self.path, self.parse_key(key)?.unwrap_or_default());
+        nested.prefix = format!("{key}.");
+        for &key in outer.iter().filter(|key| self.has(key)) {
+            nested.root[key] = self.root[key].clone();
+            nested.names.insert(key.into(), key.into());
+        }
+        Ok(nested)
+    }
+
     pub(crate) fn path(&self) -> &Path {
         &self.path
     }
@@ -65,15 +79,20 @@ impl Settings {
 
     /// One setting as a `T`, or `None` if it is absent or null.
     pub(crate) fn parse_key<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        serde_path_to_error::deserialize(&self.root[key]).map_err(|error| {
+        self.parse_at(&[key])
+    }
+
+    pub(crate) fn parse_at<T: DeserializeOwned>(&self, outer: &[&str]) -> Result<Option<T>> {
+        let value = outer.iter().fold(&self.root, |value, key| &value[key]);
+        serde_path_to_error::deserialize(value).map_err(|error| {
             // A bad item of a list is reported as the list.
             let inner = error.path().iter().map_while(|segment| match segment {
                 Segment::Map { key } => Some(key.as_str()),
                 _ => None,
             });
-            let keys: Vec<&str> = [key].into_iter().chain(inner).collect();
+            let keys: Vec<&str> = outer.iter().copied().chain(inner).collect();
             let message = error.inner().to_string();
-            let in_list = keys.len() <= error.path().iter().len();
+            let in_list = keys.len() < outer.len() + error.path().iter().len();
             let expected = match message.rsplit(", expected ").next().unwrap_or_default() {
                 "a boolean" => "true or false",
                 "a sequence" => "a list",
@@ -113,7 +132,7 @@ impl Settings {
 
     fn name(&self, keys: &[&str]) -> String {
         let name = keys.join(".");
-        self.names.get(&name).cloned().unwrap_or(name)
+        (self.names.get(&name).cloned()).unwrap_or(format!("{}{name}", self.prefix))
     }
 
     /// A value as a message shows it.
@@ -131,7 +150,7 @@ impl Settings {
 }
 
 /// A count. `64.0` does as well as `64`, since some writers of JSON have one number type.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Size(pub(crate) usize);
 
 /// A number above zero, also as an f32.

@@ -30,6 +30,8 @@ pub(crate) struct Scores {
     pub heads: Heads,
     /// What the product of a query and a key is multiplied by.
     pub scale: f32,
+    /// How many positions a query attends to, unless that is all.
+    pub window: Option<usize>,
 }
 
 /// How a kernel computes it.
@@ -46,6 +48,8 @@ pub(crate) struct Attention {
     pub(super) keys: usize,
     pub(super) threads: usize,
     pub(super) resident: usize,
+    /// Whether the queries stay in shared memory, and not in registers.
+    pub(super) keeps_queries: bool,
     /// Whether it can merge splits.
     pub(super) merges: bool,
     /// `None` without matrix units.
@@ -80,6 +84,7 @@ impl Attention {
         recipe.defines.extend([
             ("BLOCK_HEADS", self.block_heads),
             ("KEYS", self.keys),
+            ("WINDOW", self.scores.window.unwrap_or(0)),
             ("MERGES", self.merges.into()),
         ]);
         let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(call));
@@ -91,10 +96,13 @@ impl Attention {
         };
         recipe.name = format!("flash-{}h-{}t{merging}", self.block_heads, self.tokens);
         recipe.file = "attention/flash.hip";
-        recipe.defines.push(("TOKENS", self.tokens));
+        recipe.defines.extend([
+            ("TOKENS", self.tokens),
+            ("KEEPS_QUERIES", self.keeps_queries.into()),
+        ]);
         let lines = 2 * heads.pitch.div_ceil(64) * self.keys;
         let mut source = pipeline.build(recipe, DType::F16, pipeline.stages * lines, sizes, twin);
-        if pipeline.wgmma {
+        if self.keeps_queries {
             // Each thread keeps eight elements of every 16 of a query.
             source.shared_bytes += self.threads * heads.pitch.next_multiple_of(16);
         }
@@ -103,7 +111,12 @@ impl Attention {
 
     /// One pass for each KV head of each row, with no splits.
     fn twin<I: Number>(self, call: &Call) {
-        let Scores { heads, scale } = self.scores;
+        let Scores {
+            heads,
+            scale,
+            window,
+        } = self.scores;
+        let oldest = |row: &Row| (row.length as usize).saturating_sub(window.unwrap_or(usize::MAX));
         let pitch = heads.pitch;
         let (blocks, table_pitch) = (call.grid().z as usize, call.value::<u32>(AT.table_pitch));
         let count = match self.tokens {
@@ -125,7 +138,7 @@ impl Attention {
             let first = row.slot as usize * table_pitch as usize;
             let end = first + (row.length as usize).div_ceil(PAGE_TOKENS);
             // SAFETY: a live row's table covers its length.
-            &(unsafe { call.slice::<u32>(AT.tables, end) })[first..]
+            &(unsafe { call.slice::<u32>(AT.tables, end) })[first + oldest(row) / PAGE_TOKENS..]
         };
         let tables: Vec<&[u32]> = rows.iter().map(table_of).collect();
         let pages = (tables.iter().copied().flatten().max()).map_or(0, |last| *last as usize + 1);
@@ -143,10 +156,13 @@ impl Attention {
             }
             let mut mixes = vec![Mix::new(pitch); group];
             let mut entries = vec![0.0; PAGE_TOKENS * 2 * pitch];
-            for (number, page) in tables[index].iter().enumerate() {
-                let tokens = PAGE_TOKENS.min(rows[index].length as usize - number * PAGE_TOKENS);
+            let (oldest, length) = (oldest(&rows[index]), rows[index].length as usize);
+            for (number, page) in (oldest / PAGE_TOKENS..).zip(tables[index]) {
+                let first = oldest.max(number * PAGE_TOKENS);
+                let tokens = length.min((number + 1) * PAGE_TOKENS) - first;
                 let entries = &mut entries[..tokens * 2 * pitch];
-                let stored = &cache[heads.cache_index(*page as usize, 0, kv_head)..];
+                let stored =
+                    &cache[heads.cache_index(*page as usize, first % PAGE_TOKENS, kv_head)..];
                 stored[..entries.len()].convert_to_f32_slice(entries);
                 for (mix, query) in mixes.iter_mut().zip(queries.chunks(pitch)) {
                     mix.add(query, scale, entries);

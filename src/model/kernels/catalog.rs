@@ -4,6 +4,7 @@ use std::sync::mpsc;
 
 use rayon::prelude::*;
 
+use super::add_norm::AddNorm;
 use super::attention::Attention;
 use super::embed::Embed;
 use super::fused_linear::FusedLinear;
@@ -12,8 +13,7 @@ use super::gather::Gather;
 use super::rotate::Rotation;
 use super::source::KernelSource;
 use super::tiled_linear::TiledLinear;
-use super::{Sizes, add_norm, random, sample, top_logprobs};
-use crate::model::quant::DType;
+use super::{Sizes, random, sample, top_logprobs};
 use crate::{Arg, Backend, Device, Dim3, Kernel, Launch, Program, Result, Stream};
 
 /// A kernel, with everything that is fixed when it is compiled but the model's [`Sizes`].
@@ -24,8 +24,7 @@ pub(crate) enum Spec {
     TiledLinear(TiledLinear),
     Rotate(Rotation),
     Attention(Attention),
-    /// With the type of the next product's input.
-    AddNorm(DType),
+    AddNorm(AddNorm),
     Gate(Gate),
     Gather(Gather),
     Cutoff,
@@ -42,7 +41,7 @@ impl Spec {
             Self::TiledLinear(it) => it.source(sizes),
             Self::Rotate(it) => it.source(sizes),
             Self::Attention(it) => it.source(sizes),
-            Self::AddNorm(input) => add_norm::source(sizes, input),
+            Self::AddNorm(it) => it.source(sizes),
             Self::Gate(it) => it.source(sizes),
             Self::Gather(it) => it.source(sizes),
             Self::Cutoff => sample::cutoff_source(sizes),

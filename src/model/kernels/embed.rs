@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use super::arguments::arguments;
 use super::cpu::Matrix;
-use super::source::{KernelSource, Recipe};
+use super::source::{KernelSource, Recipe, float};
 use super::{GROUP_ROWS, NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes};
 use crate::cpu::Call;
 use crate::model::quant::DType;
@@ -33,6 +33,8 @@ arguments! {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Embed {
     pub input: DType,
+    /// What the embedding is multiplied by.
+    pub scale: f32,
     /// How many sums of squares the first product adds up, or 0 if `add_norm` comes first.
     pub parts: usize,
     pub packing: Option<Packing>,
@@ -48,6 +50,7 @@ impl Embed {
             name: format!("embed-{}", self.parts),
             input: self.input,
             packing: self.packing,
+            macros: vec![("EMBEDDING_SCALE", float(self.scale))],
             defines: vec![
                 ("PARTS", self.parts),
                 ("VOCAB_SHARE", self.vocab_share),
@@ -138,7 +141,8 @@ fn twin<I: Number>(embed: Embed, sizes: Sizes, call: &Call) {
             let token = resolve(call, request, its_rows);
             let line = token.wrapping_sub(call.value::<u32>(AT.first_token) as usize);
             if line < embed.vocab_share {
-                residual.copy_from_slice(&embedding.row(line));
+                (residual.iter_mut().zip(embedding.row(line)))
+                    .for_each(|(to, x)| *to = x * embed.scale);
             }
         }
         let position = rows[index].length.saturating_sub(1);

@@ -1,7 +1,7 @@
 //! `kernels/linear/epilogue.hip`.
 
 use super::arguments::{Parameters, arguments};
-use super::gate::swiglu;
+use super::gate::Activation;
 use super::rotate::{Rotation, rotate_and_store};
 use super::{Row, Sizes};
 use crate::cpu::Call;
@@ -57,8 +57,9 @@ pub(crate) mod residual {
 pub(crate) enum Epilogue {
     Plain,
     Rotate(Rotation),
-    Gate,
-    Residual,
+    Gate(Activation),
+    /// With what the product is multiplied by.
+    Residual(f32),
 }
 
 impl Epilogue {
@@ -67,8 +68,8 @@ impl Epilogue {
         match self {
             Self::Plain => ("PLAIN", plain::PARAMETERS),
             Self::Rotate(_) => ("ROTATE", rotation::PARAMETERS),
-            Self::Gate => ("GATE", gating::PARAMETERS),
-            Self::Residual => ("RESIDUAL", residual::PARAMETERS),
+            Self::Gate(_) => ("GATE", gating::PARAMETERS),
+            Self::Residual(_) => ("RESIDUAL", residual::PARAMETERS),
         }
     }
 }
@@ -108,14 +109,14 @@ pub(super) unsafe fn store<I: Number>(
             // SAFETY: the caller vouches for the targets, which are those that this needs.
             unsafe { rotate_and_store(it, sizes, call, at, index, row, y) }
         }
-        Epilogue::Gate => {
+        Epilogue::Gate(activation) => {
             // SAFETY: the caller vouches for the output, which has an element for each pair.
             let output = unsafe { target::<I>(call, gating::AT.output, index, len / 2) };
             for (to, [gate, up]) in output.iter_mut().zip(y.as_chunks().0) {
-                *to = I::narrow(swiglu(*gate, *up));
+                *to = I::narrow(activation.glu(*gate, *up));
             }
         }
-        Epilogue::Residual => {
+        Epilogue::Residual(scale) => {
             // SAFETY: the caller vouches for these four distinct buffers.
             let (gain, residual, next_input, next_squares) = unsafe {
                 (
@@ -126,7 +127,7 @@ pub(super) unsafe fn store<I: Number>(
                 )
             };
             for n in 0..len {
-                residual[n] += y[n];
+                residual[n] += y[n] * scale;
                 next_input[n] = I::narrow(residual[n] * gain[n] / I::HEADROOM);
             }
             for (square, tile) in next_squares.iter_mut().zip(residual.chunks(tile)) {

@@ -3,7 +3,7 @@
 use super::arguments::optional;
 use super::cpu::Matrix;
 use super::epilogue::{self, AT, Epilogue, PARAMETERS};
-use super::source::{KernelSource, Recipe};
+use super::source::{KernelSource, Recipe, float};
 use super::structs::Unit;
 use super::{Row, Sizes};
 use crate::cpu::Call;
@@ -79,8 +79,12 @@ impl FusedLinear {
         if let Some(unit) = unit {
             defines.extend([("UNIT", unit as usize), ("UNIT_TYPE", self.input as usize)]);
         }
-        if let Epilogue::Rotate(rotation) = self.epilogue {
-            defines.extend(rotation.defines());
+        let mut macros = Vec::new();
+        match self.epilogue {
+            Epilogue::Plain => {}
+            Epilogue::Rotate(rotation) => defines.extend(rotation.defines()),
+            Epilogue::Gate(activation) => defines.push(activation.define()),
+            Epilogue::Residual(scale) => macros.push(("OUTPUT_SCALE", float(scale))),
         }
         let (epilogue, targets) = self.epilogue.declaration();
         defines.extend([
@@ -93,16 +97,17 @@ impl FusedLinear {
             ("TILE", self.tiling.tile),
             ("DEPTH", self.tiling.depth),
         ]);
+        macros.extend([
+            ("TARGETS", targets.declared()),
+            ("TARGET_NAMES", targets.names()),
+        ]);
         let shape = format!("{}x{}x{}", self.rows, self.outputs, self.columns);
         let recipe = Recipe {
             entry: "product",
             name: format!("{kind}-{epilogue}-{shape}").to_lowercase(),
             file,
             parameters: PARAMETERS,
-            macros: vec![
-                ("TARGETS", targets.declared()),
-                ("TARGET_NAMES", targets.names()),
-            ],
+            macros,
             threads: self.tiling.threads,
             resident: self.tiling.resident,
             input: self.input,

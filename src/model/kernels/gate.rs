@@ -15,10 +15,34 @@ arguments! {
     output: "Input::Stored*",
 }
 
+/// What is applied to a gate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Activation {
+    Silu,
+    /// GELU's approximation by tanh.
+    Gelu,
+}
+
+impl Activation {
+    pub(super) fn define(self) -> (&'static str, usize) {
+        (if self == Self::Gelu { "GELU" } else { "SILU" }, 1)
+    }
+
+    /// `glu` of `kernels/common/numbers.hip`.
+    pub(super) fn glu(self, gate: f32, up: f32) -> f32 {
+        let slope = (2.0 / std::f32::consts::PI).sqrt();
+        up * match self {
+            Self::Silu => gate / (1.0 + (-gate).exp()),
+            Self::Gelu => 0.5 * gate * (1.0 + (slope * (gate + 0.044_715 * gate.powi(3))).tanh()),
+        }
+    }
+}
+
 /// Combines the pairs of gate and up that BLAS has left.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Gate {
     pub input: DType,
+    pub activation: Activation,
     /// The pairs of a row.
     pub pitch: usize,
 }
@@ -31,7 +55,7 @@ impl Gate {
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
         let recipe = Recipe {
             input: self.input,
-            defines: vec![("MLP_PITCH", self.pitch)],
+            defines: vec![("MLP_PITCH", self.pitch), self.activation.define()],
             ..Recipe::new("gate", "rowwise/gate.hip", PARAMETERS)
         };
         recipe.build(
@@ -39,10 +63,6 @@ impl Gate {
             move |call| with_number!(self.input, I => twin::<I>(self, call)),
         )
     }
-}
-
-pub(super) fn swiglu(gate: f32, up: f32) -> f32 {
-    gate / (1.0 + (-gate).exp()) * up
 }
 
 fn twin<I: Number>(kernel: Gate, call: &Call) {
@@ -55,6 +75,6 @@ fn twin<I: Number>(kernel: Gate, call: &Call) {
         )
     };
     for (to, [gate, up]) in output.iter_mut().zip(pairs) {
-        *to = I::narrow(swiglu(gate.widen(), up.widen()));
+        *to = I::narrow(kernel.activation.glu(gate.widen(), up.widen()));
     }
 }

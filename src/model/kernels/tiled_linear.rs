@@ -2,7 +2,7 @@
 
 use super::arguments::arguments;
 use super::cpu::Matrix;
-use super::gate::swiglu;
+use super::gate::Activation;
 use super::source::{KernelSource, Pipeline, Recipe};
 use super::{Row, Sizes};
 use crate::cpu::Call;
@@ -27,8 +27,8 @@ arguments! {
 pub(crate) struct TiledLinear {
     pub packing: Option<Packing>,
     pub input: DType,
-    /// Whether its outputs are pairs of gate and up, to be combined.
-    pub gated: bool,
+    /// If its outputs are pairs of gate and up, what combines them.
+    pub gate: Option<Activation>,
     pub(super) tile_rows: usize,
     pub(super) tile_outputs: usize,
     pub(super) threads: usize,
@@ -51,15 +51,15 @@ impl TiledLinear {
     }
 
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
-        let epilogue = if self.gated { "gate" } else { "plain" };
-        let recipe = Recipe {
+        let epilogue = if self.gate.is_some() { "gate" } else { "plain" };
+        let mut recipe = Recipe {
             name: format!("matmul-{epilogue}-{}x{}", self.tile_rows, self.tile_outputs),
             threads: self.threads,
             resident: self.resident,
             input: self.input,
             packing: self.packing,
             defines: vec![
-                ("GATED", self.gated.into()),
+                ("GATED", self.gate.is_some().into()),
                 ("TILE_ROWS", self.tile_rows),
                 ("TILE_OUTPUTS", self.tile_outputs),
                 ("GRAIN", self.grain()),
@@ -67,6 +67,7 @@ impl TiledLinear {
             ],
             ..Recipe::new("matmul", "linear/matmul.hip", PARAMETERS)
         };
+        recipe.defines.extend(self.gate.map(Activation::define));
         let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
         let Some(pipeline) = self.pipeline else {
             return recipe.build(sizes, twin);
@@ -97,12 +98,12 @@ impl TiledLinear {
             let input = input.chunks(columns).take(live).map(|it| &it[start..end]);
             let sums = weights.multiply(start..end, input);
             let sum = |index: usize, n: usize| sums[n * live + index];
-            if self.gated {
+            if let Some(activation) = self.gate {
                 // SAFETY: the output has an element for each pair of each row.
                 let output = unsafe { call.slice_mut::<I>(AT.output, live * outputs / 2) };
                 for (index, row) in output.chunks_mut(outputs / 2).enumerate() {
                     for (n, to) in row.iter_mut().enumerate() {
-                        *to = I::narrow(swiglu(sum(index, 2 * n), sum(index, 2 * n + 1)));
+                        *to = I::narrow(activation.glu(sum(index, 2 * n), sum(index, 2 * n + 1)));
                     }
                 }
             } else {

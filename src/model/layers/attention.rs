@@ -33,6 +33,8 @@ pub(crate) struct Attention {
     /// Whether each query and key head is normalised before rope.
     pub head_norms: bool,
     pub rope: Rope,
+    /// What the product of a query and a key is multiplied by.
+    pub scale: f32,
     /// How many positions a query attends to, its own included, unless that is all.
     pub window: Option<usize>,
 }
@@ -104,7 +106,7 @@ impl Attention {
         Ok(Declared {
             qkv: needs.input_matrix(qkv, held.joined_pitch, self.biases.qkv),
             gains: match self.head_norms {
-                true => needs.vector(gains, 2 * size),
+                true => needs.vector(gains, 2 * size, needs.gain_offset, 1.0),
                 false => Operand::Null,
             },
             output: needs.output_matrix(OUTPUT, heads * size, self.biases.output)?,
@@ -114,10 +116,11 @@ impl Attention {
             },
             scores: Scores {
                 heads: held,
-                scale: (size as f32).sqrt().recip(),
+                // Rope multiplies both the query and the key by its magnitude.
+                scale: self.scale * self.rope.magnitude().powi(2),
+                window: self.window,
             },
-            // No context is longer than the window, so it never slides.
-            cache: needs.cache(None, held.kv * 2 * held.pitch * DType::F16.bytes()),
+            cache: needs.cache(self.window, held.kv * 2 * held.pitch * DType::F16.bytes()),
         })
     }
 }
@@ -131,6 +134,7 @@ impl Emit for Declared {
         let (target, input, rows) = (builder.target, builder.input_type(), builder.rows);
         let (kernel, splits, tiles) = match builder.pass {
             Pass::Decode { context } => {
+                let context = context.min(self.scores.window.unwrap_or(context));
                 let kernel = target.decode_attention(self.scores, input, rows, context);
                 (kernel, target.context_splits(&kernel, rows, context), rows)
             }

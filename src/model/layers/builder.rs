@@ -22,6 +22,15 @@ pub(super) trait Emit: Send + Sync {
     fn output(&self) -> Linear;
 }
 
+/// How a block's product is added to the residual.
+#[derive(Clone, Copy)]
+pub(super) struct Addition {
+    pub matrix: Linear,
+    /// Of a norm of the product. May be null.
+    pub post_gain: Operand,
+    pub scale: f32,
+}
+
 /// What all the parts of a plan have in common.
 pub(crate) struct Resources {
     pub catalog: Catalog,

@@ -35,9 +35,10 @@ pub(super) fn declare_table(needs: &mut Needs, name: Name, is_head: bool) -> Lin
 }
 
 /// `gain` is the first norm's, and `parts` is how many sums of squares that expects.
-pub(super) fn emit(builder: &mut Builder, table: Linear, gain: Operand, parts: usize) {
+pub(super) fn emit(builder: &mut Builder, table: Linear, scale: f32, gain: Operand, parts: usize) {
     let kernel = Embed {
         input: builder.input_type(),
+        scale,
         parts,
         packing: table.packing,
         vocab_share: vocab_share(builder.needs),

@@ -1,4 +1,4 @@
-//! A gated MLP: `down(SiLU(gate(x)) × up(x))`.
+//! A gated MLP: `down(activation(gate(x)) × up(x))`.
 //!
 //! Gate and up take turns in one matrix. A rank has a slice of the width: rows of that matrix, and
 //! columns of down.
@@ -7,6 +7,7 @@ use super::builder::{Builder, Emit};
 use super::launch::Operand;
 use super::needs::{Linear, Needs, Obstacle};
 use super::weights::{Name, Order};
+pub(crate) use crate::model::kernels::gate::Activation;
 
 const GATE: Name = Name("mlp.gate_proj", "ffn_gate");
 const UP: Name = Name("mlp.up_proj", "ffn_up");
@@ -15,10 +16,12 @@ const DOWN: Name = Name("mlp.down_proj", "ffn_down");
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Mlp {
     pub width: usize,
+    pub activation: Activation,
 }
 
 pub(super) struct Declared {
     gate_up: Linear,
+    activation: Activation,
     down: Linear,
 }
 
@@ -37,6 +40,7 @@ impl Mlp {
         );
         Ok(Declared {
             gate_up: needs.input_matrix(gate_up, 2 * needs.sizes.pitch(held.len()), false),
+            activation: self.activation,
             down: needs.output_matrix(DOWN, width, false)?,
         })
     }
@@ -45,7 +49,7 @@ impl Mlp {
 impl Emit for Declared {
     fn emit(&self, builder: &mut Builder) {
         let gated = self.input(builder);
-        builder.gate(self.gate_up, gated);
+        builder.gate(self.gate_up, self.activation, gated);
     }
 
     fn input(&self, builder: &mut Builder) -> Operand {

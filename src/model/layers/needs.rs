@@ -21,6 +21,7 @@ pub(crate) struct Storage {
     pub quantize_to: Option<BlockType>,
     /// Whether the rows of each rope pair are side by side, and not half a head apart.
     pub pairs_are_adjacent: bool,
+    pub is_gguf: bool,
 }
 
 /// The layers whose state is of one kind, and shares page tables.
@@ -57,6 +58,8 @@ pub(crate) struct Needs {
     pub caches: Vec<(usize, usize)>,
     pub groups: Vec<Group>,
     pub(super) storage: Storage,
+    /// What is added to the stored gains of norms.
+    pub(super) gain_offset: f32,
     /// The layer that is being declared.
     pub(super) layer: Option<usize>,
 }
@@ -73,6 +76,7 @@ impl Needs {
             caches: Vec::new(),
             groups: Vec::new(),
             storage,
+            gain_offset: 0.0,
             layer: None,
         }
     }
@@ -143,7 +147,7 @@ impl Needs {
         let linear = Linear {
             weights: Operand::Matrix(self.matrices.len()),
             bias: match has_bias {
-                true => self.vector(bias, outputs),
+                true => self.vector(bias, outputs, 0.0, 1.0),
                 false => Operand::Null,
             },
             shape: [outputs, self.sizes.pitch(columns.len())],
@@ -159,15 +163,26 @@ impl Needs {
         linear
     }
 
-    /// The gain of a norm of the residual's width.
-    pub(super) fn norm(&mut self, name: Name) -> Operand {
+    /// The gain of a norm of the residual's width, times `scale`.
+    pub(super) fn norm(&mut self, name: Name, scale: f32) -> Operand {
         let hidden = self.sizes.hidden;
         let joined = self.join([(name, hidden, 0..hidden)], Order::Stacked);
-        self.vector(joined, self.sizes.hidden_pitch)
+        self.vector(joined, self.sizes.hidden_pitch, self.gain_offset, scale)
     }
 
-    pub(super) fn vector(&mut self, joined: Joined, pitch: usize) -> Operand {
-        self.vectors.push(Vector { joined, pitch });
+    pub(super) fn vector(
+        &mut self,
+        joined: Joined,
+        pitch: usize,
+        offset: f32,
+        scale: f32,
+    ) -> Operand {
+        self.vectors.push(Vector {
+            joined,
+            pitch,
+            offset,
+            scale,
+        });
         Operand::Vector(self.vectors.len() - 1)
     }
 

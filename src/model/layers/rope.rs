@@ -19,6 +19,8 @@ pub(crate) struct Rope {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Scaling {
     None,
+    /// No pair turns: the layer has no rope.
+    Still,
     Linear {
         factor: f64,
     },
@@ -28,6 +30,17 @@ pub(crate) enum Scaling {
         low_frequency_factor: f64,
         high_frequency_factor: f64,
         original_context_tokens: f64,
+    },
+    /// The same by another ramp (Peng and others, 2023). It also scales queries and keys.
+    Yarn {
+        factor: f64,
+        original_context_tokens: f64,
+        /// Pairs that turn more than the first number of times in that context are kept, and those
+        /// that turn less than the second are divided.
+        turns: [f64; 2],
+        /// Whether the ramp begins and ends at whole pairs.
+        truncate: bool,
+        magnitude: f64,
     },
 }
 
@@ -39,18 +52,57 @@ impl Rope {
                 let exponent = (2 * pair) as f32 / head_size as f32;
                 // Rounded from f64, so that the result does not depend on the platform's `powf`.
                 let period = self.theta.powf(exponent.into()) as f32;
-                self.scaling.apply(period.recip()) / self.divisors.get(pair).unwrap_or(&1.0)
+                self.scaled(period, pair, head_size) / self.divisors.get(pair).unwrap_or(&1.0)
             })
             .collect()
     }
-}
 
-impl Scaling {
-    fn apply(self, frequency: f32) -> f32 {
-        match self {
-            Self::None => frequency,
-            Self::Linear { factor } => frequency / factor as f32,
-            Self::Llama3 {
+    /// What queries and keys are multiplied by.
+    pub fn magnitude(&self) -> f32 {
+        match self.scaling {
+            Scaling::Yarn { magnitude, .. } => magnitude as f32,
+            _ => 1.0,
+        }
+    }
+
+    pub fn stretched_context(&self) -> Option<usize> {
+        match self.scaling {
+            Scaling::Yarn {
+                factor,
+                original_context_tokens,
+                ..
+            } => Some((factor * original_context_tokens) as usize),
+            _ => None,
+        }
+    }
+
+    fn scaled(&self, period: f32, pair: usize, head_size: usize) -> f32 {
+        let frequency = period.recip();
+        match self.scaling {
+            Scaling::None => frequency,
+            Scaling::Still => 0.0,
+            Scaling::Linear { factor } => frequency / factor as f32,
+            Scaling::Yarn {
+                factor,
+                original_context_tokens: context,
+                turns,
+                truncate,
+                ..
+            } => {
+                let size = head_size as f64;
+                let [mut low, mut high] = turns.map(|turns| {
+                    size * (context / (turns * std::f64::consts::TAU)).ln()
+                        / (2.0 * self.theta.ln())
+                });
+                if truncate {
+                    (low, high) = (low.floor(), high.ceil());
+                }
+                (low, high) = (low.max(0.0), high.min(size - 1.0));
+                let width = if high == low { 0.001 } else { high - low };
+                let kept = 1.0 - ((pair as f32 - low as f32) / width as f32).clamp(0.0, 1.0);
+                (factor as f32 * period).recip() * (1.0 - kept) + frequency * kept
+            }
+            Scaling::Llama3 {
                 factor,
                 low_frequency_factor: low,
                 high_frequency_factor: high,

@@ -3,7 +3,7 @@
 use std::mem::replace;
 
 use super::architecture::{Architecture, Operation};
-use super::builder::{Builder, Emit, Pass};
+use super::builder::{Addition, Builder, Emit, Pass};
 use super::launch::Operand;
 use super::needs::{Linear, Needs, Obstacle, Storage};
 use super::weights::{Matrix, Stored};
@@ -19,7 +19,8 @@ const MOST_RANKS: usize = 1 << 10;
 pub(crate) struct Share {
     pub needs: Needs,
     embedding: Linear,
-    blocks: Vec<Box<dyn Emit>>,
+    embedding_scale: f32,
+    blocks: Vec<(Box<dyn Emit>, Addition)>,
     /// Of each block's norm, and then of the head's.
     gains: Vec<Operand>,
     head: Linear,
@@ -65,24 +66,31 @@ impl Share {
             model.norm_epsilon,
         );
         let mut needs = Needs::new(sizes, storage.clone(), rank, ranks);
+        needs.gain_offset = f32::from(model.gains_lack_one && !storage.is_gguf);
         let embedding = embedding::declare_table(&mut needs, embedding::TABLE, model.tied_head);
         let (mut blocks, mut gains, mut last_stateful) = (Vec::new(), Vec::new(), 0);
         for (index, layer) in model.layers.iter().enumerate() {
             needs.layer = Some(index);
             for block in layer {
                 let caches = needs.caches.len();
-                gains.push(needs.norm(block.norm));
-                blocks.push(match &block.operation {
-                    Operation::Attention(it) => Box::new(it.declare(&mut needs)?) as Box<dyn Emit>,
+                gains.push(needs.norm(block.norm, 1.0));
+                let operation: Box<dyn Emit> = match &block.operation {
+                    Operation::Attention(it) => Box::new(it.declare(&mut needs)?),
                     Operation::Mlp(it) => Box::new(it.declare(&mut needs)?),
-                });
+                };
+                let addition = Addition {
+                    matrix: operation.output(),
+                    post_gain: (block.post_norm).map_or(Operand::Null, |it| needs.norm(it, 1.0)),
+                    scale: block.scale,
+                };
+                blocks.push((operation, addition));
                 if needs.caches.len() > caches {
                     last_stateful = blocks.len() - 1;
                 }
             }
         }
         needs.layer = None;
-        gains.push(needs.norm(head::NORM));
+        gains.push(needs.norm(head::NORM, model.logit_scale));
         let head = match model.tied_head {
             true => embedding,
             false => embedding::declare_table(&mut needs, head::TABLE, true),
@@ -90,6 +98,7 @@ impl Share {
         Ok(Self {
             needs,
             embedding,
+            embedding_scale: model.embedding_scale,
             blocks,
             gains,
             head,
@@ -100,18 +109,24 @@ impl Share {
     /// Takes the rows through the last operation that has state.
     pub(super) fn emit_body(&self, builder: &mut Builder) {
         // The first block then takes the same kernel as its like in the other layers.
-        let parts = builder.parts_after(self.blocks[self.blocks.len() - 1].output());
-        embedding::emit(builder, self.embedding, self.gains[0], parts);
+        let parts = builder.parts_after(self.blocks[self.blocks.len() - 1].1);
+        embedding::emit(
+            builder,
+            self.embedding,
+            self.embedding_scale,
+            self.gains[0],
+            parts,
+        );
         for index in 0..self.last_stateful {
-            self.blocks[index].emit(builder);
+            self.blocks[index].0.emit(builder);
             self.emit_addition(builder, index);
         }
-        self.blocks[self.last_stateful].emit(builder);
+        self.blocks[self.last_stateful].0.emit(builder);
     }
 
     /// Takes over the sampled rows of a prefill step, which has `from_rows` rows or more.
     pub(super) fn emit_gather(&self, builder: &mut Builder, from_rows: usize) {
-        let block = &self.blocks[self.last_stateful];
+        let (block, _) = &self.blocks[self.last_stateful];
         let buffers = |it: &mut Builder| {
             (
                 it.input_type(),
@@ -152,16 +167,16 @@ impl Share {
     pub(super) fn emit_tail(&self, builder: &mut Builder) {
         self.emit_addition(builder, self.last_stateful);
         for index in self.last_stateful + 1..self.blocks.len() {
-            self.blocks[index].emit(builder);
+            self.blocks[index].0.emit(builder);
             self.emit_addition(builder, index);
         }
         head::emit_logits(builder, self.head);
     }
 
     fn emit_addition(&self, builder: &mut Builder, index: usize) {
-        let block = &self.blocks[index];
+        let (block, addition) = &self.blocks[index];
         let input = block.input(builder);
-        builder.add(block.output(), input, index + 1, self.gains[index + 1]);
+        builder.add(*addition, input, index + 1, self.gains[index + 1]);
     }
 
     /// Whether a matrix is the embedding table or the head.

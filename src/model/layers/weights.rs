@@ -113,6 +113,9 @@ pub(crate) struct Matrix {
 pub(crate) struct Vector {
     pub joined: Joined,
     pub pitch: usize,
+    /// What is added to each stored value, and what the sum is multiplied by.
+    pub(super) offset: f32,
+    pub(super) scale: f32,
 }
 
 impl Vector {
@@ -120,7 +123,8 @@ impl Vector {
     pub fn values(&self, tensors: Option<Vec<Tensor<'_>>>) -> Vec<f32> {
         let tensors = tensors.map(|all| Vec::from_iter(all.into_iter().map(Tensor::to_f32)));
         let origins = (0..self.joined.rows()).map(|row| self.joined.origin(row));
-        let values = origins.map(|(at, row)| tensors.as_ref().map_or(1.0, |it| it[at][row]));
+        let stored = |(at, row): (usize, usize)| Some(tensors.as_ref()?[at][row] + self.offset);
+        let values = origins.map(|it| stored(it).unwrap_or(1.0) * self.scale);
         values.chain(repeat(0.0)).take(self.pitch).collect()
     }
 }

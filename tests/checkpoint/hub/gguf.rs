@@ -168,8 +168,8 @@ fn a_choice_that_cannot_be_served_says_why() {
     assert_refused(user.locate("tiny/llama:Q8_0"), &["Q8_0", "no GGUF files"]);
 
     user.hub.set(Fault::Gated);
-    assert_refused(user.locate("tiny/gguf:Q4_0"), &["gated", "HF_TOKEN"]);
-    let located = user.locate_with("tiny/gguf:Q4_0", &[("HF_TOKEN", TOKEN)]);
+    assert_refused(user.locate("tiny/gguf:llama-Q4_0"), &["gated", "HF_TOKEN"]);
+    let located = user.locate_with("tiny/gguf:llama-Q4_0", &[("HF_TOKEN", TOKEN)]);
     assert!(located.unwrap().dir.ends_with(LLAMA));
 
     user.hub.set(Fault::Silent);

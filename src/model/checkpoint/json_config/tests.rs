@@ -53,7 +53,16 @@ fn assert_frequencies_match(config: &Config, reference: &Path) {
 
 #[test]
 fn rope_frequencies_match_transformers_to_the_last_place() {
-    for name in ["llama", "llama3", "mistral", "qwen2", "qwen3"] {
+    for name in [
+        "llama",
+        "llama3",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "yarn",
+        "gemma3_text",
+        "gemma3",
+    ] {
         let dir = fixture(name);
         assert_frequencies_match(&read(&dir).unwrap(), &dir.join("reference.json"));
     }
@@ -63,8 +72,8 @@ fn rope_frequencies_match_transformers_to_the_last_place() {
 
 #[test]
 fn a_gguf_file_has_the_rope_frequencies_of_its_original() {
-    // Linear scaling, Llama 3's as a tensor, and none.
-    for dir in ["gguf/llama", "gguf/llama3", "gguf/qwen2"].map(fixture) {
+    // Linear scaling, Llama 3's as a tensor, none, and YaRN.
+    for dir in ["gguf/llama", "gguf/llama3", "gguf/qwen2", "gguf/yarn"].map(fixture) {
         let checkpoint = Checkpoint::open(&dir).unwrap();
         assert_frequencies_match(checkpoint.config(), &dir.join("reference.json"));
     }
@@ -103,9 +112,19 @@ fn each_family_has_its_own_biases_and_norms() {
 }
 
 #[test]
-fn a_window_counts_only_if_some_layer_slides() {
+fn the_last_layer_has_a_window_only_if_the_settings_give_it_one() {
     for (json, window) in [
         (json!({"model_type": "mistral"}), Some(4096)),
+        (json!({"model_type": "gemma3"}), Some(4096)),
+        (
+            json!({"model_type": "gemma3_text", "num_hidden_layers": 12}),
+            None,
+        ),
+        (json!({"model_type": "smollm3", "sliding_window": 9}), None),
+        (
+            json!({"model_type": "smollm3", "sliding_window": 9, "use_sliding_window": true}),
+            Some(9),
+        ),
         (
             json!({"model_type": "mistral", "sliding_window": null}),
             None,
@@ -125,17 +144,40 @@ fn a_window_counts_only_if_some_layer_slides() {
             None,
         ),
     ] {
-        assert_eq!(parse(json.clone()).sliding_window, window, "{json}");
+        assert_eq!(
+            attentions(&parse(json.clone())).pop().unwrap().window,
+            window,
+            "{json}"
+        );
     }
 }
 
 #[test]
 fn a_context_past_either_limit_is_refused_by_name() {
-    for (name, limit, key) in [
-        ("llama", 1024, "max_position_embeddings"),
-        ("mistral", 512, "sliding_window"),
+    let yarn = json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 32_768});
+    for (json, limit, key) in [
+        (
+            json!({"model_type": "mistral"}),
+            131_072,
+            "max_position_embeddings",
+        ),
+        (
+            json!({"model_type": "qwen2", "rope_scaling": yarn}),
+            131_072,
+            "max_position_embeddings",
+        ),
+        (
+            json!({"model_type": "llama", "sliding_window": 512}),
+            512,
+            "sliding_window",
+        ),
+        (
+            json!({"model_type": "granite", "sliding_window": 512}),
+            512,
+            "sliding_window",
+        ),
     ] {
-        let config = read(&fixture(name)).unwrap();
+        let config = parse(json);
         assert!(config.check_context(limit - 1).is_ok());
         assert!(
             config
@@ -161,4 +203,22 @@ fn a_field_changed_by_the_caller_is_refused_by_its_rust_name() {
             .to_string()
             .contains("`kv_heads`")
     );
+}
+
+#[test]
+fn yarn_s_magnitude_follows_transformers() {
+    for (mut rope, expected) in [
+        (json!({}), 1.207_944),
+        (json!({"mscale": 0.7}), 1.207_944),
+        (json!({"mscale": 0.7, "mscale_all_dim": 1.3}), 0.901_784),
+        (
+            json!({"mscale": 0.7, "mscale_all_dim": 1.3, "attention_factor": 1.5}),
+            1.5,
+        ),
+    ] {
+        (rope["rope_type"], rope["factor"]) = ("yarn".into(), 8.into());
+        let config = parse(json!({"model_type": "llama", "rope_parameters": rope}));
+        let found = attentions(&config)[0].rope.magnitude();
+        assert!((found - expected).abs() < 1e-5, "{rope}: {found}");
+    }
 }

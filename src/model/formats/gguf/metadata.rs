@@ -91,6 +91,19 @@ impl Metadata {
         Ok(Some(size as usize))
     }
 
+    /// A single value, or up to `most` items of a list of numbers, in which true is 1.
+    pub(crate) fn value(&self, key: &str, most: usize) -> Value {
+        let Some(list) = self.lists.get(key) else {
+            return json!(self.settings.get(key));
+        };
+        let mut reader = Reader::new(&list.bytes);
+        let item = |_| match scalar(&mut reader, list.item_type).unwrap_or_default() {
+            Value::Bool(is_true) => u8::from(is_true).into(),
+            other => other,
+        };
+        (0..list.len.min(most)).map(item).collect()
+    }
+
     /// The first `len` items of a list of numbers, which may be infinite.
     pub(crate) fn numbers(&self, key: &str, len: usize) -> Result<Vec<f64>> {
         let list = self.lists.get(key).filter(|list| list.len >= len);

@@ -1,19 +1,22 @@
-//! Attention, on a cache whose pages are out of order and hold NaN past each sequence's end.
+//! Attention, on a cache whose pages are out of order and hold NaN outside each sequence's window.
 
 use bytemuck::Zeroable;
 use half::f16;
 
-use super::rig::{Value, compare, given, gpu, input, noise, output, targets};
+use super::rig::{
+    Value, compare, given, gpu, input, noise, output, targets, with_and_without_units,
+};
 use super::sizes;
 use crate::Device;
 use crate::model::kernels::attention::{self, Attention, Scores};
-use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Spec, Tile};
+use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Spec, Target, Tile};
 use crate::model::quant::DType;
 
 fn scores([queries, kv, size]: [usize; 3]) -> Scores {
     Scores {
         heads: Heads::new(sizes(DType::Bf16), queries, kv, size),
         scale: (size as f32).sqrt().recip(),
+        window: None,
     }
 }
 
@@ -28,7 +31,8 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
     let mut cache: Vec<f16> = bytemuck::pod_collect_to_vec(&cache);
     let (mut rows, mut tiles) = (Vec::new(), Vec::new());
     for (slot, &(length, count)) in sequences.iter().enumerate() {
-        for position in length..table_pitch * PAGE_TOKENS {
+        let oldest = (length - count + 1).saturating_sub(kernel.scores.window.unwrap_or(length));
+        for position in (0..oldest).chain(length..table_pitch * PAGE_TOKENS) {
             let page = tables[slot * table_pitch + position / PAGE_TOKENS] as usize;
             for kv_head in 0..heads.kv {
                 let key = heads.cache_index(page, position % PAGE_TOKENS, kv_head);
@@ -92,10 +96,11 @@ fn attention_matches_its_twin() {
         let kernel = target.decode_attention(scores([4, 1, head_size]), input, count, context);
         check(&device, kernel, splits, &[(length, 1), (3, 1)]);
     }
-    // A head that is too large for flash attention.
+    // A prompt on a card without matrix units.
     check(
         &device,
-        target.prefill_attention(scores([4, 1, 136]), DType::Bf16),
+        Target::new("", device.info().wave_size, 1)
+            .prefill_attention(scores([4, 1, 136]), DType::Bf16),
         1,
         &[(35, 5)],
     );
@@ -110,6 +115,8 @@ fn flash_attention_matches_its_twin_on_prompts() {
         for (dtype, head_size, [heads, kv_heads], sequences) in [
             (DType::Bf16, 64, [4, 1], &[(37, 37), (260, 1)][..]),
             (DType::F16, 128, [4, 2], &[(200, 11)]),
+            (DType::Bf16, 256, [8, 4], &[(150, 70), (90, 1)]),
+            (DType::F16, 136, [4, 1], &[(35, 5)]),
             (DType::F16, 20, [7, 1], &[(1, 1), (75, 21)]),
         ] {
             let kernel = target.prefill_attention(scores([heads, kv_heads, head_size]), dtype);
@@ -127,8 +134,36 @@ fn flash_attention_matches_its_twin_on_decode_rows() {
         (DType::F16, 128, 130, 256, 1),
         (DType::F16, 10, 32, 256, 1),
         (DType::Bf16, 64, 600, 4096, 3),
+        (DType::Bf16, 256, 600, 4096, 2),
     ] {
         let kernel = target.decode_attention(scores([4, 1, head_size]), dtype, 64, context);
         check(&device, kernel, splits, &[(length, 1), (3, 1)]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_kernel_keeps_to_its_window() {
+    let (device, targets) = with_and_without_units();
+    for target in targets {
+        // Less than a tile; no whole number of pages; long enough to be split.
+        for (head_size, window, splits) in [(64, 3, 1), (256, 40, 1), (128, 1100, 2)] {
+            let scores = Scores {
+                window: Some(window),
+                ..scores([4, 2, head_size])
+            };
+            for rows in [1, 64] {
+                let kernel = target.decode_attention(scores, DType::Bf16, rows, window);
+                let sequences = [window + 75, window + 1, window, 2].map(|length| (length, 1));
+                check(&device, kernel, splits, &sequences);
+            }
+            let kernel = target.prefill_attention(scores, DType::Bf16);
+            check(
+                &device,
+                kernel,
+                1,
+                &[(window + 150, 90), (70, 70), (window + 32, 1)],
+            );
+        }
     }
 }

@@ -7,6 +7,7 @@ use super::sizes;
 use crate::model::kernels::Sizes;
 use crate::model::kernels::cpu::tests::{LAYOUTS, mixes, random_matrix};
 use crate::model::kernels::epilogue::Epilogue;
+use crate::model::kernels::gate::Activation;
 use crate::model::quant::DType;
 use crate::model::quant::packing::Packing;
 
@@ -62,8 +63,8 @@ fn the_packed_matmul_matches_its_twin() {
     for target in targets {
         for (turn, packing) in packings().enumerate() {
             let (rows, tiled_as, columns, splits) = cases[turn % cases.len()];
-            let gated = splits == 1 && turn % 2 == 0;
-            let kernel = target.tiled_linear(sizes, rows[0], Some(packing), tiled_as, gated);
+            let gate = (splits == 1 && turn % 2 == 0).then_some(Activation::Silu);
+            let kernel = target.tiled_linear(sizes, rows[0], Some(packing), tiled_as, gate);
             let weights = weights(packing, [128, columns]);
             compare_matmul(
                 &device,
@@ -108,7 +109,7 @@ fn a_product_has_the_same_blocks_in_every_layout() {
         {
             let blocks = LAYOUTS.map(Packing::uniform).map(|packing| {
                 let shape = [hidden, 4 * hidden];
-                (target.fused_linear(sizes, rows, Epilogue::Residual, Some(packing), shape))
+                (target.fused_linear(sizes, rows, Epilogue::Residual(1.0), Some(packing), shape))
                     .blocks()
             });
             assert_eq!(blocks, [blocks[0]; 9], "{arch}, {rows} rows");

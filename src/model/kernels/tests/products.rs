@@ -5,6 +5,7 @@ use super::{cache, rotation, rows, sizes};
 use crate::Device;
 use crate::model::kernels::epilogue::{self, Epilogue, gating, plain, residual};
 use crate::model::kernels::fused_linear::FusedLinear;
+use crate::model::kernels::gate::Activation;
 use crate::model::kernels::tiled_linear::{self, TiledLinear};
 use crate::model::kernels::{Arguments, Sizes, Spec};
 use crate::model::quant::DType;
@@ -15,8 +16,8 @@ pub(super) fn epilogues(sizes: Sizes) -> [Epilogue; 4] {
     [
         Epilogue::Plain,
         Epilogue::Rotate(rotation(sizes, 10)),
-        Epilogue::Gate,
-        Epilogue::Residual,
+        Epilogue::Gate(Activation::Silu),
+        Epilogue::Residual(1.0),
     ]
 }
 
@@ -42,9 +43,9 @@ pub(super) fn compare_product(
 ) {
     let (count, columns, epilogue) = (product.rows, product.columns, product.epilogue);
     let (outputs, live) = (sizes.pitch(64), count - count / 8);
-    let has_norm = epilogue != Epilogue::Residual;
+    let has_norm = !matches!(epilogue, Epilogue::Residual(_));
     product.outputs = outputs;
-    product.bias = epilogue != Epilogue::Gate;
+    product.bias = !matches!(epilogue, Epilogue::Gate(_));
     product.parts = if has_norm { PARTS } else { 0 };
     // An input's headroom is undone by sums of squares that are as much larger.
     let most = if product.input == DType::F16 {
@@ -73,11 +74,11 @@ pub(super) fn compare_product(
             cache: cache(it.heads, live),
         }
         .into_list(),
-        Epilogue::Gate => gating::Named {
+        Epilogue::Gate(_) => gating::Named {
             output: per_row(product.input, outputs / 2),
         }
         .into_list(),
-        Epilogue::Residual => residual::Named {
+        Epilogue::Residual(_) => residual::Named {
             gain: input(DType::F32, outputs),
             residual: per_row(DType::F32, outputs),
             next_input: per_row(product.input, outputs),
@@ -99,7 +100,8 @@ fn gemv_matches_its_twin() {
     {
         check_product(DType::Bf16, 1, epilogue, [64, columns]);
     }
-    check_product(DType::F16, 1, Epilogue::Residual, [64, 192]);
+    check_product(DType::F16, 1, Epilogue::Residual(0.22), [64, 192]);
+    check_product(DType::F16, 1, Epilogue::Gate(Activation::Gelu), [64, 192]);
 }
 
 #[test]
@@ -142,7 +144,13 @@ fn matmul_matches_its_twin() {
     for target in targets {
         for (dtype, [count, live], tiled_as, [outputs, columns], splits, gated) in cases {
             let sizes = sizes(dtype);
-            let kernel = target.tiled_linear(sizes, count, None, tiled_as, gated);
+            let activation = if dtype == DType::F16 {
+                Activation::Gelu
+            } else {
+                Activation::Silu
+            };
+            let gate = gated.then_some(activation);
+            let kernel = target.tiled_linear(sizes, count, None, tiled_as, gate);
             let weights = weights(dtype, outputs, columns);
             compare_matmul(
                 &device,
@@ -170,7 +178,7 @@ pub(super) fn compare_matmul(
         rows: rows(count, live),
         weights,
         input: input(kernel.input, count * columns),
-        output: match kernel.gated {
+        output: match kernel.gate.is_some() {
             true => output(kernel.input, count * outputs / 2, live * outputs / 2),
             false => output(
                 DType::F32,

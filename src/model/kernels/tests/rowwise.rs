@@ -45,7 +45,12 @@ fn rotate_matches_its_twin() {
 #[test]
 #[ignore = "needs a GPU"]
 fn add_norm_matches_its_twin() {
-    for (dtype, pitch, splits) in [(Bf16, 128, 0), (F16, 2112, 5), (F32, 576, 1)] {
+    for (dtype, pitch, splits, post_norm, scale) in [
+        (Bf16, 128, 0, false, 1.0),
+        (F16, 2112, 5, false, 1.0),
+        (F32, 576, 1, false, 0.22),
+        (F16, 2560, 2, true, 1.0),
+    ] {
         let sizes = Sizes {
             hidden: pitch,
             hidden_pitch: pitch,
@@ -56,6 +61,7 @@ fn add_norm_matches_its_twin() {
             sums: input(F32, splits.max(1) * 3 * pitch),
             splits: Value::Scalar(splits as u32),
             bias: input(F32, pitch).only_if(splits > 1),
+            post_gain: input(F32, pitch).only_if(post_norm),
             gain: input(F32, pitch),
             residual: output(F32, 3 * pitch, 3 * pitch),
             normed: output(dtype, 3 * pitch, 3 * pitch),
@@ -63,7 +69,11 @@ fn add_norm_matches_its_twin() {
         compare(
             &gpu().0,
             sizes,
-            Spec::AddNorm(dtype),
+            Spec::AddNorm(add_norm::AddNorm {
+                input: dtype,
+                post_norm,
+                scale,
+            }),
             [3, 1, 1],
             args.into_list(),
         );
@@ -73,10 +83,12 @@ fn add_norm_matches_its_twin() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gate_matches_its_twin() {
-    for dtype in [Bf16, F16, F32] {
+    use gate::Activation::{Gelu, Silu};
+    for (dtype, activation) in [(Bf16, Silu), (F16, Gelu), (F32, Silu), (F32, Gelu)] {
         let sizes = sizes(dtype);
         let kernel = gate::Gate {
             input: dtype,
+            activation,
             pitch: 2112,
         };
         let len = 3 * kernel.pitch;
@@ -143,6 +155,7 @@ pub(super) fn compare_embed(
 ) {
     let embed = embed::Embed {
         input: dtype,
+        scale: 1.5,
         parts,
         packing,
         vocab_share: sizes.vocab,

@@ -7,8 +7,11 @@ use crate::model::kernels::structs::Unit;
 use crate::model::quant::DType;
 
 const MAX_SPLITS: usize = 64;
-/// Past this, flash attention's sums and queries do not fit in the registers.
-const LARGEST_FLASH_HEAD: usize = 128;
+
+/// Whether flash attention's sums take half of a thread's registers or more.
+fn is_wide(scores: Scores) -> bool {
+    scores.heads.pitch > 128
+}
 
 impl Target {
     /// Attention for `rows` rows of different sequences, of up to `context` tokens.
@@ -20,16 +23,22 @@ impl Target {
         context: usize,
     ) -> Attention {
         let plain = Self::plain_attention(scores, input, rows, context);
-        let Some(unit) = self.flash_unit(scores).filter(|_| rows >= 64) else {
+        let Some(unit) = self.unit.filter(|_| rows >= 64) else {
             return plain;
         };
         // One wave has all the queries, and the others only bring keys and values.
-        let (threads, stages) = if unit == Unit::Mma { (64, 3) } else { (256, 1) };
+        let (threads, keys, stages) = match (unit, is_wide(scores)) {
+            (Unit::Mma, false) => (64, 32, 3),
+            (Unit::Mma, true) => (64, 32, 2),
+            (Unit::Wmma3 | Unit::Wmma4, true) => (128, 16, 1),
+            _ => (256, 32, 1),
+        };
         Attention {
             block_heads: Self::heads_per_block(scores, 16),
-            keys: 32,
+            keys,
+            keeps_queries: is_wide(scores) && unit != Unit::Mfma,
             threads,
-            resident: 2,
+            resident: if is_wide(scores) { 1 } else { 2 },
             merges: context > 1024,
             pipeline: Some(Pipeline {
                 unit,
@@ -46,12 +55,16 @@ impl Target {
             merges: false,
             ..Self::plain_attention(scores, input, usize::MAX, usize::MAX)
         };
-        let Some(unit) = self.flash_unit(scores) else {
+        let Some(unit) = self.unit else {
             return plain;
         };
         let is_small = scores.heads.pitch <= 64;
         let (waves, keys, stages, resident) = match unit {
             Unit::Mma if is_small => (8, 64, 3, 2),
+            Unit::Mma if is_wide(scores) && self.is_hopper => (8, 64, 2, 1),
+            Unit::Mma if is_wide(scores) => (4, 32, 2, 1),
+            Unit::Wmma3 | Unit::Wmma4 if is_wide(scores) => (4, 16, 1, 1),
+            Unit::Mfma if is_wide(scores) => (4, 32, 1, 1),
             Unit::Mma => (4, 64, 2, 2),
             _ => (8, 32, 1, 1),
         };
@@ -61,6 +74,7 @@ impl Target {
             tokens: 16 * waves / heads,
             keys,
             threads: waves * self.wave,
+            keeps_queries: self.is_hopper || (is_wide(scores) && unit != Unit::Mfma),
             resident,
             pipeline: Some(Pipeline {
                 unit,
@@ -69,11 +83,6 @@ impl Target {
             }),
             ..plain
         }
-    }
-
-    fn flash_unit(&self, scores: Scores) -> Option<Unit> {
-        self.unit
-            .filter(|_| scores.heads.pitch <= LARGEST_FLASH_HEAD)
     }
 
     /// The most query heads of one KV head, up to `most`, that share out evenly.
@@ -99,6 +108,7 @@ impl Target {
             threads: 256,
             resident: 2,
             merges: context > 256 && rows <= 2 * MAX_SPLITS,
+            keeps_queries: false,
             pipeline: None,
         }
     }

@@ -4,6 +4,7 @@ use super::Target;
 use crate::model::kernels::Sizes;
 use crate::model::kernels::epilogue::Epilogue;
 use crate::model::kernels::fused_linear::{FusedLinear, Method, Tiling};
+use crate::model::kernels::gate::Activation;
 use crate::model::kernels::source::Pipeline;
 use crate::model::kernels::structs::Unit;
 use crate::model::kernels::tiled_linear::{STEP_COLUMNS, TiledLinear};
@@ -92,8 +93,13 @@ impl Target {
         // A wider tile reads the inputs less often, but needs enough outputs to fill the device.
         let wide = outputs >= 8192 || (outputs >= 3072 && rows >= 32);
         let narrow = unit == Unit::Mfma && outputs / 8 <= CDNA_COMPUTE_UNITS;
-        // On RDNA 3, a wide tile of 64 rows has no registers left for a last turn that is short.
-        let spills = unit == Unit::Wmma3 && rows > 32 && !columns.is_multiple_of(512);
+        // On RDNA, a wide tile of 64 rows has no registers left for a last turn that is short.
+        let spills = rows > 32
+            && match unit {
+                Unit::Wmma3 => !columns.is_multiple_of(512),
+                Unit::Wmma4 => outputs < 8192 && columns > 1024 && !columns.is_multiple_of(1024),
+                _ => false,
+            };
         let tile = match (wide && !spills, narrow) {
             (true, _) => 32,
             (_, true) => 8,
@@ -128,12 +134,12 @@ impl Target {
         rows: usize,
         packing: Option<Packing>,
         outputs: usize,
-        gated: bool,
+        gate: Option<Activation>,
     ) -> TiledLinear {
         let plain = TiledLinear {
             packing,
             input: self.input(sizes, rows),
-            gated,
+            gate,
             tile_rows: 64,
             tile_outputs: 64,
             threads: 256,
@@ -149,7 +155,7 @@ impl Target {
             // The time that the last multiprocessor takes, in units of one output of a tile.
             let cost = |width: usize| {
                 let tiles = rows / tile_rows * outputs.div_ceil(width);
-                let splits = if gated {
+                let splits = if gate.is_some() {
                     1
                 } else {
                     (HOPPER_MULTIPROCESSORS / tiles).max(1)

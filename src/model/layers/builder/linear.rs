@@ -2,15 +2,17 @@
 //!
 //! With few rows the two are *fused*: the product does that work in its epilogue, and a norm takes
 //! no kernel. With many, the product is a plain GEMM, by BLAS or our own kernel, and a small kernel
-//! follows. So does one wherever an epilogue would not see enough: a whole head, or all ranks' sums.
+//! follows. So does one wherever an epilogue would not see enough: a whole head, a whole row to
+//! normalise, or all ranks' sums.
 
-use super::{Builder, Pass};
+use super::{Addition, Builder, Pass};
 use crate::Rect;
+use crate::model::kernels::add_norm::{self, AddNorm};
 use crate::model::kernels::epilogue::{self, Epilogue, gating, plain, residual, rotation};
 use crate::model::kernels::fused_linear::FusedLinear;
-use crate::model::kernels::gate::{self, Gate};
+use crate::model::kernels::gate::{self, Activation, Gate};
 use crate::model::kernels::rotate::{self, Rotation};
-use crate::model::kernels::{Arguments, Spec, add_norm, tiled_linear};
+use crate::model::kernels::{Arguments, Spec, tiled_linear};
 use crate::model::layers::launch::Operand::{Null, Number};
 use crate::model::layers::launch::{Gemm, Launch, Operand};
 use crate::model::layers::needs::Linear;
@@ -55,22 +57,23 @@ impl Builder<'_> {
     }
 
     /// Makes pairs of gate and up, and stores what each gives.
-    pub fn gate(&mut self, gate_up: Linear, output: Operand) {
+    pub fn gate(&mut self, gate_up: Linear, activation: Activation, output: Operand) {
         let (rows, input) = (self.row_list(0), self.normed());
         if self.is_fused() {
             return self.fused(
                 gate_up,
-                Epilogue::Gate,
+                Epilogue::Gate(activation),
                 rows,
                 input,
                 gating::Named { output },
             );
         }
         if !self.uses_blas() {
-            return self.tiled(gate_up, true, 1, input, output);
+            return self.tiled(gate_up, Some(activation), 1, input, output);
         }
         let kernel = Gate {
             input: self.input_type(),
+            activation,
             pitch: gate_up.shape[0] / 2,
         };
         let pairs = self.words("sums", gate_up.shape[0] * kernel.input.bytes() / WORD);
@@ -84,8 +87,8 @@ impl Builder<'_> {
     }
 
     /// Adds a product to the residual, and prepares block number `next`, whose norm has `gain`.
-    pub fn add(&mut self, matrix: Linear, input: Operand, next: usize, gain: Operand) {
-        let parts = self.parts_after(matrix);
+    pub fn add(&mut self, addition: Addition, input: Operand, next: usize, gain: Operand) {
+        let (matrix, parts) = (addition.matrix, self.parts_after(addition));
         if parts > 0 {
             let next_squares = self.squares_for(next, parts);
             let (residual, next_input) = (self.residual(), self.normed());
@@ -96,20 +99,28 @@ impl Builder<'_> {
                 next_squares,
             };
             let rows = self.row_list(0);
-            self.fused(matrix, Epilogue::Residual, rows, input, targets);
+            self.fused(
+                matrix,
+                Epilogue::Residual(addition.scale),
+                rows,
+                input,
+                targets,
+            );
             self.squares = Some((next_squares, parts));
             return;
         }
         // Each split would cross to the other ranks.
         let (sums, splits) = self.sums(matrix, input, self.needs.ranks == 1);
         self.sum_over_ranks(sums);
-        self.add_norm(sums, splits, matrix.bias, gain);
+        self.add_norm(sums, splits, Some(addition), gain);
     }
 
     /// How many sums of squares [`add`](Self::add) leaves for a row, or 0 if it normalises.
-    pub fn parts_after(&self, matrix: Linear) -> usize {
-        match self.is_fused() && self.needs.ranks == 1 {
-            true => self.fused_kernel(matrix, Epilogue::Residual).blocks(),
+    pub fn parts_after(&self, addition: Addition) -> usize {
+        match self.is_fused() && self.needs.ranks == 1 && addition.post_gain == Null {
+            true => self
+                .fused_kernel(addition.matrix, Epilogue::Residual(1.0))
+                .blocks(),
             false => 0,
         }
     }
@@ -127,7 +138,7 @@ impl Builder<'_> {
             self.squares = Some((self.squares_for(0, parts), parts));
         } else {
             let sums = self.words("sums", 0);
-            self.add_norm(sums, Number(0), Null, gain);
+            self.add_norm(sums, Number(0), None, gain);
         }
     }
 
@@ -176,18 +187,27 @@ impl Builder<'_> {
         }
     }
 
-    fn add_norm(&mut self, sums: Operand, splits: Operand, bias: Operand, gain: Operand) {
+    fn add_norm(&mut self, sums: Operand, splits: Operand, of: Option<Addition>, gain: Operand) {
+        let (bias, post_gain, scale) = of.map_or((Null, Null, 1.0), |it| {
+            (it.matrix.bias, it.post_gain, it.scale)
+        });
+        let kernel = AddNorm {
+            input: self.input_type(),
+            post_norm: post_gain != Null,
+            scale,
+        };
         let (rows, residual, normed) = (self.row_list(0), self.residual(), self.normed());
         let args = add_norm::Named {
             rows,
             sums,
             splits,
             bias,
+            post_gain,
             gain,
             residual,
             normed,
         };
-        self.launch(Spec::AddNorm(self.input_type()), [self.rows, 1, 1], args);
+        self.launch(Spec::AddNorm(kernel), [self.rows, 1, 1], args);
     }
 
     /// A product without its bias, for the next kernel to finish. Returns its sums, and the number
@@ -195,7 +215,7 @@ impl Builder<'_> {
     fn sums(&mut self, matrix: Linear, input: Operand, may_split: bool) -> (Operand, Operand) {
         let mut splits = 1;
         if may_split && !self.is_fused() && !self.uses_blas() {
-            let kernel = self.tiled_kernel(matrix, false);
+            let kernel = self.tiled_kernel(matrix, None);
             splits = self.target.column_splits(&kernel, self.rows, matrix.shape);
         }
         let sums = self.words("sums", splits * matrix.shape[0]);
@@ -224,7 +244,7 @@ impl Builder<'_> {
         } else if self.uses_blas() {
             self.blas(matrix, DType::F32, input, output);
         } else {
-            self.tiled(matrix, false, splits, input, output);
+            self.tiled(matrix, None, splits, input, output);
         }
     }
 
@@ -264,25 +284,19 @@ impl Builder<'_> {
         );
     }
 
-    fn tiled_kernel(&self, matrix: Linear, gated: bool) -> tiled_linear::TiledLinear {
-        (self.target).tiled_linear(
-            self.sizes,
-            self.rows,
-            matrix.packing,
-            matrix.shape[0],
-            gated,
-        )
+    fn tiled_kernel(&self, matrix: Linear, gate: Option<Activation>) -> tiled_linear::TiledLinear {
+        (self.target).tiled_linear(self.sizes, self.rows, matrix.packing, matrix.shape[0], gate)
     }
 
     fn tiled(
         &mut self,
         matrix: Linear,
-        gated: bool,
+        gate: Option<Activation>,
         splits: usize,
         input: Operand,
         output: Operand,
     ) {
-        let kernel = self.tiled_kernel(matrix, gated);
+        let kernel = self.tiled_kernel(matrix, gate);
         let [outputs, columns] = matrix.shape.map(|it| Number(it as u32));
         let (rows, weights) = (self.row_list(0), matrix.weights);
         let args = tiled_linear::Named {
