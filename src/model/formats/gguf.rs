@@ -1,6 +1,7 @@
 //! A model in llama.cpp's GGUF format: one file, or the parts of a split one.
 //!
 //! This module reads the container. What the metadata means is up to `checkpoint` and `text`.
+//! The `gguf-rs-lib` crate is not used, since it refuses version 2 and any key with a hyphen.
 
 mod header;
 mod metadata;
