@@ -88,12 +88,10 @@ impl<'a> GgufConfig<'a> {
                 let lacking = format!("has no `{}`", self.key(key));
                 return Err(files::damaged(self.metadata.path(), lacking));
             }
-            set(
-                path,
-                key,
-                json!(size.filter(|&it| it > 0 || path != "sliding_window")),
-            );
+            let size = size.filter(|&it| it > 0 || path != "sliding_window");
+            set(path, key, json!(size));
         }
+        // A window that the file names is on every layer, unless the family has a pattern.
         set("use_sliding_window", "", true.into());
         set("max_window_layers", "", 0.into());
         let missing = || {

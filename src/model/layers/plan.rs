@@ -19,30 +19,17 @@ pub(crate) const PREFILL_LADDER: [usize; 11] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Part {
     /// Takes the last rows of sequences of up to `context` tokens through the last attention.
-    Decode {
-        rows: usize,
-        context: usize,
-    },
+    Decode { rows: usize, context: usize },
     /// The same for a step that has chunks of prompts.
-    Prefill {
-        rows: usize,
-    },
+    Prefill { rows: usize },
     /// Takes over that step's sampled rows.
-    Gather {
-        rows: usize,
-    },
+    Gather { rows: usize },
     /// Finishes the layers, and makes the logits.
-    Logits {
-        rows: usize,
-    },
+    Logits { rows: usize },
     /// Chooses tokens. With `cutoff`, some row has a top-k, a top-p or a min-p.
-    Choose {
-        rows: usize,
-        cutoff: bool,
-    },
-    TopLogprobs {
-        rows: usize,
-    },
+    Choose { rows: usize, cutoff: bool },
+    /// Follows a step in which some row wants its likeliest tokens.
+    TopLogprobs { rows: usize },
 }
 
 /// The steps that a plan must have room for.
@@ -171,13 +158,9 @@ fn lower(
         add(Part::TopLogprobs { rows }, &head::emit_top_logprobs);
     }
     for &rows in prefill {
-        let pass = Pass::Prefill {
-            batch: bounds.batch,
-        };
-        parts.insert(
-            Part::Prefill { rows },
-            emit(rows, pass, &|it| share.emit_body(it)),
-        );
+        let batch = bounds.batch;
+        let launches = emit(rows, Pass::Prefill { batch }, &|it| share.emit_body(it));
+        parts.insert(Part::Prefill { rows }, launches);
     }
     parts
 }

@@ -193,15 +193,11 @@ impl Share {
         self.needs.matrices.iter().map(|it| self.bytes_of(it)).sum()
     }
 
-    /// The size of those that a step reads in full.
+    /// The size of those that a step reads in full: all but an untied embedding table, which is first.
     pub fn step_bytes(&self) -> usize {
-        let is_tied = self.embedding.weights == self.head.weights;
-        self.bytes()
-            - if is_tied {
-                0
-            } else {
-                self.bytes_of(&self.needs.matrices[0])
-            }
+        let is_untied = self.embedding.weights != self.head.weights;
+        let read = self.needs.matrices.iter().skip(is_untied.into());
+        read.map(|it| self.bytes_of(it)).sum()
     }
 
     /// About the most scratch that a row of a large step takes.

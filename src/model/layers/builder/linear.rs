@@ -212,35 +212,22 @@ impl Builder<'_> {
 
     /// A product without its bias, for the next kernel to finish. Returns its sums, and the number
     /// of splits that they are in.
-    fn sums(&mut self, matrix: Linear, input: Operand, may_split: bool) -> (Operand, Operand) {
+    fn sums(&mut self, mut matrix: Linear, input: Operand, may_split: bool) -> (Operand, Operand) {
         let mut splits = 1;
         if may_split && !self.is_fused() && !self.uses_blas() {
             let kernel = self.tiled_kernel(matrix, None);
             splits = self.target.column_splits(&kernel, self.rows, matrix.shape);
         }
         let sums = self.words("sums", splits * matrix.shape[0]);
-        self.plain(
-            Linear {
-                bias: Null,
-                ..matrix
-            },
-            splits,
-            input,
-            sums,
-        );
+        matrix.bias = Null;
+        self.plain(matrix, splits, input, sums);
         (sums, Number(splits as u32))
     }
 
     fn plain(&mut self, matrix: Linear, splits: usize, input: Operand, output: Operand) {
         if self.is_fused() {
-            let rows = self.row_list(0);
-            self.fused(
-                matrix,
-                Epilogue::Plain,
-                rows,
-                input,
-                plain::Named { output },
-            );
+            let (rows, targets) = (self.row_list(0), plain::Named { output });
+            self.fused(matrix, Epilogue::Plain, rows, input, targets);
         } else if self.uses_blas() {
             self.blas(matrix, DType::F32, input, output);
         } else {
@@ -249,13 +236,8 @@ impl Builder<'_> {
     }
 
     fn fused_kernel(&self, matrix: Linear, epilogue: Epilogue) -> FusedLinear {
-        (self.target).fused_linear(
-            self.sizes,
-            self.rows,
-            epilogue,
-            matrix.packing,
-            matrix.shape,
-        )
+        let Linear { packing, shape, .. } = matrix;
+        (self.target).fused_linear(self.sizes, self.rows, epilogue, packing, shape)
     }
 
     fn fused(
@@ -277,11 +259,8 @@ impl Builder<'_> {
             input,
             squares,
         };
-        self.launch(
-            Spec::FusedLinear(kernel),
-            [kernel.blocks(), 1, 1],
-            (args, targets),
-        );
+        let grid = [kernel.blocks(), 1, 1];
+        self.launch(Spec::FusedLinear(kernel), grid, (args, targets));
     }
 
     fn tiled_kernel(&self, matrix: Linear, gate: Option<Activation>) -> tiled_linear::TiledLinear {
