@@ -269,6 +269,7 @@ fn what_would_change_gemma_s_result_is_refused_by_its_whole_name() {
             json!(["sliding_attention", "full_attention"]),
         ),
         ("sliding_window", json!(0)),
+        ("sliding_window", json!(null)),
         ("query_pre_attn_scalar", json!(0)),
         ("head_dim", json!(512)),
     ] {

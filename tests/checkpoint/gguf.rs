@@ -159,6 +159,21 @@ fn what_is_not_implemented_is_refused_by_name() {
 }
 
 #[test]
+fn gemma_s_pattern_of_windows_is_a_number_or_a_list() {
+    let file = || Edited::of("gemma3/gemma3-Q4_0.gguf");
+    let described = |file| format!("{:?}", open(&file).unwrap().config());
+    let key = "gemma3.attention.sliding_window_pattern";
+    let listed = |period| list([1, 2, 3, 4, 5, 6].map(|layer| truth(layer % period != 0)));
+    let by_turns = described(file().set(key, number(2)));
+
+    assert_eq!(described(file().set(key, listed(6))), described(file()));
+    assert_eq!(described(file().set(key, listed(2))), by_turns);
+    assert_eq!(by_turns.matches("window: Some").count(), 3);
+    let without = described(file().unset("gemma3.attention.sliding_window"));
+    assert_eq!(without, described(file().set(key, number(1))));
+}
+
+#[test]
 fn an_impossible_setting_is_named() {
     for (key, value) in [
         ("general.alignment", number(0)),

@@ -100,7 +100,7 @@ impl Config {
                 Some(0) => {
                     Err(json.invalid(&["sliding_window"], "a positive whole number or null"))
                 }
-                window => Ok(window.filter(|&it| it < MOST_CONTEXT)),
+                window => Ok(window.map(|it| it.min(MOST_CONTEXT))),
             },
             Some(_) => Err(json.unsupported(&[key], "use a model with full or sliding attention")),
         };

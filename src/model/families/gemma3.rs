@@ -21,6 +21,9 @@ pub(super) const FAMILY: Family = Family {
     // The file has no scale for attention. llama.cpp knows the 27B, whose scale differs, by its depth.
     complete_gguf: |it| {
         it["query_pre_attn_scalar"] = json!((it["num_hidden_layers"] == 62).then_some(168));
+        if it["sliding_window"].is_null() {
+            it["sliding_window_pattern"] = 1.into();
+        }
     },
     defaults: || {
         json!({
@@ -41,6 +44,10 @@ pub(super) const FAMILY: Family = Family {
 
 fn describe(config: &Config) -> Result<Architecture> {
     let pattern = config.size("sliding_window_pattern")?;
+    if pattern != 1 && config.optional_size("sliding_window")?.is_none() {
+        let expected = "a positive whole number";
+        return Err(config.settings().invalid(&["sliding_window"], expected));
+    }
     let windows = config.windows(|layer| !(layer + 1).is_multiple_of(pattern))?;
     let ropes = config.ropes_by_layer_type("rope_local_base_freq")?;
     let scalar: Option<Positive> = config.optional("query_pre_attn_scalar")?;

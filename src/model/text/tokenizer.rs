@@ -27,7 +27,7 @@ const MAX_PROMPT_BYTES: usize = 4 << 20;
 const PART_BYTES: usize = 8 << 10;
 
 /// A model's tokenizer and chat template, from
-/// [`Checkpoint::tokenizer`](super::Checkpoint::tokenizer).
+/// [`Checkpoint::tokenizer`](crate::model::Checkpoint::tokenizer).
 pub struct Tokenizer {
     /// The checkpoint's folder or GGUF file.
     origin: PathBuf,

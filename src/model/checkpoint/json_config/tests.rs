@@ -222,3 +222,14 @@ fn yarn_s_magnitude_follows_transformers() {
         assert!((found - expected).abs() < 1e-5, "{rope}: {found}");
     }
 }
+
+#[test]
+fn gemma_27b_s_scale_is_known_in_gguf_by_its_depth() {
+    let family = parse(json!({"model_type": "gemma3"})).family;
+    for (layers, scalar) in [(62, 168f32), (48, 128.0)] {
+        let mut json =
+            json!({"model_type": "gemma3_text", "num_hidden_layers": layers, "head_dim": 128});
+        (family.complete_gguf)(&mut json);
+        assert!((attentions(&parse(json))[0].scale * scalar.sqrt() - 1.0).abs() < 1e-6);
+    }
+}
