@@ -2,7 +2,7 @@
 
     python scripts/published_templates.py FOLDER
 
-An ignored test in `src/model/chat/tests.rs` runs this and compares; see `docs/templates.md`.
+An ignored test in `src/model/text/chat/tests.rs` runs this and compares; see `docs/templates.md`.
 The first line maps the name of each conversation to its variables. Each other line is a
 file's name, its source, and its text for each conversation, or null where Jinja2 raises
 an error.

@@ -1,4 +1,4 @@
-//! Chat templates that push at the limits. `src/model/chat/tests.rs` compares results with Jinja2.
+//! Chat templates that push at the limits. Unit tests in `text/chat` compare results with Jinja2.
 
 use hipgraph::model::Message;
 
