@@ -47,6 +47,13 @@ impl Rig {
         self.ended.push(false);
     }
 
+    /// Runs a prompt to its first token, and returns how many of its tokens were in the cache.
+    fn reused_by(&mut self, prompt: Vec<u32>, salt: u8) -> u64 {
+        let before = self.batcher.usage().reused_tokens;
+        self.submit(prompt, 1, salt);
+        self.finish().reused_tokens - before
+    }
+
     fn step(&mut self) {
         let limits = self.batcher.limits.clone();
         while self.in_flight.len() < 2
@@ -228,36 +235,22 @@ fn a_window_s_small_pool_preempts_and_its_prefixes_are_reused() {
         });
         assert_eq!(rig.finish().preemptions > 0, preempts);
 
-        let before = rig.batcher.usage().reused_tokens;
-        for _ in 0..2 {
-            rig.submit(vec![20; 300], 1, 0);
-            rig.finish();
-        }
-        assert_eq!(rig.batcher.usage().reused_tokens - before, 288);
+        assert_eq!(rig.reused_by(vec![20; 300], 0), 0);
+        assert_eq!(rig.reused_by(vec![20; 300], 0), 288);
     }
 }
 
 #[test]
 fn the_least_recently_used_prefix_is_evicted_first() {
     let mut rig = Rig::new(limits(1, 160, 5, 64));
-    let mut reused = Vec::new();
-    for token in [1, 2, 1, 3, 1, 2] {
-        let before = rig.batcher.usage().reused_tokens;
-        rig.submit(vec![token; 65], 1, 0);
-        reused.push(rig.finish().reused_tokens - before);
-    }
+    let reused = [1, 2, 1, 3, 1, 2].map(|token| rig.reused_by(vec![token; 65], 0));
     assert_eq!(reused, [0, 0, 64, 0, 64, 0]);
 }
 
 #[test]
 fn a_prompt_is_reused_only_under_its_own_salt() {
     let mut rig = Rig::new(limits(1, 160, 20, 64));
-    let mut reused = Vec::new();
-    for salt in [1, 2, 0, 1, 2, 0] {
-        let before = rig.batcher.usage().reused_tokens;
-        rig.submit(vec![1; 65], 1, salt);
-        reused.push(rig.finish().reused_tokens - before);
-    }
+    let reused = [1, 2, 0, 1, 2, 0].map(|salt| rig.reused_by(vec![1; 65], salt));
     assert_eq!(reused, [0, 0, 0, 64, 64, 64]);
 }
 
