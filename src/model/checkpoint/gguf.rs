@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::Checkpoint;
 use super::gguf_config::GgufConfig;
+use super::json_config::PLAIN;
 use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::formats::weights_file::{Entry, Opener, WeightsFile};
@@ -43,7 +44,7 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
         return Err(Error::Unsupported {
             path: files[*file].path().into(),
             feature: format!("a tensor `{name}`"),
-            cure: "use a model without it",
+            cure: PLAIN,
         });
     }
     Ok(Checkpoint {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::json_config::{DENSE, PLAIN, is_on};
+use super::json_config::{CAUSAL, DENSE, PLAIN, is_on};
 use crate::model::config::{Config, Family, MOST_LAYERS, rope};
 use crate::model::error::Result;
 use crate::model::families::{FAMILIES, KNOWN};
@@ -156,10 +156,7 @@ impl<'a> GgufConfig<'a> {
                 "attention.value_length",
                 "use a model whose keys and values are equally wide",
             ),
-            (
-                "rope.dimension_count",
-                "use a model that rotates the whole head",
-            ),
+            ("rope.dimension_count", rope::WHOLE_HEAD),
         ] {
             if self.size(key)?.is_some_and(|size| size != config.head_size) {
                 return Err(self.unsupported(key, cure));
@@ -178,7 +175,7 @@ impl<'a> GgufConfig<'a> {
         }
         let causal = "attention.causal";
         if get(causal).is_some_and(|it| !is_on(it)) {
-            return Err(self.unsupported(causal, "use a model with causal attention"));
+            return Err(self.unsupported(causal, CAUSAL));
         }
         let factors = ["rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"];
         let other = (factors.iter()).find(|key| get(key).is_some_and(|it| it != 1.0));

@@ -16,6 +16,7 @@ use crate::model::formats::json::Settings;
 const UNQUANTISED: &str = "use the model's unquantised bf16, f16 or f32 weights";
 pub(super) const DENSE: &str = "use a dense model, without experts";
 pub(super) const PLAIN: &str = "use a model without it";
+pub(super) const CAUSAL: &str = "use a model with causal attention";
 
 /// Keys that turn on something unimplemented when they are true, non-zero or non-empty.
 const REFUSED: [(&str, &str); 14] = [
@@ -97,7 +98,7 @@ fn refuse_unimplemented(json: &Settings) -> Result<()> {
         return Err(json.unsupported(&[key], cure));
     }
     if json.parse_key("is_causal")? == Some(false) {
-        return Err(json.unsupported(&["is_causal"], "use a model with causal attention"));
+        return Err(json.unsupported(&["is_causal"], CAUSAL));
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use crate::model::formats::json::{Positive, Settings};
 use crate::model::layers::rope::{Rope, Scaling};
 
 pub(crate) const KNOWN: &str = "use a model whose rope is default, linear, llama3 or yarn";
+pub(crate) const WHOLE_HEAD: &str = "use a model that rotates the whole head";
 
 /// The object under `rope_scaling` or `rope_parameters`.
 #[derive(Deserialize)]
@@ -161,7 +162,7 @@ impl Config {
 
 fn refuse_partial_rotation(json: &Settings, keys: &[&str], share: Option<Positive>) -> Result<()> {
     if share.is_some_and(|Positive(share)| share != 1.0) {
-        return Err(json.unsupported(keys, "use a model that rotates the whole head"));
+        return Err(json.unsupported(keys, WHOLE_HEAD));
     }
     Ok(())
 }
