@@ -9,6 +9,7 @@ from typing import Any
 import sentencepiece
 import torch
 from make_references import STORY
+from tiny_files import write_json, write_model
 from tiny_models import (
     ALTERNATING_TEMPLATE,
     BEGIN,
@@ -23,14 +24,11 @@ from tiny_models import (
     SMOLLM3,
     SPECIAL_TOKENS,
     THINKING_TEMPLATE,
-    WORD_PATTERN,
     Tiny,
-    random_model,
     sizes,
-    write_json,
-    write_model,
-    write_tokenizer,
 )
+from tiny_tokenizers import WORD_PATTERN, write_tokenizer
+from tiny_weights import random_model
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, trainers
 
 # The ways to split text differ on these.
@@ -49,6 +47,12 @@ TEKKEN_PATTERN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Tekken's, but a word keeps its contraction and digits go in threes.
+GPT_4O_PATTERN = (
+    TEKKEN_PATTERN.replace(r"\p{M}]+|", r"\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|")
+    .replace(r"\p{M}]*|", r"\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|")
+    .replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+)
 LLAMA3_PATTERN = WORD_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 PATTERNS = {
     "llama-bpe": LLAMA3_PATTERN,
@@ -56,6 +60,7 @@ PATTERNS = {
     "qwen2": WORD_PATTERN,
     "deepseek-r1-qwen": WORD_PATTERN,
     "tekken": TEKKEN_PATTERN,
+    "gpt-4o": GPT_4O_PATTERN,
 }
 # Gemma's vocabulary has pieces like these, which are matched whole. They follow the three
 # special tokens. The first ends a reply, though the file names another end token.
@@ -80,7 +85,7 @@ def tiny(
     name: str, family: str, config: dict[str, Any], template: str, **more: Any
 ) -> Tiny:
     more = {"end_tokens": [0, 2]} | more
-    dtype = torch.bfloat16 if more.get("has_loud_channels") else torch.float16
+    dtype = more.pop("dtype", torch.float16)
     return Tiny(name, family, dtype, config, template, "file", **more)
 
 
@@ -230,6 +235,7 @@ GGUF_MODELS = [
             # Its activations are float16, so it needs no softening.
             scales=GEMMA_SCALES | {"embed_tokens": 1.0, "q_norm": 1.0},
             has_loud_channels=True,
+            dtype=torch.bfloat16,
         ),
         "",
         "Q4_0",
@@ -238,7 +244,7 @@ GGUF_MODELS = [
 ]
 
 
-def split_as(splitting: str, corpus: str, folder: Path) -> None:
+def split_as(tiny: Tiny, splitting: str, corpus: str, folder: Path) -> None:
     """Gives the tokenizer in `folder` a family's own splitting, and merges that test it."""
     path = str(folder / "tokenizer.json")
     tokenizer = Tokenizer.from_file(path)
@@ -247,7 +253,7 @@ def split_as(splitting: str, corpus: str, folder: Path) -> None:
     tokenizer.pre_tokenizer = as_bytes
     trainer = trainers.BpeTrainer(
         vocab_size=tokenizer.get_vocab_size() - 2,
-        special_tokens=SPECIAL_TOKENS,
+        special_tokens=tiny.special_tokens,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         max_token_length=4,
         show_progress=False,
@@ -313,10 +319,11 @@ def write_original(spec: TinyGguf, folder: Path) -> None:
     corpus = "\n".join([STORY, *TEXTS[3:6] * 8])
     write_tokenizer(spec.tiny, corpus, folder)
     if spec.splitting:
-        split_as(spec.splitting, corpus, folder)
+        split_as(spec.tiny, spec.splitting, corpus, folder)
     elif spec.has_scores:
         train_sentencepiece(spec.tiny, corpus, folder)
     else:
         # Here the converter takes a token for special only if the settings name it.
         add_settings(folder, unk_token=SPECIAL_TOKENS[0])
-    write_model(spec.tiny, random_model(spec.tiny, seed=0), folder)
+        add_settings(folder, extra_special_tokens=spec.tiny.more_special_tokens)
+    write_model(spec.tiny, random_model(spec.tiny, spec.tiny.first_seed), folder)

@@ -9,6 +9,9 @@ of 3,000 random tokens. `hipgraph bench --model FOLDER` times the checkpoint too
 
 `--shape gemma3` writes six layers of Gemma 3 4B, with a smaller vocabulary. In bfloat16
 a few channels of its residual pass float16's range, as the real model's do.
+
+`qwen3-moe`, `gemma4-moe` and `gpt-oss` are a few layers of Qwen3-30B-A3B, Gemma 4 26B-A4B
+and gpt-oss-20b, with all their experts and a smaller vocabulary.
 """
 
 import argparse
@@ -17,8 +20,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from make_references import Step, choose
-from tiny_models import GEMMA_SCALES, Tiny, random_model
+from make_references import Step, predict, router_margins
+from mixture_models import (
+    GEMMA4,
+    GPT_OSS,
+    GPT_OSS_SCALES,
+    QWEN_SCALES,
+    gemma4_experts,
+    gemma4_scales,
+    qwen_experts,
+)
+from tiny_files import write_model
+from tiny_models import GEMMA_SCALES, Tiny, sizes
+from tiny_weights import random_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 PROMPT_TOKENS, NEW_TOKENS = 3000, 32
@@ -31,23 +45,59 @@ GEMMA3 = {
     "sliding_window": 1024,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+LONG = {"max_position_embeddings": 131072}
+QWEN3_MOE = (
+    sizes(32768, 2048, 6144, 32, 4)
+    | qwen_experts(128, 8, 768)
+    | LONG
+    | {"num_hidden_layers": 3, "head_dim": 128, "rope_theta": 1e6}
+)
+GEMMA4_MOE = (
+    sizes(32768, 2816, 2112, 16, 8)
+    | GEMMA4
+    | gemma4_experts(128, 8, 704)
+    | LONG
+    | {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2}
+    | {"num_hidden_layers": 3, "sliding_window": 1024, "final_logit_softcapping": 30.0}
+    | {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+)
+GPT_OSS_20B = (
+    sizes(32768, 2880, 2880, 64, 8)
+    | GPT_OSS
+    | LONG
+    | {"head_dim": 64, "num_local_experts": 32, "sliding_window": 128}
+    | {"rope_theta": 150000, "initial_context_length": 4096}
+    | {
+        "rope_scaling": YARN
+        | {"factor": 32.0, "original_max_position_embeddings": 4096}
+    }
+)
+# The family, settings and scales of each. With the usual initial weights, Gemma's scaled
+# embeddings make it repeat one token, and a router's last choice weighs as much as its first.
+SHAPES: dict[str, tuple[str, dict[str, Any], dict[str, float]]] = {
+    "gemma3": ("gemma3_text", GEMMA3, GEMMA_SCALES),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE, QWEN_SCALES),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE, gemma4_scales(384)),
+    "gpt-oss": ("gpt_oss", GPT_OSS_20B, GPT_OSS_SCALES),
+}
 
 
-def gemma3(dtype: torch.dtype) -> Any:
-    # With the usual initial weights, its scaled embeddings make it repeat one token.
-    spec = Tiny(
-        "gemma3",
-        "gemma3_text",
+def spec_of(shape: str, dtype: torch.dtype) -> Tiny:
+    family, config, scales = SHAPES.get(shape, ("llama", {}, {}))
+    is_dense = shape in ("llama", "gemma3")
+    return Tiny(
+        shape,
+        family,
         dtype,
-        GEMMA3,
+        config,
         "",
         "file",
-        scales=GEMMA_SCALES,
-        has_loud_channels=dtype == torch.bfloat16,
+        style="transformers 5" if is_dense else "as given",
+        shard_size="50GB",
+        scales=scales,
+        has_loud_channels=shape == "gemma3" and dtype == torch.bfloat16,
     )
-    with torch.device("cpu"):
-        model = random_model(spec, seed=0)
-    return model.to(torch.get_default_device())
 
 
 def llama() -> Any:
@@ -68,25 +118,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Writes a checkpoint and a reference.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument("--shape", choices=["llama", "gemma3"], default="llama")
+    parser.add_argument("--shape", choices=["llama", *SHAPES], default="llama")
     arguments = parser.parse_args()
 
     torch.set_grad_enabled(False)
     torch.set_default_device("cuda")
     torch.manual_seed(0)
-    dtype = getattr(torch, arguments.dtype)
-    model = llama() if arguments.shape == "llama" else gemma3(dtype)
-    # Only the parameters are rounded; the rotary frequencies stay in float32.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    model.save_pretrained(arguments.folder)
+    spec = spec_of(arguments.shape, getattr(torch, arguments.dtype))
+    model = llama() if arguments.shape == "llama" else random_model(spec, seed=0)
+    write_model(spec, model, arguments.folder)
 
     prompt = torch.randint(model.config.vocab_size, [PROMPT_TOKENS]).tolist()
     model.float()
     steps: list[Step] = []
     for _ in range(NEW_TOKENS):
-        tokens = torch.tensor([prompt + [step.token for step in steps]])
-        steps.append(choose(model(tokens, use_cache=False).logits[0, -1]))
+        tokens = prompt + [step.token for step in steps]
+        steps.append(predict(model, tokens, use_cache=False, logits_to_keep=1)[0])
     case = {
         "name": "long",
         "kind": "raw",
@@ -95,7 +142,7 @@ def main() -> None:
         "tokens": [step.token for step in steps],
         "logprobs": [step.logprob for step in steps],
         "rivals": [list(step.rivals.items()) for step in steps],
-    }
+    } | router_margins(steps)
     (arguments.folder / "reference.json").write_text(json.dumps({"cases": [case]}))
 
 

@@ -20,8 +20,10 @@ from typing import Any
 
 import gguf
 import numpy as np
+import routing
 import torch
 from gguf_models import GGUF_MODELS, TEXTS, TinyGguf, write_original
+from gguf_weights import unpacked_model
 from make_references import (
     CONVERSATION,
     FIXTURES,
@@ -33,16 +35,14 @@ from make_references import (
     run_case,
     write_json,
 )
-from tiny_models import gain_offset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from mixture_gguf_models import MIXTURE_GGUF_MODELS
+from transformers import AutoTokenizer
 
 FOLDER = FIXTURES / "gguf"
 BATCH_ROWS, BATCH_TOKENS = 64, 3
-BLOCK_TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K"
-# The families that llama.cpp has another name for.
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
-# For these the converter puts the two rows of each rotary pair side by side.
-PAIRED = ("llama", "smollm3", "granite")
+BLOCK_TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K MXFP4"
+# The mixes that the converter writes itself, and what it is asked for. It keeps MXFP4.
+CONVERTED = {"F16": "f16", "BF16": "bf16", "MXFP4": "q8_0"}
 # The converter knows a way to split text by the ids that a published vocabulary gives,
 # so it has to be told which one a tiny vocabulary has.
 CONVERT = """
@@ -69,45 +69,27 @@ def convert(source: Path, original: Path, splitting: str, kind: str, to: Path) -
     run(sys.executable, "-c", CONVERT, source, splitting, original, *flags)
 
 
-def unpacked_model(original: Path, file: Path) -> Any:
-    """The model in `original`, in float32, with the weights that `file` holds."""
-    model: Any = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-    reader, config = gguf.GGUFReader(file), model.config
-    stored = {tensor.name: tensor for tensor in reader.tensors}
-    family = ARCHITECTURES.get(config.model_type, config.model_type)
-    architecture = gguf.MODEL_ARCH[family.upper()]
-    pairs = model.model.layers[0].self_attn.head_dim // 2
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        tensor = stored.pop(names.get_name(name, try_suffixes=(".weight", ".bias")))
-        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        if family in PAIRED and (".q_proj." in name or ".k_proj." in name):
-            values = values.unflatten(0, (-1, pairs, 2)).transpose(1, 2)
-        # A file holds the gains themselves.
-        weight.data.copy_(values.reshape(weight.shape) - gain_offset(family, name))
-    if left := set(stored) - {"rope_freqs.weight"}:
-        raise SystemExit(f"the model has no place for {left}")
-    return model
-
-
 def batch_of(model: Any, tokenizer: Any) -> list[dict[str, Any]]:
-    """Distinct prompts of a few tokens, none of which meets an end token."""
+    """Distinct prompts of a few tokens, none of which meets an end token or a tied router."""
     batch: dict[tuple[int, ...], dict[str, Any]] = {}
     words = STORY.split()
     for index, word in enumerate(words):
         case = Case(f"batch {index}", "raw", word[: 2 + index % 3], BATCH_TOKENS)
-        result = run_case(model, tokenizer, case)
-        if not set(result["tokens"]) & set(model.generation_config.eos_token_id):
+        with routing.recorded(model) as routes:
+            result = run_case(model, tokenizer, case)
+        ends = set(result["tokens"]) & set(model.generation_config.eos_token_id)
+        if not ends and routing.is_firm(routes):
             batch[tuple(result["prompt_tokens"])] = result
         if len(batch) == BATCH_ROWS:
             return list(batch.values())
     raise SystemExit("STORY has too few words for a batch")
 
 
-def write_references(original: Path, file: Path, folder: Path) -> None:
+def write_references(spec: TinyGguf, original: Path, file: Path, folder: Path) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(original)
     model = unpacked_model(original, file)
-    texts = [(text, tokenizer(text).input_ids) for text in TEXTS]
+    special = [f"the{it} sea" for it in spec.tiny.more_special_tokens]
+    texts = [(text, tokenizer(text).input_ids) for text in TEXTS + special]
     reference = {
         "rope_frequencies": rope_frequencies(model),
         "end_tokens": model.generation_config.eos_token_id,
@@ -133,8 +115,8 @@ def write_model(spec: TinyGguf, source: Path, scratch: Path) -> None:
     folder.mkdir(parents=True)
     write_original(spec, original)
     file = scratch / f"{spec.tiny.name}-{spec.mix}.gguf"
-    if spec.mix == "F16":
-        convert(source, original, spec.splitting, "f16", file)
+    if spec.mix in CONVERTED:
+        convert(source, original, spec.splitting, CONVERTED[spec.mix], file)
     else:
         convert(source, original, spec.splitting, "f32", scratch / "f32.gguf")
         flags = [word for rule in spec.types for word in ("--tensor-type", rule)]
@@ -144,9 +126,9 @@ def write_model(spec: TinyGguf, source: Path, scratch: Path) -> None:
         run("llama-gguf-split", "--split-max-tensors", count, file, folder / file.stem)
     else:
         shutil.copy(file, folder)
-    write_references(original, file, folder)
+    write_references(spec, original, file, folder)
     tensors = gguf.GGUFReader(file).tensors
-    print(*(f"{it.name}={it.tensor_type.name}" for it in tensors if len(it.shape) == 2))
+    print(*(f"{it.name}={it.tensor_type.name}" for it in tensors if len(it.shape) > 1))
 
 
 def write_blocks() -> None:
@@ -159,6 +141,9 @@ def write_blocks() -> None:
         blocks: list[Any] = []
         while len(blocks) * length < 1024:
             block = random.integers(0, 256, size, dtype=np.uint8)
+            if name == "MXFP4":
+                # Its first byte is an exponent, which models keep in about this range.
+                block[0] = random.integers(110, 136)
             with np.errstate(invalid="ignore"):
                 if np.isfinite(gguf.dequantize(block, kind)).all():
                     blocks.append(block)
@@ -172,7 +157,7 @@ def write_blocks() -> None:
 
 
 def main() -> None:
-    models = {spec.tiny.name: spec for spec in GGUF_MODELS}
+    models = {spec.tiny.name: spec for spec in GGUF_MODELS + MIXTURE_GGUF_MODELS}
     known = [*models, "blocks"]
     parser = argparse.ArgumentParser(description="Writes tests/fixtures/gguf.")
     parser.add_argument("--source", type=Path, required=True, help="llama.cpp's source")

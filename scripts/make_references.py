@@ -3,7 +3,7 @@
     pip install torch "transformers>=5.27"
     python scripts/make_references.py [llama qwen3 smollm2-135m-instruct ...]
 
-With no names it writes everything, and downloads the two SmolLM2 models. Decoding is
+With no names it writes everything, and downloads the real models. Decoding is
 greedy, in float32, with no repetition penalty, and stops after an end token.
 """
 
@@ -17,21 +17,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import routing
 import torch
 import transformers
-from tiny_models import TINY_MODELS, Tiny, random_model, write_model, write_tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from mixture_models import MIXTURE_MODELS
+from tiny_files import read_model, write_model
+from tiny_models import TINY_MODELS, Tiny
+from tiny_tokenizers import write_tokenizer
+from tiny_weights import random_model
+from transformers import AutoTokenizer
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 REAL_MODELS = {
     "smollm2-135m-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m-instruct": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "granite-3.1-1b-a400m-instruct": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 # A tiny model's seed is the first whose every greedy choice wins by this much.
 LEAST_MARGIN = 0.03
 # Rounding may choose any token whose log-probability is this close to the best.
 NEAR_TIE = 0.1
-BATCH_MODEL, BATCH_PROMPTS = "qwen2", 70
+BATCH_PROMPTS = 70
 STORY = (
     "The lighthouse stood at the end of a long spit of sand, and the keeper walked "
     "out to it every evening before the tide came in. She carried a can of oil, a "
@@ -75,6 +81,8 @@ class Step:
     margin: float
     # The log-probabilities of the other tokens in a near tie with it.
     rivals: dict[int, float]
+    # Only a mixture of experts has one. See `routing.margin`.
+    router_margin: float | None
 
 
 def longest_prefix(tokenizer: Any, text: str, tokens: int) -> str:
@@ -91,13 +99,14 @@ def cases_for(tokenizer: Any) -> list[Case]:
     ]
 
 
-def batch_cases(tokenizer: Any) -> list[Case]:
-    """Short prompts, each from another of the story's words."""
+def batch_prompts(tokenizer: Any) -> list[str]:
+    """Short prompts from the story's words, each of which starts several in the end."""
     words = STORY.split()
     starts = [words.index(word) for word in dict.fromkeys(words) if len(word) > 3]
-    texts = [" ".join(words[start : start + 9]) for start in starts[:BATCH_PROMPTS]]
+    texts = [" ".join(words[start : start + 9]) for start in starts]
     return [
-        Case(f"batch {index}", "raw", longest_prefix(tokenizer, text, 5 + index % 5), 8)
+        longest_prefix(tokenizer, text, 5 + (index + turn) % 5)
+        for turn in range(5)
         for index, text in enumerate(texts)
     ]
 
@@ -115,7 +124,14 @@ def prompt_tokens(tokenizer: Any, case: Case) -> list[int]:
     return list(tokenizer(case.prompt).input_ids)
 
 
-def choose(logits: torch.Tensor) -> Step:
+def predict(model: Any, tokens: list[int], **options: Any) -> tuple[Step, Any]:
+    """The greedy choice after `tokens`, and the model's whole output."""
+    with routing.recorded(model) as routes:
+        output = model(torch.tensor([tokens]), **options)
+    return choose(output.logits[0, -1], routing.margin(routes)), output
+
+
+def choose(logits: torch.Tensor, router_margin: float | None) -> Step:
     ranked = logits.log_softmax(-1).sort(descending=True)
     token, logprob = int(ranked.indices[0]), float(ranked.values[0])
     tied = int((ranked.values > logprob - NEAR_TIE).sum())
@@ -123,14 +139,15 @@ def choose(logits: torch.Tensor) -> Step:
         int(ranked.indices[rank]): round(float(ranked.values[rank]), 5)
         for rank in range(1, tied)
     }
-    return Step(token, logprob, logprob - float(ranked.values[1]), rivals)
+    return Step(
+        token, logprob, logprob - float(ranked.values[1]), rivals, router_margin
+    )
 
 
 def greedy(model: Any, prompt: list[int]) -> Iterator[Step]:
     fed, cache = prompt, None
     while True:
-        output = model(torch.tensor([fed]), cache=cache, use_cache=True)
-        step = choose(output.logits[0, -1])
+        step, output = predict(model, fed, cache=cache, use_cache=True)
         yield step
         fed, cache = [step.token], output.cache
 
@@ -170,6 +187,11 @@ def rope_frequencies(model: Any) -> list[float]:
     return list(buffers[name].tolist())
 
 
+def router_margins(steps: list[Step]) -> dict[str, list[float]]:
+    found = [round(it.router_margin, 5) for it in steps if it.router_margin is not None]
+    return {"router_margins": found} if found else {}
+
+
 def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
     ends = model.generation_config.eos_token_id
     prompt = prompt_tokens(tokenizer, case)
@@ -191,12 +213,12 @@ def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
         "margins": [round(step.margin, 5) for step in steps],
         "rivals": [list(step.rivals.items()) for step in steps],
         "text": text_of(tokenizer, tokens),
-    }
+    } | router_margins(steps)
 
 
 def write_reference(source: str, path: Path, more_cases: list[Case]) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(source)
-    model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    model = read_model(source)
     cases = cases_for(tokenizer) + more_cases
     reference = {
         "transformers": transformers.__version__,
@@ -209,10 +231,19 @@ def write_reference(source: str, path: Path, more_cases: list[Case]) -> None:
 
 
 def write_batch(folder: Path) -> None:
+    """Leaves out the prompts for which rounding could change an expert that matters."""
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    cases = [run_case(model, tokenizer, case) for case in batch_cases(tokenizer)]
-    write_json({"cases": cases}, folder / "batch.json")
+    model = read_model(folder)
+    cases: list[dict[str, Any]] = []
+    for prompt in batch_prompts(tokenizer):
+        case = Case(f"batch {len(cases)}", "raw", prompt, 8)
+        with routing.recorded(model) as routes:
+            result = run_case(model, tokenizer, case)
+        if routing.is_firm(routes):
+            cases.append(result)
+        if len(cases) == BATCH_PROMPTS:
+            return write_json({"cases": cases}, folder / "batch.json")
+    raise SystemExit("STORY has too few words for a batch")
 
 
 def write_json(reference: dict[str, Any], path: Path) -> None:
@@ -230,7 +261,7 @@ def write_tiny(tiny: Tiny) -> None:
     write_tokenizer(tiny, STORY, folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     cases = cases_for(tokenizer)
-    candidates = (random_model(tiny, seed) for seed in itertools.count())
+    candidates = (random_model(tiny, seed) for seed in itertools.count(tiny.first_seed))
     model = next(
         model
         for model in candidates
@@ -238,12 +269,12 @@ def write_tiny(tiny: Tiny) -> None:
     )
     write_model(tiny, model, folder)
     write_reference(str(folder), folder / "reference.json", [])
-    if tiny.name == BATCH_MODEL:
+    if tiny.has_batch:
         write_batch(folder)
 
 
 def main() -> None:
-    tiny_models = {tiny.name: tiny for tiny in TINY_MODELS}
+    tiny_models = {tiny.name: tiny for tiny in TINY_MODELS + MIXTURE_MODELS}
     known = [*tiny_models, *REAL_MODELS]
     parser = argparse.ArgumentParser(description="Writes tests/fixtures.")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}")

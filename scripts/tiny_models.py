@@ -1,42 +1,14 @@
-"""The tiny checkpoints that the tests use: their sizes, tokenizers and weights."""
+"""The tiny dense checkpoints that the tests use: their sizes and settings."""
 
-import copy
-import json
-import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors.torch import load_file, save_file
-from tokenizers import (
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-    trainers,
-)
-from transformers import AutoConfig, AutoModelForCausalLM
+
+Style = Literal["transformers 4", "transformers 5", "as given", "in memory"]
 
 BEGIN, END = "<|im_start|>", "<|im_end|>"
 SPECIAL_TOKENS = ["<|endoftext|>", BEGIN, END]
-# The spread of a matrix's outputs when its inputs spread by 1.
-GAINS = {
-    "embed_tokens": 3.0,
-    "lm_head": 3.0,
-    "q_proj": 1.4,
-    "k_proj": 1.4,
-    "o_proj": 0.5,
-}
-# The channels in which a residual is huge, about how huge, and the size of the others.
-LOUD_CHANNELS, LOUD, QUIET = [5, 22, 43], 3e6, 1e3
-WORD_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 PLAIN_TEMPLATE = """\
 {% for message in messages %}
@@ -115,18 +87,27 @@ class Tiny:
     # or as in Gemma, which puts no space before the text.
     pieces: Literal["bytes", "sentencepiece", "gemma"] = "bytes"
     adds_begin_token: bool = False
-    style: Literal["transformers 4", "transformers 5"] = "transformers 5"
+    # "as given" saves `config` itself, and "in memory" the tensors as the model has them.
+    style: Style = "transformers 5"
     shard_size: str = "1GB"
     end_tokens: list[int] = field(default_factory=lambda: [2])
     # Factors for the weights of the modules of these names.
     scales: dict[str, float] = field(default_factory=dict)
     has_loud_channels: bool = False
+    # They follow the three that every tokenizer has.
+    more_special_tokens: tuple[str, ...] = ()
+    has_batch: bool = False
+    first_seed: int = 0
 
     @property
     def tokens(self) -> int:
-        """The tokenizer's size. Qwen and Gemma pad their embedding tables past it."""
+        """The tokenizer's size. Qwen and Gemma 3 pad their embedding tables past it."""
         rows: int = self.config.get("text_config", self.config)["vocab_size"]
-        return rows - 8 if self.family.startswith(("qwen", "gemma")) else rows
+        return rows - 8 if self.family.startswith(("qwen", "gemma3")) else rows
+
+    @property
+    def special_tokens(self) -> list[str]:
+        return [*SPECIAL_TOKENS, *self.more_special_tokens]
 
 
 def sizes(vocab: int, hidden: int, mlp: int, heads: int, kv: int) -> dict[str, Any]:
@@ -264,6 +245,7 @@ TINY_MODELS = [
         sizes(328, 56, 120, 7, 1) | {"rope_theta": 1e6},
         GENERATION_TEMPLATE,
         "file",
+        has_batch=True,
     ),
     Tiny(
         "qwen3",
@@ -343,192 +325,3 @@ TINY_MODELS = [
         scales=GEMMA_SCALES | {"q_norm": 1.8},
     ),
 ]
-
-
-def write_json(path: Path, value: object) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    path.write_text(text + "\n", encoding="utf-8")
-
-
-def byte_level_tokenizer(corpus: str, size: int) -> Any:
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size,
-        special_tokens=SPECIAL_TOKENS,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([corpus], trainer)
-    return tokenizer
-
-
-def sentencepiece_tokenizer(corpus: str, size: int) -> Any:
-    trained = Tokenizer(models.BPE())
-    trained.pre_tokenizer = pre_tokenizers.Metaspace()
-    reserved = SPECIAL_TOKENS + [f"<0x{byte:02X}>" for byte in range(256)]
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=reserved, show_progress=False
-    )
-    trained.train_from_iterator([corpus], trainer)
-
-    # Built anew, because the trainer has made the byte tokens special.
-    model = json.loads(trained.to_str())["model"]
-    merges = [(left, right) for left, right in model["merges"]]
-    tokenizer = Tokenizer(
-        models.BPE(model["vocab"], merges, fuse_unk=True, byte_fallback=True)
-    )
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
-        prepend_scheme="first", split=False
-    )
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", left=1),
-        ]
-    )
-    return tokenizer
-
-
-def gemma_tokenizer(corpus: str, size: int) -> Any:
-    tokenizer = sentencepiece_tokenizer(corpus, size)
-    tokenizer.normalizer = normalizers.Replace(" ", "▁")
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
-    return tokenizer
-
-
-def write_tokenizer(tiny: Tiny, corpus: str, folder: Path) -> None:
-    train = {
-        "bytes": byte_level_tokenizer,
-        "sentencepiece": sentencepiece_tokenizer,
-        "gemma": gemma_tokenizer,
-    }[tiny.pieces]
-    tokenizer = train(corpus, tiny.tokens)
-    if tiny.adds_begin_token:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=f"{BEGIN} $A", special_tokens=[(BEGIN, 1)]
-        )
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-
-    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    for key, token in {"bos_token": BEGIN, "eos_token": END}.items():
-        as_object = {"__type": "AddedToken", "content": token, "special": True}
-        config[key] = as_object if tiny.style == "transformers 4" else token
-    if tiny.template_place == "file":
-        (folder / "chat_template.jinja").write_text(tiny.template, encoding="utf-8")
-    elif tiny.template_place == "list":
-        config["chat_template"] = [
-            {"name": "tool_use", "template": PLAIN_TEMPLATE},
-            {"name": "default", "template": tiny.template},
-        ]
-    else:
-        config["chat_template"] = tiny.template
-    write_json(folder / "tokenizer_config.json", config)
-
-
-def gain_offset(family: str, name: str) -> float:
-    """What a model adds to the weight of this name before it uses it."""
-    return float(family.startswith("gemma") and name.endswith("norm.weight"))
-
-
-def add_loud_channels(model: Any) -> None:
-    """Takes a few channels of Gemma's residual far past float16, from the first MLP on.
-
-    Later norms bring the other channels back to about 1, so that they still decide the
-    output. The norms' weights are taken as the gains themselves.
-    """
-    first, *later = model.layers
-    # A unit whose gate is its input is never negative. The loud channels are sums of
-    # such units, so they are loud for every token and the norms' divisors are steady.
-    units = first.mlp.intermediate_size // 2
-    first.mlp.up_proj.weight[:units] = first.mlp.gate_proj.weight[:units]
-    down = first.mlp.down_proj.weight
-    down[LOUD_CHANNELS, :units] = down[LOUD_CHANNELS, :1].sign() * 2 / units
-    down[LOUD_CHANNELS, units:] = 0
-
-    def scale(norm: Any, quiet: float, loud: float) -> None:
-        factors = torch.full_like(norm.weight, quiet)
-        factors[LOUD_CHANNELS] = loud
-        norm.weight *= factors / norm.weight.abs().mean()
-
-    share = math.sqrt(len(LOUD_CHANNELS) / model.config.hidden_size)
-    scale(first.post_feedforward_layernorm, QUIET, LOUD)
-    readers = []
-    for layer in later:
-        scale(layer.post_attention_layernorm, QUIET, LOUD / 30)
-        scale(layer.post_feedforward_layernorm, QUIET, LOUD / 30)
-        readers += [layer.input_layernorm, layer.pre_feedforward_layernorm]
-    for branches, norm in enumerate([*readers, model.norm], start=1):
-        scale(norm, LOUD * share / (QUIET * math.sqrt(branches)), share)
-
-
-def random_model(tiny: Tiny, seed: int) -> Any:
-    """A float32 model whose weights `tiny.dtype` holds exactly.
-
-    The usual small initial weights give flat attention and flat logits, which hide
-    mistakes. These give attention scores that spread by about 2, and logits by 3.
-    """
-    config = AutoConfig.for_model(tiny.family, **copy.deepcopy(tiny.config))
-    factory: Any = AutoModelForCausalLM
-    model = factory.from_config(config, dtype=torch.float32).eval()
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.named_parameters():
-        noise = torch.randn(weight.shape, generator=generator)
-        if "q_norm" in name or "k_norm" in name:
-            value = 1.4 + 0.25 * noise
-        elif name.endswith("model.norm.weight"):
-            # With one sign, a tied head would mostly repeat the token it was fed.
-            value = noise.sign() * (0.7 + 0.4 * noise.abs())
-        elif "norm" in name:
-            value = 1.0 + 0.25 * noise
-        elif name.endswith("bias"):
-            value = 0.3 * noise
-        else:
-            gain = GAINS.get(name.split(".")[-2], 1.2)
-            value = noise * gain / math.sqrt(weight.shape[1])
-        weight.data.copy_(value * tiny.scales.get(name.split(".")[-2], 1.0))
-    if tiny.has_loud_channels:
-        add_loud_channels(model.model)
-    for name, weight in model.named_parameters():
-        weight.data.copy_((weight - gain_offset(tiny.family, name)).to(tiny.dtype))
-    return model
-
-
-def nest_vision_tower(path: Path) -> None:
-    """Gives the tower's tensors the longer names that they had in transformers 4."""
-    tensors = {
-        name.replace("vision_tower.", "vision_tower.vision_model."): tensor.clone()
-        for name, tensor in load_file(path).items()
-    }
-    save_file(tensors, path, metadata={"format": "pt"})
-
-
-def write_model(tiny: Tiny, model: Any, folder: Path) -> None:
-    model.generation_config.eos_token_id = tiny.end_tokens
-    model.to(tiny.dtype).save_pretrained(folder, max_shard_size=tiny.shard_size)
-    if tiny.style == "transformers 4":
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        if "text_config" in config:
-            kept = ("architectures", "model_type", "dtype")
-            config = {key: config[key] for key in kept} | tiny.config
-            nest_vision_tower(folder / "model.safetensors")
-        else:
-            config["rope_scaling"] = config.pop("rope_parameters")
-            config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
-        config["torch_dtype"] = config.pop("dtype")
-        for key in ("head_dim", "layer_types", "transformers_version"):
-            config.pop(key, None)
-        write_json(folder / "config.json", config)
