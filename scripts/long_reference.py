@@ -77,9 +77,17 @@ GPT_OSS_20B = (
 # embeddings make it repeat one token, and a router's last choice weighs as much as its first.
 SHAPES: dict[str, tuple[str, dict[str, Any], dict[str, float]]] = {
     "gemma3": ("gemma3_text", GEMMA3, GEMMA_SCALES),
-    "qwen3-moe": ("qwen3_moe", QWEN3_MOE, QWEN_SCALES),
-    "gemma4-moe": ("gemma4_text", GEMMA4_MOE, gemma4_scales(384)),
-    "gpt-oss": ("gpt_oss", GPT_OSS_20B, GPT_OSS_SCALES),
+    "qwen3-moe": (
+        "qwen3_moe",
+        QWEN3_MOE,
+        QWEN_SCALES | {"norm": 0.4, "down_proj": 0.2},
+    ),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE, gemma4_scales(384) | {"norm": 0.8}),
+    "gpt-oss": (
+        "gpt_oss",
+        GPT_OSS_20B,
+        GPT_OSS_SCALES | {"norm": 0.35, "down_proj": 0.02},
+    ),
 }
 
 

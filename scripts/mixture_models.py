@@ -193,8 +193,8 @@ MIXTURE_MODELS = [
         "gpt_oss",
         sizes(320, 96, 64, 4, 2) | GPT_OSS | {"head_dim": 16},
         style="as given",
-        scales=GPT_OSS_SCALES,
-        first_seed=315,
+        scales=GPT_OSS_SCALES | {"norm": 0.5, "down_proj": 0.03},
+        first_seed=255,
     ),
     tiny(
         "gpt_oss_bf16",
@@ -220,7 +220,7 @@ MIXTURE_MODELS = [
         GEMMA4_WITH_VISION,
         style="as given",
         end_tokens=[0, 2],
-        scales=gemma4_scales(384),
+        scales=gemma4_scales(384) | {"norm": 1.1},
         first_seed=295,
     ),
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -11,7 +11,7 @@ import torch
 NARROW_MARGIN, SLIGHT_SHARE = 0.08, 0.01
 # One call of a router. For each position, the logits of the chosen experts and of the
 # runner-up, largest first.
-Route = torch.Tensor
+Route: TypeAlias = torch.Tensor
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gguf_weights import unpacked_model
 from huggingface_hub import snapshot_download
-from make_gguf import FOLDER, convert, run, unpacked_model
+from make_gguf import FOLDER, convert, run
 from make_references import REAL_MODELS, Case, cases_for, run_case, write_json
 from transformers import AutoTokenizer
 

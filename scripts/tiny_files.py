@@ -61,4 +61,4 @@ def read_model(source: str | Path) -> Any:
         config.quantization_config["dequantize"] = True
     return AutoModelForCausalLM.from_pretrained(
         source, config=config, dtype=torch.float32, experts_implementation="eager"
-    )
+    ).float()
