@@ -7,6 +7,11 @@ size and reads a prompt of each length:
     python benches/peers.py --shapes smollm2-135m --batches 1 --prompts 512 \
         --llama-bench ./llama-bench --gguf smollm2-135m=smollm2-bf16.gguf
 
+The mixture of experts runs only if it is named. Its peer is transformers, and it needs
+a card of 80 GB:
+
+    python benches/peers.py --shapes qwen3-30b-a3b --batches 1 64 --prompts 4096
+
 Each shape's PyTorch model has a process of its own. These prepare side by side, and
 nothing is timed until all are ready.
 """
@@ -24,17 +29,21 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch_llama import SHAPES, Decoder, Layer, Shape, Weights
+from torch_llama import SHAPES, Decoder, Layer, Weights
 
 PROMPT_TOKENS = 32
 NEW_TOKENS = 128
 TIMED_RUNS = 5
 CHECKED_TOKENS = 4
+MIXTURE = "qwen3-30b-a3b"
+# A mixture's steps in transformers are slow, and with a static cache all cost the same.
+MIXTURE_STEPS = 16
 
 Step = Callable[[], object]
 # By engine.
@@ -45,6 +54,16 @@ class PeerError(Exception):
     """A failure whose message says all that is needed."""
 
 
+class State(Protocol):
+    """What a peer's steps advance."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    decodes: bool
+
+    def rewind(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Case:
     """Decoding a batch, or reading one prompt."""
@@ -52,11 +71,19 @@ class Case:
     batch: int = 1
     prompt: int | None = None
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.batch, self.prompt or 1
+
+    @property
+    def start(self) -> int:
+        return 0 if self.prompt else PROMPT_TOKENS
+
     def __str__(self) -> str:
         return f"Prompt of {self.prompt:,}" if self.prompt else f"Batch {self.batch}"
 
 
-def first_tokens(decoder: Decoder, step: Step) -> list[int]:
+def first_tokens(decoder: State, step: Step) -> list[int]:
     decoder.rewind()
     tokens = []
     for _ in range(CHECKED_TOKENS):
@@ -67,7 +94,7 @@ def first_tokens(decoder: Decoder, step: Step) -> list[int]:
     return tokens
 
 
-def as_graph(decoder: Decoder, step: Step) -> Step:
+def as_graph(decoder: State, step: Step) -> Step:
     """Warms `step` up, captures it, and checks the replay against it."""
     side = torch.cuda.Stream()  # type: ignore[no-untyped-call, unused-ignore]
     torch.cuda.synchronize()
@@ -83,8 +110,8 @@ def as_graph(decoder: Decoder, step: Step) -> Step:
     return replay
 
 
-def tokens_per_second(decoder: Decoder, step: Step) -> float:
-    steps, seconds = NEW_TOKENS if decoder.decodes else 1, []
+def tokens_per_second(decoder: State, step: Step, tokens: int = NEW_TOKENS) -> float:
+    steps, seconds = tokens if decoder.decodes else 1, []
     for _ in range(TIMED_RUNS):
         decoder.rewind()
         torch.cuda.synchronize()
@@ -98,9 +125,8 @@ def tokens_per_second(decoder: Decoder, step: Step) -> float:
 
 def prepare(weights: Weights, case: Case, with_compile: bool) -> Callable[[], Rates]:
     """Captures a case. Returns the function that times it."""
-    size, start = (case.batch, case.prompt or 1), 0 if case.prompt else PROMPT_TOKENS
     with torch.device("cuda"):
-        decoder = Decoder(weights, size, start)
+        decoder = Decoder(weights, case.size, case.start)
     steps = {"PyTorch, graph": as_graph(decoder, decoder)}
     if case == Case(batch=1):
         steps["PyTorch, eager"] = decoder
@@ -115,17 +141,50 @@ def prepare(weights: Weights, case: Case, with_compile: bool) -> Callable[[], Ra
     return lambda: {name: tokens_per_second(decoder, s) for name, s in steps.items()}
 
 
+def prepare_mixture(cases: list[Case]) -> list[Callable[[], Rates]]:
+    """Captures each case in transformers. Returns the functions that time them."""
+    # Only this shape needs transformers.
+    import transformers_moe
+
+    def fastest(decoder: State, steps: dict[str, list[Step]]) -> Rates:
+        rate = partial(tokens_per_second, decoder, tokens=MIXTURE_STEPS)
+        return {name: max(map(rate, ways)) for name, ways in steps.items()}
+
+    with torch.device("cuda"):
+        model, room = transformers_moe.random_model(), PROMPT_TOKENS + NEW_TOKENS
+        decoders = [
+            transformers_moe.Decoder(model, c.size, c.start, room) for c in cases
+        ]
+    timers: list[Callable[[], Rates]] = []
+    for case, decoder in zip(cases, decoders, strict=True):
+        ways: list[Step] = [partial(decoder.step, "grouped_mm")]
+        if case == Case(batch=1):
+            # This one copies each token's experts, so it only competes for one token.
+            ways.append(partial(decoder.step, "batched_mm"))
+        steps = {}
+        # A prompt keeps the card busy without a graph.
+        if decoder.decodes:
+            steps["transformers, graph"] = [as_graph(decoder, way) for way in ways]
+        if case.batch == 1:
+            steps["transformers, eager"] = ways[-1:]
+        timers.append(partial(fastest, decoder, steps))
+    return timers
+
+
 def torch_worker(
-    shape: Shape, cases: list[Case], with_compile: bool, parent: Connection
+    shape: str, cases: list[Case], with_compile: bool, parent: Connection
 ) -> None:
     """Prepares, sends the card's name, waits for its turn, and sends its rates."""
     torch.set_grad_enabled(False)
-    with torch.device("cuda"):
-        weights = Weights(shape)
-    timers = {case: prepare(weights, case, with_compile) for case in cases}
+    if shape == MIXTURE:
+        timers = prepare_mixture(cases)
+    else:
+        with torch.device("cuda"):
+            weights = Weights(SHAPES[shape])
+        timers = [prepare(weights, case, with_compile) for case in cases]
     parent.send(torch.cuda.get_device_name())
     parent.recv()
-    parent.send([timer() for timer in timers.values()])
+    parent.send([timer() for timer in timers])
 
 
 def time_torch(
@@ -136,7 +195,7 @@ def time_torch(
     workers = {}
     for name in shapes:
         ours, theirs = context.Pipe()
-        arguments = (SHAPES[name], cases, with_compile, theirs)
+        arguments = (name, cases, with_compile, theirs)
         process = context.Process(target=torch_worker, args=arguments)
         process.start()
         theirs.close()
@@ -218,7 +277,7 @@ def executable(text: str) -> str:
 
 def shape_and_file(text: str) -> tuple[str, Path]:
     shape, _, file = text.partition("=")
-    if shape not in SHAPES or not Path(file).is_file():
+    if shape not in [*SHAPES, MIXTURE] or not Path(file).is_file():
         raise argparse.ArgumentTypeError("give a shape, `=`, and a file that exists")
     return shape, Path(file)
 
@@ -228,7 +287,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--shapes", nargs="+", choices=[*SHAPES, MIXTURE], default=list(SHAPES))
     add("--batches", nargs="*", type=int, default=[1, 64, 256], metavar="N")
     add("--prompts", nargs="*", type=int, default=[512, 4096], metavar="TOKENS")
     add("--hipgraph", type=executable, default="hipgraph", help="the command to time")
