@@ -216,10 +216,21 @@ def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
     } | router_margins(steps)
 
 
+def undated(tokenizer: Any, case: Case) -> Case:
+    """Spells out a chat whose template writes the date, so that it holds on any day."""
+    if case.kind == "raw" or "strftime_now" not in str(tokenizer.chat_template):
+        return case
+    messages = [{"role": "user", "content": case.prompt}]
+    text = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
+    return Case(case.name, "raw", text, case.new_tokens)
+
+
 def write_reference(source: str, path: Path, more_cases: list[Case]) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(source)
     model = read_model(source)
-    cases = cases_for(tokenizer) + more_cases
+    cases = [undated(tokenizer, case) for case in cases_for(tokenizer) + more_cases]
     reference = {
         "transformers": transformers.__version__,
         "rope_frequencies": rope_frequencies(model),

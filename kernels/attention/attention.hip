@@ -3,19 +3,27 @@
 // BLOCK_HEADS query heads. Splits past the row's true length exit, and the last to end merges.
 // Without MERGES there is one split.
 //
-// LANES threads share a key, eight elements each, and every such team holds KEYS keys of one page at
+// LANES threads share a key, CHUNKS chunks each, and every such team holds KEYS keys of one page at
 // a time. Those that earlier steps wrote are loaded before the wait.
+//
+// With ROTATES it saves the kernel of rotate.hip: a block first makes the heads that it needs. Blocks
+// that share one store the same bits. No two rows may be of the same sequence.
 #include "attention/cache.hip"
 #include "attention/merge.hip"
 #include "common/reduce.hip"
+#ifdef ROTATES
+#include "attention/head.hip"
+#endif
 
 #define TEAMS (THREADS / LANES)
+#define CHUNKS CEIL_DIV(HEAD_PITCH, 8 * LANES)
+#define ELEMENTS (8 * CHUNKS)
 #define SPAN (TEAMS * KEYS)
 #define WAVES (THREADS / WAVE)
 static_assert(PAGE % KEYS == 0, "a team's keys lie in one page");
 
 KERNEL attention(PARAMETERS) {
-  __shared__ float wave_sums[WAVES][BLOCK_HEADS][8 * LANES];
+  __shared__ float wave_sums[WAVES][BLOCK_HEADS][ELEMENTS * LANES];
   __shared__ Pair wave_scales[WAVES][BLOCK_HEADS];
   hipgraph_release();
   u32 index = blockIdx.z, first_head = blockIdx.x * BLOCK_HEADS;
@@ -29,31 +37,45 @@ KERNEL attention(PARAMETERS) {
   }
 
   u32 team = threadIdx.x / LANES, element = threadIdx.x % LANES * 8;
-  bool in_head = 8 * LANES == HEAD_PITCH || element < HEAD_PITCH;
+  auto in_head = [&](int c) { return ELEMENTS * LANES == HEAD_PITCH || element + c * 8 * LANES < HEAD_PITCH; };
   const u32* table = tables + (u64)row.slot * table_pitch;
   auto page_at = [&](u32 base) { return table[min(base + team * KEYS, end - 1) / PAGE]; };
   u32 page = page_at(begin);
-  Chunk keys[KEYS] = {}, values[KEYS] = {};
+  Chunk keys[KEYS][CHUNKS] = {}, values[KEYS][CHUNKS] = {};
   // Loads those of the span at `base` that lie in [from, to).
   auto fetch = [&](u32 base, u32 from, u32 to) {
     u32 first = base + team * KEYS;
     const u16* key = cache + cache_index(page, first % PAGE, first_head / (HEADS / KV_HEADS)) + element;
     UNROLL for (int k = 0; k < KEYS; k++, key += 2 * HEAD_PITCH) {
-      if (in_head && first + k >= from && first + k < to) {
-        keys[k] = *(const Chunk*)key;
-        values[k] = *(const Chunk*)(key + HEAD_PITCH);
+      UNROLL for (int c = 0; c < CHUNKS; c++) {
+        if (in_head(c) && first + k >= from && first + k < to) {
+          keys[k][c] = ((const Chunk*)key)[c * LANES];
+          values[k][c] = ((const Chunk*)(key + HEAD_PITCH))[c * LANES];
+        }
       }
     }
   };
   fetch(begin, oldest, min(end, row.settled));
+#ifdef ROTATES
+  static_assert(BLOCK_HEADS + 2 <= THREADS / 32, "32 threads take each query head, the key and the value");
+  u32 place = threadIdx.x / 32, key_head = HEADS + first_head / (HEADS / KV_HEADS);
+  Head<32> head(index, place < BLOCK_HEADS ? first_head + place : key_head + (place - BLOCK_HEADS) * KV_HEADS, bias,
+                gains, rope);
   hipgraph_wait();
+  head.store(index, gridDim.z, row, joined, 1, true, queries, cache);
+  __syncthreads();
+#else
+  hipgraph_wait();
+#endif
   fetch(begin, max(oldest, row.settled), end);
 
-  float query[BLOCK_HEADS][8], sums[BLOCK_HEADS][8] = {}, peak[BLOCK_HEADS], total[BLOCK_HEADS] = {};
+  float query[BLOCK_HEADS][ELEMENTS], sums[BLOCK_HEADS][ELEMENTS] = {}, peak[BLOCK_HEADS], total[BLOCK_HEADS] = {};
   UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
     const Chunk* from = (const Chunk*)(queries + (index * HEADS + first_head + h) * HEAD_PITCH + element);
-    Chunk chunks[2] = {in_head ? from[0] : Chunk{}, in_head ? from[1] : Chunk{}};
-    UNROLL for (int i = 0; i < 8; i++) query[h][i] = Number<F32>::at(chunks, i) * SCORE_SCALE;
+    UNROLL for (int c = 0; c < CHUNKS; c++, from += 2 * LANES) {
+      Chunk chunks[2] = {in_head(c) ? from[0] : Chunk{}, in_head(c) ? from[1] : Chunk{}};
+      UNROLL for (int i = 0; i < 8; i++) query[h][8 * c + i] = Number<F32>::at(chunks, i) * SCORE_SCALE;
+    }
     peak[h] = LOWEST;
   }
 
@@ -63,7 +85,7 @@ KERNEL attention(PARAMETERS) {
       float scores[KEYS], top = peak[h];
       UNROLL for (int k = 0; k < KEYS; k++) {
         float score = 0;
-        UNROLL for (int i = 0; i < 8; i++) score += query[h][i] * Cached::at(&keys[k], i);
+        UNROLL for (int i = 0; i < ELEMENTS; i++) score += query[h][i] * Cached::at(keys[k] + i / 8, i % 8);
         score = lanes_sum<1, LANES>(score);
         u32 position = base + team * KEYS + k;
         scores[k] = position >= oldest && position < end ? score : MINUS_INFINITY;
@@ -72,11 +94,11 @@ KERNEL attention(PARAMETERS) {
       float decay = __expf(peak[h] - top);
       peak[h] = top;
       total[h] *= decay;
-      UNROLL for (int i = 0; i < 8; i++) sums[h][i] *= decay;
+      UNROLL for (int i = 0; i < ELEMENTS; i++) sums[h][i] *= decay;
       UNROLL for (int k = 0; k < KEYS; k++) {
         float weight = __expf(scores[k] - top);
         total[h] += weight;
-        UNROLL for (int i = 0; i < 8; i++) sums[h][i] += weight * Cached::at(&values[k], i);
+        UNROLL for (int i = 0; i < ELEMENTS; i++) sums[h][i] += weight * Cached::at(values[k] + i / 8, i % 8);
       }
     }
     base += SPAN;
@@ -87,9 +109,11 @@ KERNEL attention(PARAMETERS) {
   UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
     float top = lanes_max<LANES>(peak[h]), decay = __expf(peak[h] - top);
     float wave_total = lanes_sum<LANES>(total[h] * decay);
-    UNROLL for (int i = 0; i < 8; i++) sums[h][i] = lanes_sum<LANES>(sums[h][i] * decay);
+    UNROLL for (int i = 0; i < ELEMENTS; i++) sums[h][i] = lanes_sum<LANES>(sums[h][i] * decay);
     if (threadIdx.x % WAVE < LANES) {
-      UNROLL for (int i = 0; i < 8; i++) wave_sums[threadIdx.x / WAVE][h][element + i] = sums[h][i];
+      UNROLL for (int i = 0; i < ELEMENTS; i++) {
+        wave_sums[threadIdx.x / WAVE][h][element + i / 8 * 8 * LANES + i % 8] = sums[h][i];
+      }
       if (element == 0) wave_scales[threadIdx.x / WAVE][h] = {top, wave_total};
     }
   }
@@ -107,6 +131,7 @@ KERNEL attention(PARAMETERS) {
       mix.total += weight * wave_scales[wave][h].b;
       mix.sum += weight * wave_sums[wave][h][i];
     }
+    if (SINKS && blockIdx.y == 0) mix.add(sinks[first_head + h], 1, 0);
     if (splits == 1) {
       output[item] = Input::narrow(mix.sum / mix.total);
     } else {

@@ -1,29 +1,38 @@
 // Causal attention over the KV cache on matrix units: FlashAttention-2 (Dao, 2023), with queries
-// and softmax weights rounded to f16. Grid: (HEADS / BLOCK_HEADS, splits, tiles).
+// and softmax weights rounded to f16. Grid: (HEADS / BLOCK_HEADS x VALUE_PARTS, splits, tiles).
 //
-// A tile is up to TOKENS consecutive rows of one sequence. A block reads that sequence's keys and
-// values for one KV head, KEYS at a step. Its queries are the BLOCK_HEADS heads of each row, 16 to
-// a wave. If TOKENS is 1, each row is its own tile, and with MERGES its context is split.
+// A tile is consecutive rows of one sequence, of which each split takes TOKENS. A block reads that
+// sequence's keys and values for one KV head, KEYS at a step. Its queries are the BLOCK_HEADS heads of
+// each row, 16 to a wave, in its first QUERY_THREADS. Any others only bring keys and values. If TOKENS is 1,
+// each row is its own tile, and with MERGES its context is split.
+//
+// The sums of a very wide head do not fit in registers, so each block makes one of its VALUE_PARTS.
 #include "attention/cache.hip"
 #include "attention/merge.hip"
 #include "units/tiles.hip"
 
 #define HEAD_PANELS CEIL_DIV(HEAD_PITCH, 64)
 #define HEAD_STEPS CEIL_DIV(HEAD_PITCH, 16)
-#define STAGE_LINES (2 * HEAD_PANELS * KEYS)
+#define VALUE_PANELS CEIL_DIV(HEAD_PANELS, VALUE_PARTS)
+#define STAGE_LINES ((HEAD_PANELS + VALUE_PANELS) * KEYS)
 #define KEY_TILES (KEYS / 16)
 #define LEAST_SHARE 512  // a shorter split is not worth its merge
 #define LOG2_SCALE (SCORE_SCALE * 1.44269504f)
-static_assert(KEYS <= 2 * PAGE && !(MERGES && TOKENS > 1), "a step spans two pages at most, and a split one row");
+static_assert(KEYS <= 2 * PAGE && !(MERGES && TOKENS * VALUE_PARTS > 1), "a step spans two pages, and a merge one row");
 
 KERNEL attention(PARAMETERS) {
   hipgraph_release();
   Tile tile = TOKENS > 1 ? tiles[blockIdx.z] : Tile{blockIdx.z, 1};
+  if (!MERGES) {
+    u32 earlier = blockIdx.y * TOKENS;
+    tile = earlier < tile.count ? Tile{tile.first + earlier, min(tile.count - earlier, (u32)TOKENS)} : Tile{};
+  }
   Row row = rows[tile.first];
   u32 oldest = window_start(row.length), start = oldest / PAGE * PAGE;
-  u32 length = row.length + tile.count - 1 - start, first_head = blockIdx.x * BLOCK_HEADS;
+  u32 length = row.length + tile.count - 1 - start, split = MERGES ? blockIdx.y : 0;
+  u32 first_head = blockIdx.x / VALUE_PARTS * BLOCK_HEADS, first_value = blockIdx.x % VALUE_PARTS * VALUE_PANELS * 64;
   u32 share = MERGES ? max(CEIL_DIV(CEIL_DIV(length, gridDim.y), KEYS) * KEYS, (u32)LEAST_SHARE) : length;
-  u32 begin = start + blockIdx.y * share, end = min(start + length, begin + share);
+  u32 begin = start + split * share, end = min(start + length, begin + share);
   if (!tile.count || begin >= end) {
     hipgraph_wait();
     return;
@@ -39,10 +48,10 @@ KERNEL attention(PARAMETERS) {
         KEYS > PAGE ? cache + cache_index(table[min(base + PAGE, end - 1) / PAGE], 0, kv_head) : first_page;
     return [=](int i) -> Copy {
       u32 panel = copied_line(i) / KEYS, key = copied_line(i) % KEYS;
-      u32 element = panel % HEAD_PANELS * 64 + copied_column(i);
+      u32 element = panel % HEAD_PANELS * 64 + panel / HEAD_PANELS * first_value + copied_column(i);
       const u16* from =
           (key < PAGE ? first_page : second_page) + (key % PAGE * 2 + panel / HEAD_PANELS) * HEAD_PITCH + element;
-      bool in_head = HEAD_PITCH % 64 == 0 || element < HEAD_PITCH;
+      bool in_head = HEAD_PITCH == 64 * VALUE_PANELS * VALUE_PARTS || element < HEAD_PITCH;
       return {from, base + key >= oldest && base + key < end && in_head, TOKENS == 1 && base + key < row.settled};
     };
   };
@@ -58,6 +67,7 @@ KERNEL attention(PARAMETERS) {
     u32 item = 16 * wave + tile_row(r);
     token[r] = min(item / BLOCK_HEADS, tile.count - 1), head[r] = item % BLOCK_HEADS;
     peak[r] = LOWEST, total[r] = 0;
+    if (SINKS && split == 0) peak[r] = fmaxf(sinks[first_head + head[r]] / SCORE_SCALE, LOWEST), total[r] = !tile_column(0);
   }
   // With KEEPS_QUERIES, each thread keeps its queries behind the stages and reloads them at every
   // step. A wide head leaves no registers for them. And with WGMMA, CUDA 13.0's assembler overwrites a
@@ -73,10 +83,12 @@ KERNEL attention(PARAMETERS) {
       elements[i] = Cached::widen(Cached::narrow(pair.a)), elements[i + 1] = Cached::widen(Cached::narrow(pair.b));
     }
     query[k] = as_left(elements);
-    if (KEEPS_QUERIES) keep_left(kept + k * THREADS, query[k]);
+    if (KEEPS_QUERIES && (QUERY_THREADS == THREADS || threadIdx.x < QUERY_THREADS)) {
+      keep_left(kept + k * QUERY_THREADS, query[k]);
+    }
   }
 
-  Sums sums[HEAD_PANELS][1][4] = {};
+  Sums sums[VALUE_PANELS][1][4] = {};
   for (u32 step = 0; step < steps; step++) {
     const Chunk* stage = pipeline.acquire(step);
     if (!has_queries) {
@@ -84,11 +96,11 @@ KERNEL attention(PARAMETERS) {
       continue;
     }
     // A product in the background needs its registers loaded before it opens.
-    UNROLL for (int k = 0; WGMMA && k < HEAD_STEPS; k++) query[k] = kept_left(kept + k * THREADS);
+    UNROLL for (int k = 0; WGMMA && k < HEAD_STEPS; k++) query[k] = kept_left(kept + k * QUERY_THREADS);
     Sums scores[1][KEY_TILES] = {};
     open_products(scores);
     UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
-      if (KEEPS_QUERIES && !WGMMA) query[k] = kept_left(kept + k * THREADS);
+      if (KEEPS_QUERIES && !WGMMA) query[k] = kept_left(kept + k * QUERY_THREADS);
       multiply_panel<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
 #if UNIT == WMMA4
       // Or the compiler loads them all ahead again.
@@ -129,13 +141,13 @@ KERNEL attention(PARAMETERS) {
       }
       weights[t] = as_left(scores[0][t]);
     }
-    UNROLL for (int p = 0; p < HEAD_PANELS; p++)
+    UNROLL for (int p = 0; p < VALUE_PANELS; p++)
     UNROLL for (int t = 0; t < 4; t++)
     UNROLL for (int i = 0; i < SUMS; i++) sums[p][0][t][i] *= decay[row_of(i)];
 
     open_products(sums);
     UNROLL for (int k = 0; k < KEY_TILES; k++)
-    UNROLL for (int p = 0; p < HEAD_PANELS; p++) {
+    UNROLL for (int p = 0; p < VALUE_PANELS; p++) {
       multiply_panel<true>(sums[p], &weights[k], stage + (HEAD_PANELS + p) * 8 * KEYS, k);
     }
     close_products();
@@ -150,10 +162,10 @@ KERNEL attention(PARAMETERS) {
     if (16 * wave + tile_row(r) >= tile.count * BLOCK_HEADS) continue;
     if (splits > 1 && tile_column(0) == 0) mine.scale(head[r], blockIdx.y) = {peak[r] * SCORE_SCALE, total[r]};
     float scale = 1 / total[r];
-    UNROLL for (int t = 0; t < HEAD_STEPS; t++)
+    UNROLL for (int t = 0; t < 4 * VALUE_PANELS && t < HEAD_STEPS; t++)
     UNROLL for (int i = 0; i < SUMS; i += 2) {
-      u32 element = 16 * t + tile_column(i);
-      if (row_of(i) != r || (HEAD_SIZE % 16 && element >= HEAD_SIZE)) continue;
+      u32 element = first_value + 16 * t + tile_column(i);
+      if (row_of(i) != r || ((HEAD_SIZE % 16 || VALUE_PARTS > 1) && element >= HEAD_SIZE)) continue;
       Pair sum = {sums[t / 4][0][t % 4][i], sums[t / 4][0][t % 4][i + 1]};
       Input::Stored* to = output + token[r] * ATTENDED_PITCH + head[r] * HEAD_SIZE + element;
       if (splits > 1) *(Pair*)(mine.sums(head[r], blockIdx.y) + element) = sum;

@@ -1,6 +1,8 @@
 // Bounds a context by its window, and joins the results of attention over several splits of it. Shared
 // by attention.hip and flash.hip, whose grids have a split for each y and whose blocks serve
 // BLOCK_HEADS heads.
+//
+// With SINKS, each head has one more score, whose value is zero. The first split takes it.
 #pragma once
 #include "common/numbers.hip"
 

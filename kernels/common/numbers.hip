@@ -50,6 +50,11 @@ INLINE float norm_scale(float sum_of_squares) { return rsqrtf(sum_of_squares * (
 INLINE float glu(float gate, float up) {
 #ifdef GELU
   float x = gate * (1.59576912f + 0.0713548163f * gate * gate);
+#elif defined(GATE_LIMIT)
+  // Unlike fminf, these keep a NaN.
+  gate = gate > GATE_LIMIT ? GATE_LIMIT : gate;
+  up = (up > GATE_LIMIT ? GATE_LIMIT : up < -GATE_LIMIT ? -GATE_LIMIT : up) + 1;
+  float x = gate * GATE_SLOPE;
 #else
   float x = gate;
 #endif

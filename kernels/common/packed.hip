@@ -31,7 +31,7 @@ struct Place { const char *codes, *high, *scales, *steps; };
 
 template <int BITS, int SCALING> struct Layout {
   static constexpr int PLANES = BITS / 4, HIGH_BITS = BITS % 4;
-  static constexpr int SCALE_BYTES = SCALING == UNSCALED ? 0 : SCALING == SCALE_AND_OFFSET ? 16 : 8;
+  static constexpr int SCALE_BYTES = SCALING == UNSCALED ? 0 : SCALING == FLOAT_CODES ? 4 : SCALING == SCALE_AND_OFFSET ? 16 : 8;
   static constexpr int CODE_BYTES = 16 * SPAN * BITS / 8, RECORD_BYTES = CODE_BYTES + 16 * SCALE_BYTES;
   static constexpr bool HAS_STEPS = SCALING == NESTED || SCALING == NESTED_HALVES;
   static constexpr bool HAS_OFFSETS = SCALING == NESTED || SCALING == SCALE_AND_OFFSET;
@@ -79,6 +79,13 @@ template <int BITS, int SCALING> struct Layout {
 
   // Two codes, less the zero. Their bits go into the mantissa of a constant, which is then taken off.
   static INLINE u32 codes(const Item& item, int group, int pair) {
+    if (SCALING == FLOAT_CODES) {
+      // A code is its size and then its sign. One product puts a copy of it where an f16 has each,
+      // which makes an f16 that is 2^15 times too small. The stored scale makes up 2^6 of that.
+      int drop = pair / 3 * 12, lift = pair % 3 * 4;
+      u32 copies = (item.codes[group] >> drop & 15 * TWICE << lift) * (0x8100 >> lift);
+      return halves_mul(copies & 0x8e00 * TWICE, 0x6000 * TWICE);
+    }
     if (BITS == 8) return halves_sub(bytes_plus_1024(item.codes[pair / 2 * 4 + group], pair % 2), AT_1024 + ZERO);
     int lift = pair % 2 * 4, drop = pair / 2 * 8;
     u32 constant = lift ? AT_64 : AT_1024;
@@ -95,6 +102,7 @@ template <int BITS, int SCALING> struct Layout {
   // Without offsets, it is the scales of this group and its neighbour.
   static INLINE u32 scale_and_offset(const Item& item, int group) {
     if (SCALING == SCALE) return item.scales[group / 2];
+    if (SCALING == FLOAT_CODES) return item.scales[0] << group / 2 * 8 & 0xff00 * TWICE;
     if (SCALING == SCALE_AND_OFFSET) return item.scales[group];
     if (SCALING == NESTED) {
       u32 excess = halves_mul(item.steps, AT_1024 | 0x8000 * TWICE);
@@ -118,6 +126,11 @@ INLINE const char* strip_address(const void* weights, u32 strip, u32 spans) {
   return (const char*)weights + (u64)first * FIRST_LAYOUT::strip_bytes(spans) +
          (u64)second * SECOND_LAYOUT::strip_bytes(spans) +
          (u64)(strip - first - second) * THIRD_LAYOUT::strip_bytes(spans);
+}
+
+// An expert's matrix.
+INLINE const char* packed_matrix(const void* weights, u32 expert, u32 outputs, u32 spans) {
+  return (const char*)weights + expert * (strip_address(weights, outputs / 16, spans) - (const char*)weights);
 }
 
 // The stored row of output `n`. With APART, even outputs are the first run and odd ones the second.

@@ -13,6 +13,17 @@ template <int FROM = 1, int TO = WAVE> INLINE float lanes_max(float value) {
   return value;
 }
 
+INLINE u32 wave_max(u32 value) {
+#if !defined(__HIP_DEVICE_COMPILE__) && __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, value);
+#else
+  UNROLL for (int mask = 1; mask < WAVE; mask *= 2) {
+    value = max(value, __float_as_uint(shuffle_xor(__uint_as_float(value), mask)));
+  }
+  return value;
+#endif
+}
+
 // Reduces over the block, for every thread. `shared` has a float for each wave.
 template <bool MAX> INLINE float block_reduce(float value, float* shared) {
   value = MAX ? lanes_max(value) : lanes_sum(value);

@@ -11,12 +11,30 @@
 //   ROTATE    applies rope, stores queries, and appends keys and values to the cache
 //   GATE      takes pairs of gate and up, and stores glu(gate, up)
 //   RESIDUAL  multiplies by OUTPUT_SCALE, and adds to the residual
+//
+// experts/work.hip says what the grid's y is in a product with experts.
 #pragma once
 #include "common/numbers.hip"
 #include "common/reduce.hip"
+#include "experts/work.hip"
 #ifdef ROTATE
 #include "attention/cache.hip"
 #endif
+
+// Those of one matrix.
+#if JOINS
+#define OWN_COLUMNS (COLUMNS / CHOSEN)
+#else
+#define OWN_COLUMNS COLUMNS
+#endif
+
+// Starts a block, and ends it if its tile has no rows.
+#define FIND_WORK(work)                                    \
+  Work work(tiles, members, logits, expert_scales, reads); \
+  if (!work.count) {                                       \
+    hipgraph_wait();                                       \
+    return;                                                \
+  }
 
 // The load is clamped and not skipped: on AMD, a branch around it waits for every load before it.
 INLINE float element_or_zero(const float* values, u32 i, u32 len) {
@@ -24,16 +42,27 @@ INLINE float element_or_zero(const float* values, u32 i, u32 len) {
   return i < len ? value : 0;
 }
 
-// The work for outputs `n` and `n + 1` of row `index`, in stages so that loads can start early.
+// The work for outputs `n` and `n + 1` of the block's row `i`, in stages so that loads can start early.
 struct Epilogue {
   u32 index, n;
   Pair offset, factor, before;
   Row row;
+  float weight;
 
   // Reads only what may be read before the wait.
-  INLINE void prepare(u32 index_, u32 n_, const float* bias, const Row* rows, TARGETS) {
-    index = index_, n = n_;
-    offset = BIAS ? *(const Pair*)(bias + n) : Pair{};
+  INLINE void prepare(const Work& work, u32 i, u32 n_, const float* bias, const Row* rows, TARGETS) {
+    index = work.output_row(i), n = n_, weight = work.weight(i), offset = {};
+    auto add_bias = [&](u32 expert, float times) {
+      Pair its = *(const Pair*)(bias + expert * OUTPUTS + n);
+      offset = {offset.a + its.a * times, offset.b + its.b * times};
+    };
+#if JOINS
+    UNROLL for (int k = 0; BIAS && k < CHOSEN; k++) add_bias(work.routes[k].expert, work.routes[k].weight);
+#elif defined(GATE)
+    if (BIAS) add_bias(work.expert, 1);
+#else
+    if (BIAS) add_bias(work.expert, weight);
+#endif
 #ifdef ROTATE
     row = rows[index];
     factor = rope[index * ROPE_PAIRS + FIRST_PAIR + n % HEAD_SIZE / 2];
@@ -58,7 +87,7 @@ struct Epilogue {
 #elif defined(ROTATE)
     if (active) rotate_and_store(y, factor, n / HEAD_SIZE, n % HEAD_SIZE, index, row, queries, cache);
 #elif defined(GATE)
-    if (active) output[index * (OUTPUTS / 2) + n / 2] = Input::narrow(glu(y.a, y.b));
+    if (active) output[index * (OUTPUTS / 2) + n / 2] = Input::narrow(glu(y.a, y.b) * weight);
 #else
     y = {y.a * OUTPUT_SCALE + before.a, y.b * OUTPUT_SCALE + before.b};
     float square = lanes_sum<1, TILE / 2>(y.a * y.a + y.b * y.b);

@@ -20,9 +20,9 @@ static_assert(PAIRS % 32 == 0 && ROWS % PASS_ROWS == 0, "the lanes that shuffle 
 KERNEL product(PARAMETERS, TARGETS) {
   // The padding spreads a wave's stores over the banks.
   __shared__ float shared[WAVES][PASS_ROWS][TILE + 4], scales[ROWS];
-  hipgraph_release();
+  FIND_WORK(work);
   u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE;
-  const Chunk* tile = (const Chunk*)(weights + (u64)blockIdx.x * TILE * COLUMNS);
+  const Chunk* tile = (const Chunk*)(weights + ((u64)work.expert * OUTPUTS + blockIdx.x * TILE) * COLUMNS);
 
   Chunk held[DEPTH][WEIGHT_TILES][WEIGHT_CHUNKS];
   auto slice_of = [&](int turn, int d) { return (turn * WAVES + wave) * DEPTH + d; };
@@ -36,18 +36,20 @@ KERNEL product(PARAMETERS, TARGETS) {
     }
   };
   Chunk inputs[DEPTH][INPUT_TILES][INPUT_CHUNKS];
+  u32 input_rows[INPUT_TILES];
+  UNROLL for (int t = 0; t < INPUT_TILES; t++) input_rows[t] = work.input_row((t * UNIT_ROWS + input_row(lane)) % ROWS);
   auto fetch_inputs = [&](int turn, int d, int t) {
     u32 slice = slice_of(turn, d);
-    const Chunk* from = (const Chunk*)(input + (t * UNIT_ROWS + input_row(lane)) % ROWS * COLUMNS) + 4 * slice;
+    const Chunk* from = (const Chunk*)(input + input_rows[t] * COLUMNS) + 4 * slice;
     UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) inputs[d][t][c] = exists(slice) ? from[chunk_of(lane, c)] : Chunk{};
   };
   auto fetch_ahead = [&](int turn, int d) {
     fetch(turn, d);
     UNROLL for (int t = 0; HOLDS_INPUTS && t < INPUT_TILES; t++) fetch_inputs(turn, d, t);
   };
-  if (HOLDS_INPUTS) hipgraph_wait();
+  if (HOLDS_INPUTS) await_inputs();
   UNROLL for (int d = 0; d < DEPTH; d++) fetch_ahead(0, d);
-  if (!HOLDS_INPUTS) hipgraph_wait();
+  if (!HOLDS_INPUTS) await_inputs();
 
   Sums sums[INPUT_TILES][WEIGHT_TILES] = {};
   auto take_turn = [&](int turn, bool has_next) {
@@ -67,9 +69,9 @@ KERNEL product(PARAMETERS, TARGETS) {
 
 #if PARTS
   UNROLL for (u32 first = 0; first < ROWS; first += WAVES) {
-    u32 index = (first + wave) % ROWS;
+    u32 index = (first + wave) % ROWS, from = work.input_row(index);
     float square = 0;
-    UNROLL for (u32 i = 0; i < PARTS; i += WAVE) square += element_or_zero(squares + index * PARTS, i + lane, PARTS);
+    UNROLL for (u32 i = 0; i < PARTS; i += WAVE) square += element_or_zero(squares + from * PARTS, i + lane, PARTS);
     square = lanes_sum(square);
     if (lane == 0 && first + wave < ROWS) scales[index] = norm_scale(square);
   }
@@ -88,13 +90,13 @@ KERNEL product(PARAMETERS, TARGETS) {
     for (u32 item = threadIdx.x; item < PAIRS; item += THREADS) {
       u32 row = item / (TILE / 2), pair = item % (TILE / 2) * 2;
       Epilogue epilogue;
-      epilogue.prepare(first + row, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
+      epilogue.prepare(work, first + row, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
       epilogue.load(TARGET_NAMES);
       Pair total = {};
       UNROLL for (int from = 0; from < WAVES; from++) {
         total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};
       }
-      epilogue.store(total, PARTS ? scales[first + row] : 1, true, TARGET_NAMES);
+      epilogue.store(total, PARTS ? scales[first + row] : 1, first + row < work.count, TARGET_NAMES);
     }
   }
 }

@@ -7,14 +7,22 @@
 
 #define TEAM_WAVES (LANES / WAVE)
 #define GROUPS (COLUMNS / 8)
+#define OWN_GROUPS (OWN_COLUMNS / 8)
 #define SLABS CEIL_DIV(GROUPS, LANES * LOADS)
 static_assert(TILE == THREADS / LANES * DEPTH && TILE / 2 <= WAVE, "one wave finishes a tile");
 
 KERNEL product(PARAMETERS, TARGETS) {
   __shared__ float sums[TEAM_WAVES][TILE], wave_squares[THREADS / WAVE];
-  hipgraph_release();
+  FIND_WORK(work);
   u32 lane = threadIdx.x % LANES, first = threadIdx.x / LANES * DEPTH;
-  const Chunk* mine = (const Chunk*)(weights + (u64)(blockIdx.x * TILE + first) * COLUMNS);
+  const Chunk* mine = (const Chunk*)(weights + ((u64)work.expert * OUTPUTS + blockIdx.x * TILE + first) * 8 * OWN_GROUPS);
+  auto offset_of = [&](u32 group) {
+#if JOINS
+    return (u64)work.routes[group / OWN_GROUPS].expert * (OUTPUTS * OWN_GROUPS) + group % OWN_GROUPS;
+#else
+    return group;
+#endif
+  };
 
   Chunk held[LOADS][DEPTH][Weight::CHUNKS];
   auto group_of = [&](int slab, int load) { return (slab * LOADS + load) * LANES + lane; };
@@ -24,24 +32,25 @@ KERNEL product(PARAMETERS, TARGETS) {
     UNROLL for (int load = 0; load < LOADS; load++)
     UNROLL for (int c = 0; c < Weight::CHUNKS; c++) {
       u32 group = group_of(slab, load);
-      held[load][d][c] = exists(group) ? load_streaming(mine + (d * GROUPS + group) * Weight::CHUNKS + c) : Chunk{};
+      held[load][d][c] = exists(group) ? load_streaming(mine + (d * OWN_GROUPS + offset_of(group)) * Weight::CHUNKS + c) : Chunk{};
     }
   };
   fetch(0);
   bool finishes = threadIdx.x < WAVE;
   u32 pair = threadIdx.x % (TILE / 2) * 2;
   Epilogue epilogue;
-  if (finishes) epilogue.prepare(0, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
-  hipgraph_wait();
+  if (finishes) epilogue.prepare(work, 0, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
+  await_inputs();
 
-  for (u32 index = 0; index < ROWS && (index == 0 || rows[index].length); index++) {
+  for (u32 index = 0; index < ROWS && (index == 0 || (IS_SORTED ? index < work.count : rows[index].length)); index++) {
+    u32 row = work.input_row(index);
     if (index) __syncthreads();
-    if (finishes && index) epilogue.prepare(index, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
+    if (finishes && index) epilogue.prepare(work, index, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
     if (finishes) epilogue.load(TARGET_NAMES);
     float square = 0;
 #if PARTS
     UNROLL for (u32 i = 0; i < PARTS; i += THREADS) {
-      square += element_or_zero(squares + index * PARTS, i + threadIdx.x, PARTS);
+      square += element_or_zero(squares + row * PARTS, i + threadIdx.x, PARTS);
     }
 #endif
 
@@ -53,7 +62,7 @@ KERNEL product(PARAMETERS, TARGETS) {
       UNROLL for (int load = 0; load < LOADS; load++)
       UNROLL for (int c = 0; c < Input::CHUNKS; c++) {
         u32 group = group_of(slab, load);
-        x[load][c] = exists(group) ? ((const Chunk*)(input + index * COLUMNS))[group * Input::CHUNKS + c] : Chunk{};
+        x[load][c] = exists(group) ? ((const Chunk*)(input + row * COLUMNS))[group * Input::CHUNKS + c] : Chunk{};
       }
       UNROLL for (int load = 0; load < LOADS; load++)
       UNROLL for (int i = 0; i < 8; i++)

@@ -5,7 +5,10 @@
 // stores them in f32 as [split][row][output], for the next kernel to add up. With GATED, there is
 // one split, outputs are pairs of gate and up, and it stores glu(gate, up) in the input's type.
 // Splits begin at multiples of GRAIN columns. With QUANTIZED, the matrix is quantised (see packed.hip).
+//
+// With experts the grid is (tiles of outputs, tiles of rows), and there may be a bias. See experts/work.hip.
 #include "common/numbers.hip"
+#include "experts/work.hip"
 #if QUANTIZED
 #include "common/packed.hip"
 #endif
@@ -15,20 +18,42 @@
 
 // A block's part of the product.
 struct Share {
+  Work work;
   u32 tiles_down, first_row, first_output, first_column, steps;
 
-  INLINE Share(u32 outputs, u32 columns) : tiles_down(gridDim.x / CEIL_DIV(outputs, TILE_OUTPUTS)) {
+  INLINE Share(const ExpertTile* tiles, const Member* members, u32 outputs, u32 columns)
+      : work(tiles, members), tiles_down(IS_SORTED ? 1 : gridDim.x / CEIL_DIV(outputs, TILE_OUTPUTS)) {
     first_row = blockIdx.x % tiles_down * TILE_ROWS, first_output = blockIdx.x / tiles_down * TILE_OUTPUTS;
     u32 all = columns / GRAIN, first = all * blockIdx.z / gridDim.z;
     first_column = GRAIN * first, steps = (all * (blockIdx.z + 1) / gridDim.z - first) * (GRAIN / 64);
   }
 
-  // Stores outputs `n` and `n + 1` of a row, both counted within the tile.
-  INLINE void store(void* output, u32 outputs, u32 row, u32 n, Pair sum) {
-    if (first_output + n >= outputs) return;
-    u64 at = (u64)(blockIdx.z * tiles_down * TILE_ROWS + first_row + row) * outputs + first_output;
-    if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(glu(sum.a, sum.b));
-    else *(Pair*)((float*)output + at + n) = sum;
+  INLINE bool has_rows(const Row* rows) { return IS_SORTED ? work.count : rows[first_row].length; }
+
+  // Returns what stores outputs `n` and `n + 1` of a row. Both are counted within the tile.
+  INLINE auto storing(u32 row, void* output, const float* bias, u32 outputs) {
+    u64 at = (u64)work.output_row(blockIdx.z * tiles_down * TILE_ROWS + first_row + row) * outputs + first_output;
+    u32 end = row < work.count ? outputs - first_output : 0;
+    float weight = work.weight(row);
+    bool has_bias = IS_SORTED && bias;
+    bias += work.expert * outputs + first_output;
+    return [=](u32 n, Pair sum) {
+      if (n >= end) return;
+      if (has_bias) {
+        Pair offset = *(const Pair*)(bias + n);
+        sum = {sum.a + offset.a * (GATED ? 1 : weight), sum.b + offset.b * (GATED ? 1 : weight)};
+      }
+      if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(glu(sum.a, sum.b) * weight);
+      else *(Pair*)((float*)output + at + n) = sum;
+    };
+  }
+
+  INLINE const Weight::Stored* matrix(const Weight::Stored* weights, u32 outputs, u32 columns) {
+#if QUANTIZED
+    return (const Weight::Stored*)packed_matrix(weights, work.expert, outputs, columns / SPAN);
+#else
+    return weights + (u64)work.expert * outputs * columns;
+#endif
   }
 };
 
@@ -72,21 +97,25 @@ struct Unpacker {
 #endif
 
 KERNEL matmul(PARAMETERS) {
-  hipgraph_release();
-  Share share(outputs, columns);
-  if (!rows[share.first_row].length) {
+  Share share(tiles, members, outputs, columns);
+  if (!share.has_rows(rows)) {
     hipgraph_wait();
     return;
   }
+  weights = share.matrix(weights, outputs, columns);
   // A stage is the tile's input rows, and then its weight rows, unless those are unpacked.
   const u16* my_input =
-      input + (u64)(share.first_row + copied_line(0)) * columns + share.first_column + copied_column(0);
+      input + (u64)(IS_SORTED ? 0 : share.first_row + copied_line(0)) * columns + share.first_column + copied_column(0);
+  u32 input_rows[8 * TILE_ROWS / THREADS], count = share.work.count;
+  UNROLL for (int i = 0; i < 8 * TILE_ROWS / THREADS; i++) {
+    input_rows[i] = share.work.input_row(IS_SORTED ? copied_line(i) : i * (THREADS / 8));
+  }
   const u16* my_weights =
       weights + (u64)(share.first_output + copied_line(0)) * columns + share.first_column + copied_column(0);
   auto source = [=](u32 step) {
     return [=](int i) -> Copy {
       u32 line = i * (THREADS / 8);
-      if (line < TILE_ROWS) return {my_input + line * columns + 64 * step, true, false};
+      if (line < TILE_ROWS) return {my_input + input_rows[i] * columns + 64 * step, copied_line(i) < count, false};
       line -= TILE_ROWS;
       return {my_weights + line * columns + 64 * step, share.first_output + line / 64 * 64 < outputs, true};
     };
@@ -102,8 +131,10 @@ KERNEL matmul(PARAMETERS) {
 
   u32 wave = threadIdx.x / WAVE, top = wave % WAVES_DOWN * 16 * DOWN, leftmost = wave / WAVES_DOWN * 64 * PANELS;
   Sums sums[PANELS][DOWN][4] = {};
+  bool is_idle = IS_SORTED && wave % WAVES_DOWN / GROUP_WAVES * GROUP_WAVES * 16 * DOWN >= count;
   // The sums may be used after await_products().
   auto begin_step = [&](u32 step, const Chunk* stage, const Chunk* weight_lines) {
+    if (is_idle) return pipeline.refill(step);
     Operand left[4][DOWN];
     auto load = [&](int k) {
       UNROLL for (int d = 0; d < DOWN; d++) left[k][d] = load_left(stage + 8 * (top + 16 * d), k);
@@ -143,13 +174,15 @@ KERNEL matmul(PARAMETERS) {
   }
 #endif
 
-  UNROLL for (int p = 0; p < PANELS; p++)
   UNROLL for (int d = 0; d < DOWN; d++)
-  UNROLL for (int tile = 0; tile < 4; tile++)
-  UNROLL for (int i = 0; i < SUMS; i += 2) {
-    Pair sum = {sums[p][d][tile][i], sums[p][d][tile][i + 1]};
-    u32 row = top + 16 * d + tile_row(row_of(i));
-    share.store(output, outputs, row, leftmost + 64 * p + 16 * tile + tile_column(i), sum);
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    auto store = share.storing(top + 16 * d + tile_row(r), output, bias, outputs);
+    UNROLL for (int p = 0; p < PANELS; p++)
+    UNROLL for (int tile = 0; tile < 4; tile++)
+    UNROLL for (int i = 0; i < SUMS; i += 2) {
+      if (row_of(i) != r) continue;
+      store(leftmost + 64 * p + 16 * tile + tile_column(i), {sums[p][d][tile][i], sums[p][d][tile][i + 1]});
+    }
   }
 }
 
@@ -163,28 +196,28 @@ template <class Type> INLINE void widen_into(float (&to)[32][68], const Chunk* c
   UNROLL for (int i = 0; i < 8; i++) to[threadIdx.x % 4 * 8 + i][threadIdx.x / 4] = Type::at(chunks, i);
 }
 
-template <class Type> INLINE void widen_into(float (&to)[32][68], const typename Type::Stored* from, u32 columns) {
-  from += (u64)(threadIdx.x / 4) * columns + threadIdx.x % 4 * 8;
+template <class Type> INLINE void widen_into(float (&to)[32][68], const typename Type::Stored* line) {
+  const Chunk* from = (const Chunk*)(line + threadIdx.x % 4 * 8);
   Chunk chunks[Type::CHUNKS];
-  UNROLL for (int c = 0; c < Type::CHUNKS; c++) chunks[c] = ((const Chunk*)from)[c];
+  UNROLL for (int c = 0; c < Type::CHUNKS; c++) chunks[c] = from[c];
   widen_into<Type>(to, chunks);
 }
 
 KERNEL matmul(PARAMETERS) {
   __shared__ __attribute__((aligned(16))) float x[32][68], w[32][68];
-  hipgraph_release();
+  Share share(tiles, members, outputs, columns);
   hipgraph_wait();
-  Share share(outputs, columns);
-  if (!rows[share.first_row].length) return;
+  if (!share.has_rows(rows)) return;
+  weights = share.matrix(weights, outputs, columns);
+  u32 my_row = share.work.input_row(share.first_row + threadIdx.x / 4), my_output = share.first_output + threadIdx.x / 4;
   u32 top = threadIdx.x / 16 * 4, leftmost = threadIdx.x % 16 * 4;
   float sums[4][4] = {};
 #if QUANTIZED
   ItemReader reader;
-  u32 my_output = share.first_output + threadIdx.x / 4;
 #endif
   for (u32 column = share.first_column; column < share.first_column + 64 * share.steps; column += 32) {
     __syncthreads();
-    widen_into<Input>(x, input + (u64)share.first_row * columns + column, columns);
+    widen_into<Input>(x, input + (u64)my_row * columns + column);
 #if QUANTIZED
     if (column % SPAN == 0) reader.fetch(weights, columns / SPAN, column / SPAN, my_output, threadIdx.x % 4);
     UNROLL for (int group = 0; group < 4; group++) {
@@ -193,7 +226,7 @@ KERNEL matmul(PARAMETERS) {
       widen_into<Weight>(w, &unpacked);
     }
 #else
-    widen_into<Weight>(w, weights + (u64)share.first_output * columns + column, columns);
+    widen_into<Weight>(w, weights + (u64)my_output * columns + column);
 #endif
     __syncthreads();
 #pragma unroll 8
@@ -202,9 +235,9 @@ KERNEL matmul(PARAMETERS) {
       UNROLL for (int n = 0; n < 4; n++) sums[r][n] += x[k][top + r] * w[k][leftmost + n];
     }
   }
-  UNROLL for (int r = 0; r < 4; r++)
-  UNROLL for (int n = 0; n < 4; n += 2) {
-    share.store(output, outputs, top + r, leftmost + n, {sums[r][n], sums[r][n + 1]});
+  UNROLL for (int r = 0; r < 4; r++) {
+    auto store = share.storing(top + r, output, bias, outputs);
+    UNROLL for (int n = 0; n < 4; n += 2) store(leftmost + n, {sums[r][n], sums[r][n + 1]});
   }
 }
 

@@ -14,9 +14,10 @@
 #define TEAM_WAVES (WAVES / TEAMS)
 #define TEAM_OUTPUTS (16 * STRIPS)
 #define SPANS (COLUMNS / SPAN)
+#define OWN_SPANS (OWN_COLUMNS / SPAN)
 #define TURNS CEIL_DIV(SPANS, TEAM_WAVES * DEPTH)
 #define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
-#define CHAINS (ROWS == 1 && OUTPUTS < 8192 ? 4 : 1)
+#define CHAINS (ROWS == 1 && !IS_LONG ? 4 : 1)
 #define PAIRS (ROWS * TILE / 2)
 // The waves that add up one row's squares.
 #define ROW_WAVES CEIL_DIV(WAVES, ROWS)
@@ -37,25 +38,42 @@ static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 
 // A wave's share of its team's work. `wait()` gives the inputs.
 template <class Layout, class Wait>
-INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strips, Wait wait) {
+INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work, const void* weights, u32 strip,
+                            Wait wait) {
   u32 lane = threadIdx.x % WAVE, member = threadIdx.x / WAVE % TEAM_WAVES;
-  Place place = Layout::moved(Layout::start(strips, SPANS), member, weight_row(lane, 0), chunk_of(lane, 0));
+  auto place_in = [&](u32 expert, u32 span) {
+    const char* strips = strip_address(packed_matrix(weights, expert, OUTPUTS, OWN_SPANS), strip, OWN_SPANS);
+    return Layout::moved(Layout::start(strips, OWN_SPANS), span, weight_row(lane, 0), chunk_of(lane, 0));
+  };
+  Place place = place_in(work.expert, member);
   Item held[DEPTH][STRIPS][WEIGHT_CHUNKS];
   auto exists = [&](int turn, int d) {
     return SPANS % (TEAM_WAVES * DEPTH) == 0 || (turn * DEPTH + d) * TEAM_WAVES + member < SPANS;
   };
-  auto fetch = [&](int d) {
+  // `place` is at the start of this turn.
+  auto fetch = [&](int turn, int d) {
+#if JOINS
+    u32 span = (turn * DEPTH + d) * TEAM_WAVES + member;
+    Place from = place_in(work.routes[span / OWN_SPANS].expert, span % OWN_SPANS);
+#else
+    Place from = Layout::moved(place, d * TEAM_WAVES, 0, 0);
+#endif
     UNROLL for (int s = 0; s < STRIPS; s++)
     UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
-      Place at = Layout::moved(place, d * TEAM_WAVES, weight_row(0, c), chunk_of(0, c));
-      Layout::template fetch<true>(held[d][s][c], at, s * Layout::strip_bytes(SPANS));
+      Place at = Layout::moved(from, 0, weight_row(0, c), chunk_of(0, c));
+      Layout::template fetch<true>(held[d][s][c], at, s * Layout::strip_bytes(OWN_SPANS));
     }
   };
   UNROLL for (int d = 0; FETCHES_AHEAD && d < DEPTH; d++) {
-    if (exists(0, d)) fetch(d);
+    if (exists(0, d)) fetch(0, d);
   }
 
-  const Chunk* input = wait() + (input_row(lane) % ROWS * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
+  u32 first_row = work.input_row(input_row(lane) % ROWS);
+  int further[INPUT_TILES] = {};
+  UNROLL for (int t = 1; t < INPUT_TILES; t++) {
+    further[t] = IS_SORTED ? work.input_row(t * UNIT_ROWS + input_row(lane)) - first_row : t * UNIT_ROWS;
+  }
+  const Chunk* input = wait() + (first_row * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
   // Each product waits for the last one with the same sums, so a single row has several chains. A long
   // matrix hides that wait behind other waves, and needs the registers for them.
   Sums chains[CHAINS][INPUT_TILES][STRIPS] = {};
@@ -65,7 +83,7 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
       UNROLL for (int s = 0; s < STRIPS; s++)
       UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = Layout::unpack(held[d][s][c], group);
       UNROLL for (int t = 0; t < INPUT_TILES; t++) {
-        const Chunk* from = input + (t * UNIT_ROWS * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
+        const Chunk* from = input + (further[t] * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
         Chunk x[INPUT_CHUNKS];
         UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[c];
         UNROLL for (int s = 0; s < STRIPS; s++) multiply(chains[group % CHAINS][t][s], w[s], x);
@@ -75,12 +93,12 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const char* strip
 #pragma unroll 1
   for (int turn = 0; turn < TURNS; turn++, input += DEPTH * TEAM_WAVES * (SPAN / 8)) {
     UNROLL for (int d = 0; !FETCHES_AHEAD && d < DEPTH; d++) {
-      if (exists(turn, d)) fetch(d);
+      if (exists(turn, d)) fetch(turn, d);
     }
     place = Layout::moved(place, DEPTH * TEAM_WAVES, 0, 0);
     UNROLL for (int d = 0; d < DEPTH; d++) {
       if (exists(turn, d)) consume(d);
-      if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(d);
+      if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(turn + 1, d);
     }
   }
   finish_products(chains);
@@ -98,7 +116,7 @@ KERNEL product(PARAMETERS, TARGETS) {
 #if STAGES_INPUT
   __shared__ Chunk staged[CEIL_DIV(COLUMNS / 8, THREADS) * THREADS];
 #endif
-  hipgraph_release();
+  FIND_WORK(work);
   u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, team = TEAMS > 1 ? wave / TEAM_WAVES : 0;
   u32 member = wave % TEAM_WAVES;
   // The tile's output for a row of the team's strips.
@@ -106,14 +124,15 @@ KERNEL product(PARAMETERS, TARGETS) {
 
   Epilogue epilogue;
   auto prepare = [&](u32 item) {
-    epilogue.prepare(item % PAIRS / (TILE / 2), blockIdx.x * TILE + item % (TILE / 2) * 2, bias, rows, TARGET_NAMES);
+    u32 n = blockIdx.x * TILE + item % (TILE / 2) * 2;
+    epilogue.prepare(work, item % PAIRS / (TILE / 2), n, bias, rows, TARGET_NAMES);
   };
   float square[CEIL_DIV(ROWS, WAVES)] = {};
   auto load_squares = [&] {
 #if PARTS
     UNROLL for (u32 first = 0; first < ROWS; first += WAVES)
     UNROLL for (u32 i = 0; i < PARTS; i += ROW_WAVES * WAVE) {
-      const float* parts = squares + (first + wave / ROW_WAVES) % ROWS * PARTS;
+      const float* parts = squares + work.input_row((first + wave / ROW_WAVES) % ROWS) * PARTS;
       square[first / WAVES] += element_or_zero(parts, i + threadIdx.x % (ROW_WAVES * WAVE), PARTS);
     }
 #endif
@@ -123,7 +142,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   // One row has registers to spare for what the end needs.
   auto wait = [&]() -> const Chunk* {
     if (ROWS == 1 && wave == 0) prepare(lane);
-    hipgraph_wait();
+    await_inputs();
     if (ROWS == 1 && wave == 0) epilogue.load(TARGET_NAMES);
     if (ROWS == 1) load_squares();
 #if STAGES_INPUT
@@ -137,7 +156,7 @@ KERNEL product(PARAMETERS, TARGETS) {
 #endif
   };
   u32 strip = stored_row(blockIdx.x * TILE + output_of(0)) / 16;
-  IN_LAYOUT_OF(strip, multiply_strips, sums, strip_address(weights, strip, SPANS), wait);
+  IN_LAYOUT_OF(strip, multiply_strips, sums, work, weights, strip, wait);
 
   if (ROWS > 1) load_squares();
   UNROLL for (int t = 0; t < INPUT_TILES; t++)
@@ -155,13 +174,13 @@ KERNEL product(PARAMETERS, TARGETS) {
 
   for (u32 item = threadIdx.x; item < CEIL_DIV(PAIRS, WAVE) * WAVE; item += THREADS) {
     if (ROWS > 1) prepare(item), epilogue.load(TARGET_NAMES);
-    u32 row = epilogue.index, pair = item % (TILE / 2) * 2;
+    u32 row = item % PAIRS / (TILE / 2), pair = item % (TILE / 2) * 2;
     Pair total = {};
     UNROLL for (int from = 0; from < TEAM_WAVES; from++) {
       total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};
     }
     float sum_of_squares = 0;
     UNROLL for (int from = 0; PARTS && from < ROW_WAVES; from++) sum_of_squares += row_squares[row][from];
-    epilogue.store(total, PARTS ? norm_scale(sum_of_squares) : 1, item < PAIRS, TARGET_NAMES);
+    epilogue.store(total, PARTS ? norm_scale(sum_of_squares) : 1, item < PAIRS && row < work.count, TARGET_NAMES);
   }
 }

@@ -3,6 +3,7 @@
 //! Opening checks every tensor against the configuration, so loading cannot fail halfway.
 
 mod end_tokens;
+mod experts;
 mod gguf;
 mod gguf_config;
 pub(super) mod json_config;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use self::experts::Stack;
 use super::config::Config;
 use super::error::{Error, Result};
 use super::formats::files;
@@ -19,7 +21,7 @@ use super::formats::gguf::{Metadata, is_gguf, names};
 use super::formats::shards::{self, ShardIndex};
 use super::formats::weights_file::{Contents, Entry, Opener, WeightsFile};
 use super::layers::{Share, Storage, embedding, head};
-use super::quant::{DType, Format, Tensor};
+use super::quant::{DType, Format, Rows, Tensor};
 use super::text::tokenizer::Tokenizer;
 
 /// A model in the Hugging Face format or in GGUF, checked and ready to load.
@@ -46,6 +48,8 @@ pub struct Checkpoint {
     files: Vec<WeightsFile>,
     /// Those that the decoder reads, by name, each with its place in `files`.
     tensors: BTreeMap<String, (usize, Entry)>,
+    /// Which of those make up each tensor that has a part for each expert.
+    stacks: BTreeMap<String, Stack>,
 }
 
 impl Checkpoint {
@@ -91,6 +95,7 @@ impl Checkpoint {
             gguf: None,
             files: Vec::new(),
             tensors: BTreeMap::new(),
+            stacks: BTreeMap::new(),
         };
         checkpoint.map_weights(opener)?;
         checkpoint.settle_tied_head();
@@ -122,11 +127,22 @@ impl Checkpoint {
         file.tensor(name, entry)
     }
 
-    /// Every tensor that the decoder reads, in the order of their names.
-    pub(crate) fn tensors(&self) -> impl Iterator<Item = Tensor<'_>> {
-        self.tensors
-            .keys()
-            .filter_map(|name| self.tensor(name).ok())
+    /// The rows of a tensor, or of one expert's part of it.
+    pub(crate) fn rows(&self, name: &str, expert: usize) -> Result<Rows<'_>> {
+        match self.stacks.get(name) {
+            Some(stack) => stack.rows(self, expert),
+            None => self.tensor(name).map(Rows::from),
+        }
+    }
+
+    fn bytes(&self, name: &str) -> Result<&[u8]> {
+        self.find(name).map(|(file, entry)| file.bytes(entry))
+    }
+
+    /// The type and the bytes of every tensor that the decoder reads, in the order of their names.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = (Option<&Format>, &[u8])> {
+        let each = self.tensors.values();
+        each.map(|(file, entry)| (entry.format.as_ref().ok(), self.files[*file].bytes(entry)))
     }
 
     pub(crate) fn is_gguf(&self) -> bool {
@@ -134,7 +150,7 @@ impl Checkpoint {
     }
 
     /// How the weights are stored. They keep their type on the device, unless there is a mix.
-    pub(crate) fn storage(&self) -> Storage {
+    pub(crate) fn storage(&self) -> Result<Storage> {
         let mut storage = Storage {
             pairs_are_adjacent: self.is_gguf() && self.config.family.gguf_pairs_are_adjacent,
             is_gguf: self.is_gguf(),
@@ -146,10 +162,10 @@ impl Checkpoint {
         } else {
             DType::F32
         };
-        for (name, (_, entry)) in &self.tensors {
-            match entry.format {
-                Ok(Format::Blocks(kind)) => storage.blocks.extend([(name.clone(), kind)]),
-                Ok(Format::Plain(dtype)) if entry.shape.len() == 2 => {
+        for stored in Share::tensors(&self.config.architecture()?)? {
+            match self.rows(&stored.name, 0)?.tensor.format {
+                Format::Blocks(kind) => storage.blocks.extend([(stored.name, kind)]),
+                Format::Plain(dtype) if stored.is_typical() => {
                     let is_mix = storage.weight_type.is_some_and(|it| it != dtype);
                     storage.weight_type = Some(if is_mix { of_a_mix } else { dtype });
                 }
@@ -157,13 +173,13 @@ impl Checkpoint {
             }
         }
         storage.weight_type.take_if(|_| !storage.blocks.is_empty());
-        storage
+        Ok(storage)
     }
 
-    /// Lets the system drop a tensor's pages. The tensor stays valid: a later read faults them in.
-    pub(crate) fn release(&self, tensor: &Tensor) {
+    /// Lets the system drop the pages of a tensor's bytes. They stay valid: a later read faults them in.
+    pub(crate) fn release(&self, bytes: &[u8]) {
         for file in &self.files {
-            file.release(tensor.bytes);
+            file.release(bytes);
         }
     }
 
@@ -232,9 +248,18 @@ impl Checkpoint {
         }
     }
 
-    fn check_tensors(&self) -> Result<()> {
-        let expected = Share::tensors(&self.config.architecture()?)?.into_iter();
-        let expected = BTreeMap::from_iter(expected.map(|it| (it.name, it.shape)));
+    fn check_tensors(&mut self) -> Result<()> {
+        let mut expected = BTreeMap::new();
+        for it in Share::tensors(&self.config.architecture()?)? {
+            let Some(stack) = Stack::find(&it, false, |name| self.tensors.contains_key(name))
+            else {
+                expected.insert(it.name, (it.shape, false));
+                continue;
+            };
+            let parts = stack.expected().into_iter();
+            expected.extend(parts.map(|(name, shape, is_bytes)| (name, (shape, is_bytes))));
+            self.stacks.insert(it.name, stack);
+        }
         // First, because a quantisation scale says more than the odd weight beside it.
         for (name, (file, _)) in &self.tensors {
             if !expected.contains_key(name) {
@@ -245,9 +270,14 @@ impl Checkpoint {
                 });
             }
         }
-        for (name, expected) in expected {
-            self.tensor(&name)?;
+        for (name, (expected, is_bytes)) in expected {
             let (file, entry) = self.find(&name)?;
+            if !is_bytes {
+                file.tensor(&name, entry)?;
+            } else if entry.format != Err("U8".into()) {
+                let problem = format!("has `{name}` in another type than U8");
+                return Err(files::damaged(file.path(), problem));
+            }
             if entry.shape != expected {
                 let (path, found) = (file.path().into(), entry.shape.clone());
                 return Err(Error::TensorShape {

@@ -18,6 +18,8 @@ use super::layers::Architecture;
 use super::layers::attention::Biases;
 
 pub(crate) const MOST_LAYERS: usize = 1 << 10;
+pub(crate) const MOST_HEAD_SIZE: usize = 512;
+const MOST_WIDTH: usize = 1 << 18;
 /// Past this, an f32 no longer tells one position from the next.
 const MOST_CONTEXT: usize = 1 << 24;
 
@@ -35,7 +37,8 @@ pub(crate) struct Family {
     pub gguf_keys: &'static [(&'static str, &'static str)],
     /// Adds to settings that came from GGUF what llama.cpp assumes of such a file.
     pub complete_gguf: fn(&mut Value),
-    /// What transformers assumes for the keys that are absent.
+    /// What transformers assumes for the keys that are absent. A key that is here, even as null, is
+    /// the family's own, and is not refused for it.
     pub defaults: fn() -> Value,
     /// The usual name of a stored tensor, or `None` if it has no bearing on the logits.
     pub tensor_name: fn(&str) -> Option<String>,
@@ -50,7 +53,7 @@ pub struct Config {
     pub vocab_size: usize,
     /// The width of the residual stream.
     pub hidden_size: usize,
-    /// The width inside each MLP.
+    /// The width inside each MLP, and each expert of a family that gives those no width of their own.
     pub intermediate_size: usize,
     /// The number of decoder layers.
     pub layers: usize,
@@ -58,7 +61,7 @@ pub struct Config {
     pub heads: usize,
     /// The key and value heads of a layer. It divides `heads`.
     pub kv_heads: usize,
-    /// The width of one head.
+    /// The width of one head. In Gemma 4, this and `kv_heads` are those of the layers with a window.
     pub head_size: usize,
     /// The longest context that the model was made for, or that YaRN stretches it to.
     pub max_context_tokens: usize,
@@ -70,8 +73,9 @@ pub struct Config {
     settings: Arc<[Settings; 2]>,
     /// Whether the embedding table is also the head.
     pub(crate) tied_head: bool,
-    /// What only the tensors of a GGUF file say, as are the divisors.
+    /// What only the tensors of a GGUF file say, as are the next two.
     pub(crate) stored_biases: Option<Biases>,
+    pub(crate) stored_lacks_values: bool,
     pub(crate) rope_divisors: Vec<f32>,
     stray_window: Option<usize>,
 }
@@ -80,8 +84,10 @@ impl Config {
     /// Reads and checks the sizes. There are no end tokens yet.
     pub(crate) fn new(family: &'static Family, settings: Settings) -> Result<Self> {
         let mut defaults = (family.defaults)();
-        // These are the same in every family that has them.
-        (defaults["hidden_act"], defaults["rms_norm_eps"]) = ("silu".into(), 1e-6.into());
+        // Few families have others.
+        for (key, usual) in [("hidden_act", "silu".into()), ("rms_norm_eps", 1e-6.into())] {
+            defaults[key] = defaults.get(key).cloned().unwrap_or(usual);
+        }
         let defaults = Settings::of(settings.path(), defaults);
         let mut config = Self {
             vocab_size: 0,
@@ -97,6 +103,7 @@ impl Config {
             settings: Arc::new([settings, defaults]),
             tied_head: false,
             stored_biases: None,
+            stored_lacks_values: false,
             rope_divisors: Vec::new(),
             stray_window: None,
         };
@@ -187,12 +194,12 @@ impl Config {
                 "intermediate_size",
                 "intermediate_size",
                 self.intermediate_size,
-                1 << 18,
+                MOST_WIDTH,
             ),
             ("layers", "num_hidden_layers", self.layers, MOST_LAYERS),
             ("heads", "num_attention_heads", self.heads, 1 << 10),
             ("kv_heads", "num_key_value_heads", self.kv_heads, 1 << 10),
-            ("head_size", "head_dim", self.head_size, 256),
+            ("head_size", "head_dim", self.head_size, MOST_HEAD_SIZE),
             (
                 "max_context_tokens",
                 "max_position_embeddings",

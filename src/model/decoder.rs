@@ -193,7 +193,8 @@ impl Decoder {
     }
 
     /// The bytes of weights and KV cache that a step must read, when its sequences have
-    /// `context_tokens` tokens between them. In a split model, these are one rank's.
+    /// `context_tokens` tokens between them. In a split model, these are one rank's. Experts are
+    /// left out, since which are read depends on the tokens: see [`expert_use`](Self::expert_use).
     pub fn step_bytes(&self, context_tokens: usize) -> usize {
         let Model {
             limits,
@@ -205,6 +206,19 @@ impl Decoder {
             tokens.saturating_mul(pool.page_bytes / PAGE_TOKENS)
         });
         caches.fold(*weight_bytes, usize::saturating_add)
+    }
+
+    /// What the experts of a mixture have done so far. It waits for the device.
+    ///
+    /// # Errors
+    /// If the device has failed.
+    pub fn expert_use(&self) -> Result<ExpertUse> {
+        let reads = self.model().expert_reads(self.executor.engine.stream())?;
+        Ok(ExpertUse {
+            layers: reads.layers,
+            experts: reads.experts,
+            bytes_each: self.model().expert_bytes,
+        })
     }
 
     fn run(&mut self, batch: &Batch) -> Result<Pending> {
@@ -247,6 +261,18 @@ impl Decoder {
     fn model(&self) -> &Model {
         &self.executor.models[0]
     }
+}
+
+/// Counts of the experts that decode steps have read. In a dense model, all are 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExpertUse {
+    /// How many times a layer with experts has run.
+    pub layers: u64,
+    /// How many different experts each of those read, added up.
+    pub experts: u64,
+    /// The bytes of one expert of every layer. A step reads about `experts / layers` times as many.
+    pub bytes_each: usize,
 }
 
 /// With what the pool would give back.

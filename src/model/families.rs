@@ -1,11 +1,15 @@
 //! The families of models. Each file reads its settings, and returns what the model computes.
 
 mod gemma3;
+mod gemma4;
+mod gpt_oss;
 mod granite;
+mod granitemoe;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod shapes;
 mod smollm3;
 
@@ -20,8 +24,12 @@ pub(super) const FAMILIES: &[&Family] = &[
     &smollm3::FAMILY,
     &granite::FAMILY,
     &gemma3::FAMILY,
+    &qwen3_moe::FAMILY,
+    &granitemoe::FAMILY,
+    &gpt_oss::FAMILY,
+    &gemma4::FAMILY,
 ];
 
 /// The cure for any other.
-pub(super) const KNOWN: &str =
-    "use a llama, mistral, qwen2, qwen3, smollm3, granite or gemma3 model";
+pub(super) const KNOWN: &str = "use a llama, mistral, qwen2, qwen3, qwen3_moe, smollm3, granite, granitemoe, \
+     gemma3, gemma4 or gpt_oss model";

@@ -5,15 +5,18 @@
 pub(super) mod add_norm;
 mod arguments;
 pub(super) mod attention;
+pub(super) mod cap;
 mod catalog;
 mod cpu;
 pub(super) mod embed;
 pub(super) mod epilogue;
+pub(super) mod fold;
 pub(super) mod fused_linear;
 pub(super) mod gate;
 pub(super) mod gather;
 pub(super) mod random;
 pub(super) mod rotate;
+pub(super) mod route;
 pub(super) mod sample;
 mod sizes;
 mod source;
@@ -21,12 +24,14 @@ mod structs;
 pub(super) mod tiled_linear;
 pub(super) mod top_logprobs;
 mod tuning;
+pub(super) mod work;
 
 pub(super) use self::arguments::Arguments;
 pub(super) use self::catalog::{Catalog, Kernels, Planned, Spec};
 pub(super) use self::sizes::{Heads, Sizes};
 pub(super) use self::structs::{
-    Choice, Cutoff, GROUP_ROWS, MOST_GROUPS, NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Tile,
+    Choice, Cutoff, ExpertReads, GROUP_ROWS, MOST_GROUPS, NONE, PAGE_TOKENS, Row, RowRequest,
+    Sequence, Tile,
 };
 pub(super) use self::tuning::Target;
 

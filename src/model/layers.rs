@@ -8,21 +8,22 @@ mod architecture;
 pub(super) mod attention;
 mod builder;
 pub(super) mod embedding;
+pub(super) mod experts;
 pub(super) mod head;
 mod launch;
 mod mlp;
 mod needs;
+mod parallel;
 mod plan;
 pub(super) mod rope;
 mod share;
 mod weights;
 
-#[cfg(test)]
-pub(super) use self::architecture::Operation;
-pub(super) use self::architecture::{Architecture, Block};
+pub(super) use self::architecture::{Architecture, Block, Operation};
 pub(super) use self::launch::{Gemm, Launch, Operand, Scratch, Workspace};
 pub(super) use self::mlp::{Activation, Mlp};
 pub(super) use self::needs::{Group, Needs, Storage};
+pub(super) use self::parallel::Parallel;
 pub(super) use self::plan::{Bounds, DECODE_LADDER, PREFILL_LADDER, Part, Plan};
 pub(super) use self::share::Share;
 pub(super) use self::weights::{Joined, Matrix, Name, Stored, Vector};

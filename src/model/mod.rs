@@ -19,7 +19,7 @@ mod text;
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;
-pub use decoder::{Decoder, Generation, Scheduler};
+pub use decoder::{Decoder, ExpertUse, Generation, Scheduler};
 pub use error::{Error, Result};
 pub use execute::{Mode, Quantization, Source};
 #[cfg(feature = "hub")]

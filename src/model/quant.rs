@@ -4,6 +4,8 @@ pub(crate) mod blocks;
 pub(crate) mod number;
 pub(crate) mod pack;
 pub(crate) mod packing;
+mod rows;
 mod tensor;
 
+pub(crate) use self::rows::{Arrangement, Rows};
 pub(crate) use self::tensor::{DType, Format, Tensor};

@@ -45,6 +45,9 @@ fn named_shapes_have_the_published_sizes() {
     assert_eq!(shapes[0], [49_152, 576, 1536, 30, 9, 3, 64]);
     assert_eq!(shapes[1], [128_256, 2048, 8192, 16, 32, 8, 64]);
     assert_eq!(shapes[2], [128_256, 4096, 14_336, 32, 32, 8, 128]);
+    assert_eq!(shapes[3], [151_936, 2048, 6144, 48, 32, 4, 128]);
+    assert_eq!(shapes[4], [262_144, 2816, 2112, 30, 16, 8, 256]);
+    assert_eq!(shapes[5], [201_088, 2880, 2880, 24, 64, 8, 64]);
     assert_refused(Config::shape("gpt2"), &["gpt2", "llama-3.2-1b"]);
 }
 
@@ -271,7 +274,7 @@ fn what_would_change_gemma_s_result_is_refused_by_its_whole_name() {
         ("sliding_window", json!(0)),
         ("sliding_window", json!(null)),
         ("query_pre_attn_scalar", json!(0)),
-        ("head_dim", json!(512)),
+        ("head_dim", json!(1024)),
     ] {
         let edited =
             Scratch::of("gemma3").edit("config.json", |it| it["text_config"][key] = value.clone());
@@ -304,7 +307,7 @@ fn an_impossible_value_is_refused_with_its_key() {
     for (key, value) in [
         ("num_key_value_heads", json!(3)),
         ("head_dim", json!(15)),
-        ("head_dim", json!(258)),
+        ("head_dim", json!(514)),
         ("rms_norm_eps", json!(-1e-5)),
         ("rope_theta", json!(0)),
         ("rope_scaling", json!({"rope_type": "yarn"})),

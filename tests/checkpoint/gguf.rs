@@ -16,7 +16,12 @@ use serde_json::json;
 use self::edit::{Edited, LLAMA, QWEN2, VERSION, float, list, number, string, truth};
 use crate::fixture::{self, Scratch, assert_refused, read_json};
 
-const FOLDERS: [&str; 11] = [
+const FOLDERS: [&str; 16] = [
+    "gguf/gemma4",
+    "gguf/gemma4-dense",
+    "gguf/gpt-oss",
+    "gguf/granitemoe",
+    "gguf/qwen3moe",
     "gguf/gemma3",
     "gguf/granite",
     "gguf/smollm3",
@@ -127,10 +132,10 @@ fn safetensors_win_over_a_gguf_file_beside_them() {
 #[test]
 fn what_is_not_implemented_is_refused_by_name() {
     for (key, value, named) in [
-        ("general.architecture", string("gpt-oss"), "gpt-oss"),
+        ("general.architecture", string("mamba"), "mamba"),
         ("general.type", string("adapter"), "adapter"),
         ("general.type", string("mmproj"), "mmproj"),
-        ("llama.expert_count", number(8), "without experts"),
+        ("llama.expert_count", number(8), "a dense model"),
         ("llama.attention.causal", truth(false), "causal"),
         ("llama.attention.value_length", number(8), "8"),
         ("llama.final_logit_softcapping", float(30.0), "30"),

@@ -6,6 +6,7 @@ mod scratch;
 mod config;
 mod control;
 mod decoding;
+mod experts;
 mod fixture;
 mod gguf;
 #[cfg(feature = "hub")]

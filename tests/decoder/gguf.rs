@@ -38,6 +38,11 @@ files! {
     gguf_smollm3_matches_alone, gguf_smollm3_matches_in_batches: "smollm3";
     gguf_granite_matches_alone, gguf_granite_matches_in_batches: "granite";
     gguf_gemma3_matches_alone, gguf_gemma3_matches_in_batches: "gemma3";
+    gguf_qwen3moe_matches_alone, gguf_qwen3moe_matches_in_batches: "qwen3moe";
+    gguf_granitemoe_matches_alone, gguf_granitemoe_matches_in_batches: "granitemoe";
+    gguf_gpt_oss_matches_alone, gguf_gpt_oss_matches_in_batches: "gpt-oss";
+    gguf_gemma4_matches_alone, gguf_gemma4_matches_in_batches: "gemma4";
+    gguf_gemma4_dense_matches_alone, gguf_gemma4_dense_matches_in_batches: "gemma4-dense";
 }
 
 /// Prompts of 5 to 245 tokens, each followed by steps of one row.
@@ -46,7 +51,7 @@ fn alone(device: &Device, folder: &str) -> Outcome {
 }
 
 /// Every row has a prompt of its own.
-fn in_batches(device: &Device, folder: &str) -> Outcome {
+pub fn in_batches(device: &Device, folder: &str) -> Outcome {
     let references = Reference::all(&format!("{folder}/batch.json"))?;
     // A slow device gets the smallest only.
     for rows in [8, 32, 64].into_iter().take(scaled(3) as usize) {

@@ -10,6 +10,7 @@ mod ranks;
 mod scratch;
 
 mod batching;
+mod experts;
 mod gguf;
 mod overflow;
 mod penalties;
@@ -33,6 +34,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         references::CASES,
         gguf::CASES,
+        experts::CASES,
         quantizing::CASES,
         batching::CASES,
         scheduling::CASES,

@@ -24,16 +24,27 @@ pub const CASES: &[Case] = cases![
         smollm3_matches_transformers,
         granite_matches_transformers,
         gemma3_text_matches_transformers,
-        gemma3_matches_transformers;
+        gemma3_matches_transformers,
+        qwen3_moe_matches_transformers,
+        qwen3_moe_stacked_matches_transformers,
+        granitemoe_matches_transformers,
+        gpt_oss_matches_transformers,
+        gpt_oss_bf16_matches_transformers,
+        gemma4_text_matches_transformers,
+        gemma4_matches_transformers;
     Cpu:
         a_near_tie_excuses_only_its_rivals_and_the_check_goes_on;
     OnRequest:
         smollm2_135m_matches_transformers,
         smollm2_360m_matches_transformers,
+        real_sparse_granite_matches_transformers,
         a_full_size_checkpoint_matches_transformers_after_3000_tokens;
 ];
 
 const LOGPROB_TOLERANCE: f32 = 0.1;
+/// Rounding may close so narrow a margin, and the row then has another expert.
+const ROUTER_TIE: f32 = 0.03;
+const ROUTER_TIE_TOLERANCE: f32 = 0.5;
 
 #[derive(Deserialize)]
 pub struct Reference {
@@ -46,6 +57,9 @@ pub struct Reference {
     /// At each position, the tokens within 0.1 of the best, with their log-probabilities. Rounding
     /// may choose one of these instead, and no other.
     rivals: Vec<Vec<(u32, f32)>>,
+    /// In a mixture, at each position, the least lead of a router's last choice over its runner-up.
+    #[serde(default)]
+    router_margins: Vec<f32>,
 }
 
 /// The cases in a file of references. `path` is absolute, or within the fixtures.
@@ -77,8 +91,9 @@ impl Reference {
         Request::new(prompt, positions.len())
     }
 
-    /// The error in the log-probability of `token`, if it may stand at `position`.
-    fn error_of(&self, position: usize, token: &Token) -> Outcome<f32> {
+    /// The error in the log-probability of `token`, if it may stand at `position`. It is `None` if
+    /// only a near tie in a router excuses it.
+    fn error_of(&self, position: usize, token: &Token) -> Outcome<Option<f32>> {
         let (name, best) = (&self.name, (self.tokens[position], self.logprobs[position]));
         let allowed = [&[best], &self.rivals[position][..]].concat();
         let error = match allowed.iter().find(|(id, _)| *id == token.id) {
@@ -86,7 +101,18 @@ impl Reference {
             None => f32::INFINITY,
         };
         if error <= LOGPROB_TOLERANCE {
-            return Ok(error);
+            return Ok(Some(error));
+        }
+        let (margin, error) = (
+            self.router_margins.get(position),
+            error.min((token.logprob - best.1).abs()),
+        );
+        if let Some(margin) = margin.filter(|it| **it < ROUTER_TIE && error <= ROUTER_TIE_TOLERANCE)
+        {
+            println!(
+                "{name}: position {position} is off by {error}, with a router {margin} from a tie"
+            );
+            return Ok(None);
         }
         Err(format!("{name}: position {position} has {token:?}, not one of {allowed:?}").into())
     }
@@ -99,7 +125,7 @@ impl Reference {
 /// reference's tokens.
 pub fn check(decoder: &mut Decoder, wanted: &[(&Reference, usize)]) -> Outcome<f32> {
     let mut unchecked = Vec::from_iter(wanted.iter().map(|&(it, count)| (it, 0..count)));
-    let mut worst = 0f32;
+    let mut errors = Vec::new();
     while !unchecked.is_empty() {
         let requests = Vec::from_iter(
             unchecked
@@ -113,7 +139,7 @@ pub fn check(decoder: &mut Decoder, wanted: &[(&Reference, usize)]) -> Outcome<f
             let mut tokens = tokens.iter();
             for position in positions {
                 let token = tokens.next().expect("it stopped early");
-                worst = worst.max(reference.error_of(position, token)?);
+                errors.push(reference.error_of(position, token)?);
                 if token.id != reference.tokens[position] {
                     break;
                 }
@@ -121,7 +147,13 @@ pub fn check(decoder: &mut Decoder, wanted: &[(&Reference, usize)]) -> Outcome<f
         }
         unchecked.retain(|(_, positions)| !positions.is_empty());
     }
-    Ok(worst)
+    let excused = errors.iter().filter(|it| it.is_none()).count();
+    assert!(
+        excused <= errors.len() / 8,
+        "routers' ties excuse {excused} of {} positions",
+        errors.len()
+    );
+    Ok(errors.into_iter().flatten().fold(0.0, f32::max))
 }
 
 pub fn answers_in_both_modes(
@@ -205,11 +237,18 @@ families!(
     smollm3_matches_transformers: "smollm3",
     granite_matches_transformers: "granite",
     gemma3_text_matches_transformers: "gemma3_text",
-    gemma3_matches_transformers: "gemma3"
+    gemma3_matches_transformers: "gemma3",
+    qwen3_moe_matches_transformers: "qwen3_moe",
+    qwen3_moe_stacked_matches_transformers: "qwen3_moe_stacked",
+    granitemoe_matches_transformers: "granitemoe",
+    gpt_oss_matches_transformers: "gpt_oss",
+    gpt_oss_bf16_matches_transformers: "gpt_oss_bf16",
+    gemma4_text_matches_transformers: "gemma4_text",
+    gemma4_matches_transformers: "gemma4"
 );
 
-fn smollm2(device: &Device, name: &str) -> Outcome {
-    let checkpoint = Checkpoint::open(locate(&format!("HuggingFaceTB/{name}"), |_| ())?)?;
+fn published(device: &Device, owner: &str, name: &str) -> Outcome {
+    let checkpoint = Checkpoint::open(locate(&format!("{owner}/{name}"), |_| ())?)?;
     matches(
         device,
         &checkpoint,
@@ -218,11 +257,15 @@ fn smollm2(device: &Device, name: &str) -> Outcome {
 }
 
 fn smollm2_135m_matches_transformers(device: &Device) -> Outcome {
-    smollm2(device, "SmolLM2-135M-Instruct")
+    published(device, "HuggingFaceTB", "SmolLM2-135M-Instruct")
 }
 
 fn smollm2_360m_matches_transformers(device: &Device) -> Outcome {
-    smollm2(device, "SmolLM2-360M-Instruct")
+    published(device, "HuggingFaceTB", "SmolLM2-360M-Instruct")
+}
+
+fn real_sparse_granite_matches_transformers(device: &Device) -> Outcome {
+    published(device, "ibm-granite", "granite-3.1-1b-a400m-instruct")
 }
 
 /// `scripts/long_reference.py` writes the folder.

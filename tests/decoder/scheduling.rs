@@ -211,7 +211,13 @@ fn a_nan_or_a_bad_request_fails_alone(device: &Device) -> Outcome {
 }
 
 fn steady_decoding_captures_and_patches_nothing(device: &Device) -> Outcome {
-    let mut decoder = load(device, &tiny("llama")?, |options| options.max_batch = 3)?;
+    ["llama", "granitemoe"]
+        .into_iter()
+        .try_for_each(|it| decode_steadily(device, it))
+}
+
+fn decode_steadily(device: &Device, name: &str) -> Outcome {
+    let mut decoder = load(device, &tiny(name)?, |options| options.max_batch = 3)?;
     let (mut scheduler, mut answers) = (decoder.scheduler(), BTreeMap::new());
     for length in [3, 17, 30] {
         scheduler.submit(request(length..2 * length, 100))?;

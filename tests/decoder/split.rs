@@ -40,6 +40,9 @@ checkpoints! {
     split_qwen3_matches_on_2_ranks: "qwen3", 2;
     split_granite_matches_on_2_ranks: "granite", 2;
     split_gemma3_matches_on_2_ranks: "gemma3", 2;
+    split_qwen3_moe_matches_on_2_ranks: "qwen3_moe", 2;
+    split_gpt_oss_matches_on_2_ranks: "gpt_oss", 2;
+    split_gemma4_matches_on_2_ranks: "gemma4", 2;
     split_gguf_matches_on_2_ranks: "gguf/mixed", 2;
 }
 
@@ -106,6 +109,8 @@ fn split_batches_match_their_references(device: &Device) -> Outcome {
         for (name, file, batches) in [
             ("llama3", "reference", [5, 70]),
             ("gguf/mixed", "batch", [20, 64]),
+            ("gpt_oss", "batch", [5, 70]),
+            ("gemma4", "batch", [5, 70]),
         ] {
             let mut references = Reference::all(&format!("{name}/{file}.json"))?;
             references.retain(|it| it.prompt_tokens.len() < 40);

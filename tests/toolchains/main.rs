@@ -18,8 +18,15 @@ use std::{env, thread};
 use hipgraph::model::{Checkpoint, Config, Decoder, Source};
 use hipgraph::{Backend, CodeObject, Compiler, Device, Error, Program};
 
-/// Between them they have every weight type, bias and head norms.
-const CHECKPOINTS: [&str; 5] = ["llama3", "mistral", "qwen2", "qwen3", "gemma3_text"];
+/// Between them they have every weight type, bias, head norms, sinks and experts.
+const CHECKPOINTS: [&str; 6] = [
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma3_text",
+    "gpt_oss",
+];
 
 /// Runs `test` in a process of its own. A process compiles one program at a time, so only this lets
 /// tests use several cores.
@@ -79,7 +86,7 @@ fn compile_others(compiler: &Compiler) {
     compiler.compile_builtins().unwrap();
 }
 
-/// Compiles each kind of kernel of each checkpoint and of two split ones, and the programs of the
+/// Compiles each kind of kernel of each checkpoint and of three split ones, and the programs of the
 /// smallest benchmark shape whose names start with `shape_prefix`.
 fn every_kernel_compiles(arch: &str, shape_prefix: &str) {
     let compiler = uncached(arch);
@@ -91,7 +98,7 @@ fn every_kernel_compiles(arch: &str, shape_prefix: &str) {
         let all = Decoder::programs(&checkpoint, &compiler).unwrap();
         programs.extend(one_of_each_kind(all));
     }
-    for name in ["llama3", "gguf/mixed"] {
+    for name in ["llama3", "gguf/mixed", "gemma4"] {
         let checkpoint = Checkpoint::open(format!("tests/fixtures/{name}")).unwrap();
         let all = Decoder::split_programs(&checkpoint, &compiler, 2).unwrap();
         programs.extend(one_of_each_kind(all));
@@ -111,12 +118,6 @@ fn no_kernel_of_the_benchmark_shapes_spills(arch: &str) {
             }
         }
     }
-    // Gemma's heads of 256 have attention kernels of their own.
-    let gemma = Checkpoint::open("tests/fixtures/gemma3_text").unwrap();
-    let mut wide = Decoder::programs(&gemma, &compiler).unwrap();
-    wide.retain(|it| it.name().starts_with("flash") || it.name().starts_with("attention"));
-    wide.retain(|it| uses_scratch(&compile(&compiler, it)));
-    spilling.extend(wide.iter().map(|it| format!("gemma3, {}", it.name())));
     assert!(spilling.is_empty(), "{spilling:#?}");
     compile_others(&compiler);
 }

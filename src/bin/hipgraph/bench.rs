@@ -48,6 +48,8 @@ struct Line<'a> {
     p99_step_microseconds: f64,
     prompt_tokens_per_second: f64,
     capture_milliseconds: f64,
+    /// How many different ones a decode step reads, on average. Null in a dense model.
+    experts_per_layer: Option<f64>,
     read_bytes_per_second: f64,
     bandwidth_share: f64,
     device_bytes: usize,
@@ -112,10 +114,16 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
     for &batch in &args.batch {
         let requests = requests(args, batch, lead(batch), config.vocab_size);
         let captured_before = decoder.stats()?.counters.capture_time;
+        let used_before = decoder.expert_use()?;
         let (report, runs) = compare(args, &mut decoder, &requests)?;
         let capture_time = decoder.stats()?.counters.capture_time - captured_before;
 
-        let step_bytes = decoder.step_bytes(batch * (args.context + args.tokens / 2));
+        let used = decoder.expert_use()?;
+        let experts_per_layer = (used.layers > 0).then(|| {
+            (used.experts - used_before.experts) as f64 / (used.layers - used_before.layers) as f64
+        });
+        let step_bytes = decoder.step_bytes(batch * (args.context + args.tokens / 2)) as f64
+            + experts_per_layer.unwrap_or(0.0) * used.bytes_each as f64;
         let device_bytes = free_at_start.saturating_sub(device.memory()?.free_bytes);
         let modes = [(Mode::Eager, report.eager), (Mode::Graph, report.replay)];
         let lines = modes.map(|(mode, rates)| {
@@ -150,8 +158,9 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
                 } else {
                     0.0
                 },
+                experts_per_layer,
                 read_bytes_per_second,
-                bandwidth_share: steps_per_second * step_bytes as f64 / read_bytes_per_second,
+                bandwidth_share: steps_per_second * step_bytes / read_bytes_per_second,
                 device_bytes,
                 matches_eager: true,
             }

@@ -1,16 +1,18 @@
 //! Opens a GGUF model as a checkpoint, with its tensors under their Hugging Face names.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::Vacant;
 use std::path::Path;
 
 use super::Checkpoint;
+use super::experts::Stack;
 use super::gguf_config::GgufConfig;
 use super::json_config::PLAIN;
 use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::formats::weights_file::{Entry, Opener, WeightsFile};
 use crate::model::formats::{files, gguf};
-use crate::model::layers::attention::Biases;
+use crate::model::layers::attention::{Biases, gguf_lacks_values};
 use crate::model::layers::rope::GGUF_DIVISORS;
 use crate::model::layers::{self, Share, embedding, head};
 use crate::model::quant::Format;
@@ -30,15 +32,26 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
     let has = |name: &str| stored.tensors.contains_key(name);
     config.tied_head = !has(&head::TABLE.spelt(None, "weight")[1]);
     config.stored_biases = Some(Biases::in_gguf(has));
+    config.stored_lacks_values = (0..config.layers).any(|it| gguf_lacks_values(it, has));
     stored.take_rope_divisors(&mut config)?;
 
     let expected = Share::tensors(&config.architecture()?)?;
     for pieces in expected.chunk_by(|a, b| a.gguf_whole == b.gguf_whole) {
         stored.split_whole(pieces)?;
     }
-    let mut tensors = BTreeMap::new();
-    for it in expected {
-        tensors.insert(it.name, stored.take(&it.gguf_name, &it.shape)?);
+    let (mut tensors, mut stacks) = (BTreeMap::new(), BTreeMap::new());
+    for it in &expected {
+        let has = |name: &str| stored.tensors.contains_key(name) || tensors.contains_key(name);
+        let Some(stack) = Stack::find(it, true, has) else {
+            tensors.insert(it.name.clone(), stored.take(&it.gguf_name, &it.shape)?);
+            continue;
+        };
+        for (name, shape, _) in stack.expected() {
+            if let Vacant(place) = tensors.entry(name.clone()) {
+                place.insert(stored.take(&name, &shape)?);
+            }
+        }
+        stacks.insert(it.name.clone(), stack);
     }
     if let Some((name, (file, _))) = stored.tensors.first_key_value() {
         return Err(Error::Unsupported {
@@ -53,6 +66,7 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
         gguf: Some(metadata),
         files,
         tensors,
+        stacks,
     })
 }
 
@@ -67,7 +81,7 @@ impl<'a> Stored<'a> {
                         path: file.path().into(),
                         feature: format!("`{name}` stored as {type_name}"),
                         cure: "use a file of the types F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, \
-                               Q5_1, Q4_K, Q5_K and Q6_K, such as Q4_K_M",
+                               Q5_1, Q4_K, Q5_K, Q6_K and MXFP4, such as Q4_K_M",
                     });
                 }
                 stored.add(name.clone(), index, entry.clone())?;
@@ -89,7 +103,9 @@ impl<'a> Stored<'a> {
         if !self.tensors.contains_key(GGUF_DIVISORS) {
             return Ok(());
         }
-        let (file, entry) = self.take(GGUF_DIVISORS, &[config.head_size / 2])?;
+        let model = config.architecture()?;
+        let last = model.attentions().last().map_or(0, |it| it.head_size);
+        let (file, entry) = self.take(GGUF_DIVISORS, &[last / 2])?;
         let file = &self.files[file];
         let divisors = file.tensor(GGUF_DIVISORS, &entry)?.to_f32();
         if !divisors.iter().all(|it| it.is_normal() && *it > 0.0) {

@@ -82,7 +82,7 @@ impl<'a> GgufConfig<'a> {
             names.insert(path.into(), self.key(key));
         };
         set("vocab_size", "vocab_size", vocab_size.into());
-        for (key, path, is_needed) in SIZES {
+        for (key, path, is_needed) in SIZES.into_iter().filter(|it| !self.is_own(it.0)) {
             let size = self.size(key)?;
             if is_needed && size.is_none() {
                 let lacking = format!("has no `{}`", self.key(key));
@@ -158,8 +158,16 @@ impl<'a> GgufConfig<'a> {
             ),
             ("rope.dimension_count", rope::WHOLE_HEAD),
         ] {
-            if self.size(key)?.is_some_and(|size| size != config.head_size) {
-                return Err(self.unsupported(key, cure));
+            // Layers with a window may have sizes of their own.
+            for kind in ["", "_swa"] {
+                let head_size = self.size(&format!("attention.key_length{kind}"))?;
+                let key = format!("{key}{kind}");
+                if self
+                    .size(&key)?
+                    .is_some_and(|it| it != head_size.unwrap_or(config.head_size))
+                {
+                    return Err(self.unsupported(&key, cure));
+                }
             }
         }
         Ok(config)
@@ -167,9 +175,8 @@ impl<'a> GgufConfig<'a> {
 
     fn refuse_unimplemented(&self) -> Result<()> {
         let get = |key| self.get(key);
-        let is_own = |key| self.family.gguf_keys.iter().any(|it| it.0 == key);
         if let Some((key, cure)) =
-            (REFUSED.iter()).find(|(key, _)| get(key).is_some_and(is_on) && !is_own(*key))
+            (REFUSED.iter()).find(|(key, _)| get(key).is_some_and(is_on) && !self.is_own(key))
         {
             return Err(self.unsupported(key, cure));
         }
@@ -180,6 +187,10 @@ impl<'a> GgufConfig<'a> {
         let factors = ["rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"];
         let other = (factors.iter()).find(|key| get(key).is_some_and(|it| it != 1.0));
         other.map_or(Ok(()), |key| Err(self.unsupported(key, PLAIN)))
+    }
+
+    fn is_own(&self, key: &str) -> bool {
+        self.family.gguf_keys.iter().any(|it| it.0 == key)
     }
 
     fn get(&self, key: &str) -> Option<&Value> {

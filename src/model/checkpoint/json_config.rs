@@ -14,7 +14,8 @@ use crate::model::formats::files;
 use crate::model::formats::json::Settings;
 
 const UNQUANTISED: &str = "use the model's unquantised bf16, f16 or f32 weights";
-pub(super) const DENSE: &str = "use a dense model, without experts";
+pub(super) const DENSE: &str =
+    "use a dense model, or a qwen3_moe, granitemoe, gemma4 or gpt_oss one";
 pub(super) const PLAIN: &str = "use a model without it";
 pub(super) const CAUSAL: &str = "use a model with causal attention";
 
@@ -45,13 +46,13 @@ pub(crate) fn read(dir: &Path) -> Result<Config> {
                    or a GGUF file",
     })?;
     let family = family_of(&json)?;
-    refuse_unimplemented(&json)?;
+    refuse_unimplemented(&json, family)?;
     if json
         .get("model_type")
         .is_some_and(|it| it != family.model_type)
     {
         json = json.nested("text_config", &["tie_word_embeddings", "eos_token_id"])?;
-        refuse_unimplemented(&json)?;
+        refuse_unimplemented(&json, family)?;
     }
     let mut config = Config::new(family, json)?;
     config.end_tokens = end_tokens::read(dir, &config)?;
@@ -70,7 +71,7 @@ fn family_of(json: &Settings) -> Result<&'static Family> {
     let is_decoder = |class: &String| {
         let class = class.to_ascii_lowercase();
         matches!(
-            class.strip_prefix(model_type.trim_end_matches("_text")),
+            class.strip_prefix(&model_type.trim_end_matches("_text").replace('_', "")),
             Some("forcausallm" | "forconditionalgeneration" | "model" | "textmodel")
         )
     };
@@ -90,10 +91,11 @@ pub(super) fn is_on(value: &Value) -> bool {
     }
 }
 
-fn refuse_unimplemented(json: &Settings) -> Result<()> {
+fn refuse_unimplemented(json: &Settings, family: &Family) -> Result<()> {
+    let own = (family.defaults)();
     if let Some((key, cure)) = REFUSED
         .iter()
-        .find(|(key, _)| json.get(key).is_some_and(is_on))
+        .find(|(key, _)| json.get(key).is_some_and(is_on) && own.get(key).is_none())
     {
         return Err(json.unsupported(&[key], cure));
     }

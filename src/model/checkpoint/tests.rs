@@ -73,7 +73,7 @@ fn a_released_tensor_still_reads_the_same() {
         let tensor = checkpoint.tensor(HEAD).unwrap();
         let before = tensor.to_f32();
 
-        checkpoint.release(&tensor);
+        checkpoint.release(tensor.bytes);
 
         assert_eq!(tensor.to_f32(), before);
     }
@@ -109,6 +109,7 @@ fn each_gguf_type_unpacks_to_the_values_that_the_gguf_package_gives() {
     };
     for name in [
         "F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K",
+        "MXFP4",
     ] {
         let unpacked = tensor(&format!("{name}.unpacked")).bytes;
         let expected: Vec<f32> = bytemuck::pod_collect_to_vec(unpacked);

@@ -2,10 +2,11 @@
 
 use serde::de::DeserializeOwned;
 
-use super::{Config, MOST_CONTEXT};
+use super::{Config, MOST_CONTEXT, MOST_WIDTH};
 use crate::model::error::Result;
 use crate::model::formats::json::Positive;
 use crate::model::layers::attention::{Attention, Biases};
+use crate::model::layers::experts::{Experts, MOST_CHOSEN, MOST_EXPERTS, Names, Router};
 use crate::model::layers::rope::Rope;
 use crate::model::layers::{Activation, Architecture, Block, Mlp};
 
@@ -23,6 +24,7 @@ impl Config {
             gains_lack_one: false,
             embedding_scale: 1.0,
             logit_scale: 1.0,
+            logit_cap: None,
             stray_window: None,
             tied_head: self.tied_head,
             layers: (0..self.layers).map(|it| layer(it).into()).collect(),
@@ -37,6 +39,9 @@ impl Config {
             head_size: self.head_size,
             biases: self.stored_biases.unwrap_or(biases),
             head_norms: false,
+            norms_values: false,
+            keys_are_values: false,
+            has_sinks: false,
             rope,
             scale: (self.head_size as f32).sqrt().recip(),
             window: None,
@@ -66,6 +71,46 @@ impl Config {
             width: self.intermediate_size,
             activation,
         })
+    }
+
+    /// The keys say how many a row chooses, and how wide each is. Their weights add up to 1.
+    pub(crate) fn experts(
+        &self,
+        chosen_key: &str,
+        width_key: &str,
+        activation: Activation,
+    ) -> Result<Experts> {
+        let within = |key: &str, most: usize| match self.size(key)? {
+            size if (1..=most).contains(&size) => Ok(size),
+            size => {
+                Err((self.settings()).impossible(key, size, &format!("a number from 1 to {most}")))
+            }
+        };
+        // transformers takes either name, in a family that has both.
+        let names = ["num_experts", "num_local_experts"].into_iter();
+        let names = Vec::from_iter(names.filter(|it| self.settings[1].has(it)));
+        let written = names.iter().find(|it| self.settings().get(it).is_some());
+        let experts = within(written.unwrap_or(&names[0]), MOST_EXPERTS)?;
+        Ok(Experts {
+            router: Router {
+                experts,
+                chosen: within(chosen_key, experts.min(MOST_CHOSEN))?,
+                renormalises: true,
+            },
+            width: match width_key {
+                "intermediate_size" => self.intermediate_size,
+                _ => within(width_key, MOST_WIDTH)?,
+            },
+            activation,
+            has_biases: false,
+            names: Names::USUAL,
+            is_interleaved: false,
+        })
+    }
+
+    pub(crate) fn has_mxfp4_experts(&self) -> bool {
+        let quantization = self.settings().get("quantization_config");
+        quantization.is_some_and(|it| it["quant_method"] == "mxfp4")
     }
 
     /// A positive number that is 1 unless it is given.

@@ -10,7 +10,8 @@ use crate::model::error::Result;
 use crate::model::formats::json::{Positive, Settings};
 use crate::model::layers::rope::{Rope, Scaling};
 
-pub(crate) const KNOWN: &str = "use a model whose rope is default, linear, llama3 or yarn";
+pub(crate) const KNOWN: &str =
+    "use a model whose rope is default, linear, llama3, yarn or proportional";
 pub(crate) const WHOLE_HEAD: &str = "use a model that rotates the whole head";
 
 /// The object under `rope_scaling` or `rope_parameters`.
@@ -95,7 +96,6 @@ impl Config {
     fn scaling(&self, keys: &[&str], rope: &RopeSettings) -> Result<Scaling> {
         let json = self.settings();
         let at = |key| [keys, &[key]].concat();
-        refuse_partial_rotation(json, &at(PARTIAL), rope.partial_rotary_factor)?;
         if let Some(key) = rope.others.keys().find(|key| key.ends_with("_attention")) {
             return Err(json.unsupported(&at(key), "use a model with one rope for all layers"));
         }
@@ -116,7 +116,17 @@ impl Config {
             Some(name) => ("rope_type", Some(name.as_str())),
             None => ("type", rope.r#type.as_deref()),
         };
+        if rope_type != Some("proportional") {
+            refuse_partial_rotation(json, &at(PARTIAL), rope.partial_rotary_factor)?;
+        }
         Ok(match rope_type {
+            Some("proportional") => Scaling::Proportional {
+                share: match rope.partial_rotary_factor.map_or(1.0, |it| it.0) {
+                    share @ ..=1.0 => share,
+                    _ => return Err(json.invalid(&at(PARTIAL), "at most 1")),
+                },
+                factor: rope.factor.map_or(1.0, |it| it.0),
+            },
             None | Some("default") => Scaling::None,
             Some("linear") => Scaling::Linear {
                 factor: required("factor", rope.factor)?,

@@ -97,6 +97,7 @@ impl Blas {
         let grid = kernel.grid(rows, outputs, 1);
         let (kernels, planned) =
             Kernels::single(stream.device(), sizes, Spec::TiledLinear(kernel), grid)?;
+        let none = None::<&Buffer<u8>>;
         let args = tiled_linear::Named::<&dyn Arg> {
             rows: &stream.buffer_from(&vec![
                 Row {
@@ -110,6 +111,9 @@ impl Blas {
             output: &ours,
             outputs: &(outputs as u32),
             columns: &(columns as u32),
+            bias: &none,
+            tiles: &none,
+            members: &none,
         };
         // SAFETY: each buffer was made above for this shape.
         unsafe { kernels.launch(stream, planned, &args.into_list()) }?;

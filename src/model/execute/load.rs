@@ -26,10 +26,9 @@ pub(crate) fn programs(
 ) -> Result<Vec<Program>> {
     let target = Target::new(compiler.arch(), compiler.wave_size(), 1);
     let bounds = Bounds::widest(source.config().context_limit().1);
-    let mut catalog = Plan::new(&source.share(0, ranks)?, target, bounds, true)
-        .resources
-        .catalog;
-    if matches!(source, Source::Random(_)) {
+    let share = source.share(0, ranks)?;
+    let mut catalog = Plan::new(&share, target, bounds, true).resources.catalog;
+    if source.checkpoint().is_none() && !share.needs.sizes.is_packed {
         catalog.plan(Spec::Randomise, [1; 3]);
     }
     Ok(catalog.programs())
@@ -85,9 +84,11 @@ impl Loader<'_> {
 
         let stream = executor.engine.stream();
         let (weights, kernels) = self.weights_and_kernels(stream, &plan.resources.catalog)?;
+        let [weight_bytes, expert_bytes] = self.share.step_bytes();
         let mut model = Model {
             number: executor.models.len(),
-            weight_bytes: self.share.step_bytes(),
+            weight_bytes,
+            expert_bytes,
             blas: None,
             blas_fault: None,
             state: State::new(&executor.engine, needs, &limits, &plan)?,

@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 use super::blas::Blas;
 use super::state::State;
 use super::weights::Weights;
-use crate::model::kernels::Kernels;
+use crate::model::kernels::{ExpertReads, Kernels};
 use crate::model::layers::{Launch, Operand, Part, Plan};
 use crate::model::schedule::{Batch, Limits};
 use crate::{Arg, Buffer, Communicator, Float, Result, Stream};
@@ -21,6 +21,8 @@ pub(crate) struct Model {
     pub limits: Limits,
     /// Of the matrices that a step reads in full.
     pub weight_bytes: usize,
+    /// Of one expert of each layer.
+    pub expert_bytes: usize,
     pub blas: Option<Blas>,
     /// Why an installed BLAS was passed over, if it was.
     pub blas_fault: Option<String>,
@@ -76,6 +78,11 @@ impl Model {
         }
         graphs.sort_by_key(|(rows, _)| *rows);
         graphs.into_iter().map(|(_, graph)| graph).collect()
+    }
+
+    /// Waits for the steps that are queued.
+    pub fn expert_reads(&self, stream: &Stream) -> Result<ExpertReads> {
+        Ok(stream.read(&self.state.expert_reads)?.wait()?[0])
     }
 
     fn choosing(&self, first: Part, rows: usize, cutoff: bool) -> Graph {
@@ -159,6 +166,7 @@ impl Model {
             Operand::Counts => &state.counts,
             Operand::Choices => &state.choices,
             Operand::Likeliest => &state.likeliest,
+            Operand::ExpertReads => &state.expert_reads,
         }
     }
 

@@ -14,9 +14,11 @@ pub enum Source<'a> {
     /// A model's own. They keep the type that they are stored in. A mix of unquantised types
     /// becomes f32 in safetensors, and f16 in GGUF.
     Checkpoint(&'a Checkpoint),
-    /// Random bf16 weights of a model's shape, for timing. They are the same every time.
+    /// Random bf16 weights of a model's shape, for timing. They are the same every time. Experts are
+    /// MXFP4 if the model's own are.
     Random(&'a Config),
-    /// Those of an unquantised source, quantised as they load. The head is always Q8_0.
+    /// Those of an unquantised source, quantised as they load. The head is always Q8_0. Routers,
+    /// and experts in MXFP4, stay as they are.
     ///
     /// ```
     /// use hipgraph::Device;
@@ -85,21 +87,31 @@ impl<'a> Source<'a> {
 
     pub(crate) fn storage(self) -> Result<Storage> {
         let (mut storage, quantization) = match self {
-            Self::Checkpoint(checkpoint) => return Ok(checkpoint.storage()),
-            Self::Random(_) => {
-                let weight_type = Some(DType::Bf16);
-                return Ok(Storage {
-                    weight_type,
-                    ..Storage::default()
-                });
-            }
+            Self::Checkpoint(checkpoint) => return checkpoint.storage(),
+            Self::Random(config) => return random_storage(config),
             Self::Quantized(source, quantization) => (source.storage()?, quantization),
         };
-        storage.weight_type.take().ok_or(Error::AlreadyQuantized)?;
+        // Experts in MXFP4 stay so. They are published beside other weights that are not quantised.
+        let is_quantized = storage.blocks.values().any(|it| *it != BlockType::MXFP4);
+        if is_quantized || storage.quantize_to.is_some() {
+            return Err(Error::AlreadyQuantized);
+        }
+        storage.weight_type = None;
         storage.quantize_to = Some(match quantization {
             Quantization::Q8_0 => BlockType::Q8_0,
             Quantization::Q4_0 => BlockType::Q4_0,
         });
         Ok(storage)
     }
+}
+
+fn random_storage(config: &Config) -> Result<Storage> {
+    let mut storage = Storage::default();
+    if config.has_mxfp4_experts() {
+        let tensors = Share::tensors(&config.architecture()?)?.into_iter();
+        let experts = tensors.filter(|it| it.experts.is_some() && it.is_typical());
+        storage.blocks = experts.map(|it| (it.name, BlockType::MXFP4)).collect();
+    }
+    storage.weight_type = storage.blocks.is_empty().then_some(DType::Bf16);
+    Ok(storage)
 }

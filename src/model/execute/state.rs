@@ -6,7 +6,9 @@ use std::hash::Hash;
 use bytemuck::Zeroable;
 
 use crate::model::kernels::top_logprobs::MOST_LISTED;
-use crate::model::kernels::{Choice, NONE, PAGE_TOKENS, RowRequest, Sequence, Tile, sample};
+use crate::model::kernels::{
+    Choice, ExpertReads, NONE, PAGE_TOKENS, RowRequest, Sequence, Tile, sample,
+};
 use crate::model::layers::{Needs, Plan};
 use crate::model::schedule::{Batch, Limits};
 use crate::{Buffer, Engine, ParamArray, Result, Stream, Ticket};
@@ -41,6 +43,7 @@ pub(super) struct State {
     pub caches: Vec<Buffer<u8>>,
     pub choices: Buffer<Choice>,
     pub likeliest: Buffer<Choice>,
+    pub expert_reads: Buffer<ExpertReads>,
 }
 
 impl State {
@@ -78,6 +81,7 @@ impl State {
             caches: needs.caches.iter().map(cache).collect::<Result<_>>()?,
             choices: stream.zeros(choices)?.labelled("choices"),
             likeliest: stream.zeros(choices * MOST_LISTED)?.labelled("likeliest"),
+            expert_reads: stream.zeros(1)?.labelled("expert reads"),
         })
     }
 

@@ -12,7 +12,7 @@ use crate::model::layers::{Joined, Matrix, Share, Vector};
 use crate::model::quant::number::narrowed;
 use crate::model::quant::pack::pack_row;
 use crate::model::quant::packing::{Packing, STRIP};
-use crate::model::quant::{DType, Format, Tensor};
+use crate::model::quant::{DType, Format, Rows, Tensor};
 use crate::model::{Checkpoint, Progress, Result};
 use crate::{Arg, Buffer, Stream};
 
@@ -48,7 +48,7 @@ impl Weights {
             stream,
             share,
             checkpoint: source.checkpoint(),
-            randomise: matches!(source, Source::Random(_))
+            randomise: (source.checkpoint().is_none() && !share.needs.sizes.is_packed)
                 .then(randomise)
                 .transpose()?,
             storage: stream.zeros_unpooled(share.bytes())?.labelled("weights"),
@@ -80,7 +80,7 @@ struct Loader<'a> {
 
 /// Where the rows of one matrix come from.
 enum Supply<'a> {
-    Stored(Vec<Tensor<'a>>),
+    Stored(Vec<Rows<'a>>),
     Random { seed: usize, bound: f32 },
 }
 
@@ -89,8 +89,12 @@ impl Supply<'_> {
         match *self {
             Self::Stored(ref tensors) => {
                 let (tensor, row) = plan.joined.origin(row);
-                let stored = (tensors[tensor].row(row, plan.stored_columns)).slice(&plan.columns);
-                (stored.format, stored.bytes.into())
+                let format = tensors[tensor].tensor.format;
+                let held = format.bytes(plan.columns.start)..format.bytes(plan.columns.end);
+                match tensors[tensor].row(row, plan.stored_columns) {
+                    Cow::Borrowed(bytes) => (format, bytes[held].into()),
+                    Cow::Owned(bytes) => (format, bytes[held].to_vec().into()),
+                }
             }
             Self::Random { seed, bound } => {
                 let values = random::row(seed as u64, bound, row, plan.columns.len());
@@ -104,23 +108,53 @@ impl Supply<'_> {
 }
 
 impl Loader<'_> {
-    fn tensors(&self, joined: &Joined) -> Result<Option<Vec<Tensor<'_>>>> {
+    fn tensors(&self, joined: &Joined, expert: usize) -> Result<Option<Vec<Rows<'_>>>> {
         (self.checkpoint)
-            .map(|checkpoint| joined.names().map(|it| checkpoint.tensor(&it)).collect())
+            .map(|checkpoint| {
+                joined
+                    .names()
+                    .map(|it| checkpoint.rows(&it, expert))
+                    .collect()
+            })
             .transpose()
     }
 
     fn vector(&self, vector: &Vector) -> Result<Buffer<f32>> {
-        let values = vector.values(self.tensors(&vector.joined)?);
-        let label = vector.joined.names().next().unwrap_or_default();
+        let mut values = Vec::new();
+        for part in &vector.parts {
+            for expert in 0..part.0.experts() {
+                let tensors = self.tensors(&part.0, expert)?;
+                let tensors = tensors.map(|all| all.into_iter().map(Rows::to_f32).collect());
+                values.extend(vector.values(part, tensors));
+            }
+        }
+        let label = vector.parts[0].0.names().next().unwrap_or_default();
         Ok(self.stream.buffer_from(&values)?.labelled(&label))
     }
 
-    /// The next matrix of the storage.
+    /// The next matrix of the storage, or the next matrices of experts.
     fn matrix(&self, index: usize) -> Result<Buffer<u8>> {
         let (plan, start) = (&self.share.needs.matrices[index], self.used_bytes.get());
-        let end = start + self.share.bytes_of(plan);
-        let (values, pitch) = (self.storage.view(start..end)?, plan.shape[1]);
+        let bytes = self.share.bytes_of(plan);
+        let of = |expert: usize| {
+            (self.storage).view(start + expert * bytes..start + (expert + 1) * bytes)
+        };
+        for expert in 0..plan.joined.experts() {
+            // Packing random weights for every expert would take minutes, and change no timing.
+            if expert > 0 && self.checkpoint.is_none() && plan.packing.is_some() {
+                self.stream.copy(&of(expert)?, &of(0)?)?;
+            } else {
+                self.fill(index, expert, &of(expert)?)?;
+            }
+            self.used_bytes.set(start + (expert + 1) * bytes);
+        }
+        let end = self.used_bytes.get();
+        (self.progress)(Progress::of_bytes(end as u64, self.storage.len() as u64))?;
+        Ok(self.storage.view(start..end)?)
+    }
+
+    fn fill(&self, index: usize, expert: usize, values: &Buffer<u8>) -> Result<()> {
+        let (plan, start) = (&self.share.needs.matrices[index], self.used_bytes.get());
         let gain = if self.share.is_table(index) {
             RANDOM_HEAD_GAIN
         } else {
@@ -128,30 +162,29 @@ impl Loader<'_> {
         };
         let seed = self.share.needs.rank * self.storage.len() + start;
         let bound = gain * (3.0 / plan.stored_columns as f32).sqrt();
-        let tensors = self.tensors(&plan.joined)?;
+        let tensors = self.tensors(&plan.joined, expert)?;
         let supply = tensors.map_or(Supply::Random { seed, bound }, Supply::Stored);
         match (&self.randomise, plan.packing) {
             (Some((kernels, fill)), _) => {
                 let args = random::Named::<&dyn Arg> {
-                    weights: &values,
+                    weights: values,
                     rows: &plan.joined.rows(),
                     columns: &plan.columns.len(),
-                    pitch: &pitch,
+                    pitch: &plan.shape[1],
                     seed: &seed,
                     bound: &bound,
                 };
                 // SAFETY: the view has `outputs` rows of `pitch` weights, which cover what is filled.
                 unsafe { kernels.launch(self.stream, *fill, &args.into_list()) }?;
             }
-            (None, Some(packing)) => self.upload_packed(plan, packing, &supply, &values)?,
-            (None, None) => self.upload(plan, &supply, &values)?,
+            (None, Some(packing)) => self.upload_packed(plan, packing, &supply, values)?,
+            (None, None) => self.upload(plan, &supply, values)?,
         }
         if let (Some(checkpoint), Supply::Stored(tensors)) = (self.checkpoint, &supply) {
-            tensors.iter().for_each(|tensor| checkpoint.release(tensor));
+            let stored = tensors.iter().flat_map(|it| it.stored());
+            stored.for_each(|bytes| checkpoint.release(bytes));
         }
-        self.used_bytes.set(end);
-        (self.progress)(Progress::of_bytes(end as u64, self.storage.len() as u64))?;
-        Ok(values)
+        Ok(())
     }
 
     fn upload(&self, plan: &Matrix, supply: &Supply<'_>, to: &Buffer<u8>) -> Result<()> {
@@ -159,20 +192,22 @@ impl Loader<'_> {
         let row_bytes = plan.shape[1] * dtype.bytes();
         let (batch_rows, mut batch) = (UPLOAD_BYTES.div_ceil(row_bytes), Vec::new());
         for first in (0..rows).step_by(batch_rows) {
-            batch.clear();
-            for row in first..rows.min(first + batch_rows) {
-                let ((format, bytes), end) = (&supply.row(plan, row), batch.len() + row_bytes);
-                if *format == Format::Plain(dtype) {
-                    batch.extend_from_slice(bytes);
-                } else {
-                    let format = *format;
-                    batch.extend(narrowed(
-                        dtype,
-                        Tensor { format, bytes }.to_f32().into_iter(),
-                    ));
-                }
-                batch.resize(end, 0);
-            }
+            batch.resize(batch_rows.min(rows - first) * row_bytes, 0);
+            batch
+                .par_chunks_mut(row_bytes)
+                .enumerate()
+                .for_each(|(row, to)| {
+                    let (format, mut bytes) = supply.row(plan, first + row);
+                    if format != Format::Plain(dtype) {
+                        let values = Tensor {
+                            format,
+                            bytes: &bytes,
+                        }
+                        .to_f32();
+                        bytes = narrowed(dtype, values.into_iter()).into();
+                    }
+                    to[..bytes.len()].copy_from_slice(&bytes);
+                });
             self.write(to, first * row_bytes, &batch)?;
         }
         Ok(())

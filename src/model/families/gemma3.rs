@@ -7,6 +7,7 @@ use super::llama;
 use crate::model::config::{Config, Family};
 use crate::model::error::Result;
 use crate::model::formats::json::Positive;
+use crate::model::layers::attention::Attention;
 use crate::model::layers::{Architecture, Block, Name};
 
 pub(super) const FAMILY: Family = Family {
@@ -43,20 +44,38 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn describe(config: &Config) -> Result<Architecture> {
+    let windows = windows(config)?;
+    let ropes = config.ropes_by_layer_type("rope_local_base_freq")?;
+    let scalar: Option<Positive> = config.optional("query_pre_attn_scalar")?;
+    let biases = config.biases()?;
+    let mut model = stack(config, |layer| {
+        let rope = &ropes[usize::from(windows[layer].is_some())];
+        let mut attention = config.attention(biases, rope.clone());
+        attention.scale = scalar.map_or(attention.scale, |it| it.0.sqrt().recip() as f32);
+        attention.window = windows[layer];
+        attention
+    })?;
+    model.gains_lack_one = true;
+    Ok(model)
+}
+
+pub(super) fn windows(config: &Config) -> Result<Vec<Option<usize>>> {
     let pattern = config.size("sliding_window_pattern")?;
     if pattern != 1 && config.optional_size("sliding_window")?.is_none() {
         let expected = "a positive whole number";
         return Err(config.settings().invalid(&["sliding_window"], expected));
     }
-    let windows = config.windows(|layer| !(layer + 1).is_multiple_of(pattern))?;
-    let ropes = config.ropes_by_layer_type("rope_local_base_freq")?;
-    let scalar: Option<Positive> = config.optional("query_pre_attn_scalar")?;
-    let (biases, mlp) = (config.biases()?, config.mlp("hidden_activation")?);
+    config.windows(|layer| !(layer + 1).is_multiple_of(pattern))
+}
+
+/// Gemma's norms and MLP around each layer's `attention`.
+pub(super) fn stack(
+    config: &Config,
+    attention: impl Fn(usize) -> Attention,
+) -> Result<Architecture> {
+    let mlp = config.mlp("hidden_activation")?;
     let mut model = config.stack(|layer| {
-        let rope = &ropes[usize::from(windows[layer].is_some())];
-        let mut attention = config.attention(biases, rope.clone());
-        attention.scale = scalar.map_or(attention.scale, |it| it.0.sqrt().recip() as f32);
-        attention.window = windows[layer];
+        let mut attention = attention(layer);
         attention.head_norms = true;
         [
             Block::attention(Name("input_layernorm", "attn_norm"), attention)
@@ -65,7 +84,6 @@ fn describe(config: &Config) -> Result<Architecture> {
                 .then(Name("post_feedforward_layernorm", "post_ffw_norm")),
         ]
     })?;
-    model.gains_lack_one = true;
     model.embedding_scale = (config.hidden_size as f32).sqrt();
     Ok(model)
 }

@@ -9,19 +9,24 @@ use crate::model::formats::json::Positive;
 use crate::model::layers::Architecture;
 use crate::model::layers::rope::Scaling;
 
+/// The multipliers come first, and the keys that only a mixture has last.
+pub(super) const GGUF_KEYS: &[(&str, &str)] = &[
+    ("attention.scale", "attention_multiplier"),
+    ("embedding_scale", "embedding_multiplier"),
+    ("residual_scale", "residual_multiplier"),
+    ("logit_scale", "logits_scaling"),
+    ("rope.scaling.finetuned", "gguf_has_rope"),
+    ("expert_count", "num_local_experts"),
+    ("expert_used_count", "num_experts_per_tok"),
+];
+
 pub(super) const FAMILY: Family = Family {
     model_type: "granite",
     gguf_name: "granite",
-    gguf_keys: &[
-        ("attention.scale", "attention_multiplier"),
-        ("embedding_scale", "embedding_multiplier"),
-        ("residual_scale", "residual_multiplier"),
-        ("logit_scale", "logits_scaling"),
-        ("rope.scaling.finetuned", "gguf_has_rope"),
-    ],
+    gguf_keys: GGUF_KEYS.split_at(5).0,
     // There a multiplier that is absent or 0 is none, and attention then has its usual scale.
     complete_gguf: |settings| {
-        for (_, key) in &FAMILY.gguf_keys[..4] {
+        for (_, key) in &GGUF_KEYS[..4] {
             settings[key] = json!(Some(&settings[key]).filter(|it| **it != 0.0));
         }
     },

@@ -68,3 +68,18 @@ pub(super) fn tensor_name(stored: &str) -> Option<String> {
         _ => None,
     }
 }
+
+/// Makes a parameter that is no module's `weight` or `bias` look like one: `sinks` becomes
+/// `sinks.weight`, and `down_proj_bias` becomes `down_proj.bias`.
+pub(super) fn with_suffix(name: String) -> String {
+    match name.rsplit_once("_proj_") {
+        Some((stem, suffix)) => format!("{stem}_proj.{suffix}"),
+        None if ["_proj", ".sinks", "_scalar"]
+            .iter()
+            .any(|it| name.ends_with(it)) =>
+        {
+            name + ".weight"
+        }
+        None => name,
+    }
+}

@@ -18,7 +18,11 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn describe(config: &Config) -> Result<Architecture> {
+    with_windows(config, &qwen2::windows(config)?)
+}
+
+pub(super) fn with_windows(config: &Config, windows: &[Option<usize>]) -> Result<Architecture> {
     let mut attention = config.attention(config.biases()?, config.rope()?);
     attention.head_norms = true;
-    llama::with_windows(config, &attention, &qwen2::windows(config)?)
+    llama::with_windows(config, &attention, windows)
 }

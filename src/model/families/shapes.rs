@@ -4,14 +4,21 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::llama;
+use super::{gemma4, gpt_oss, llama, qwen3_moe};
 use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::formats::json::Settings;
 
 impl Config {
     /// The names that [`Config::shape`] knows.
-    pub const SHAPES: [&str; 3] = ["smollm2-135m", "llama-3.2-1b", "llama-3.1-8b"];
+    pub const SHAPES: [&str; 6] = [
+        "smollm2-135m",
+        "llama-3.2-1b",
+        "llama-3.1-8b",
+        "qwen3-30b-a3b",
+        "gemma4-26b-a4b",
+        "gpt-oss-20b",
+    ];
 
     /// The configuration of a well-known model, with no end tokens, for timing random weights.
     ///
@@ -25,30 +32,64 @@ impl Config {
                 "high_freq_factor": 4, "original_max_position_embeddings": 8192,
             })
         };
-        let settings = match name {
-            "smollm2-135m" => json!({
-                "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536,
-                "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
-                "max_position_embeddings": 8192, "rope_theta": 1e5,
-                "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
-            }),
-            "llama-3.2-1b" => json!({
-                "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
-                "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8,
-                "max_position_embeddings": 131_072, "rope_parameters": llama3_rope(32),
-                "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
-            }),
-            "llama-3.1-8b" => json!({
-                "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336,
-                "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
-                "max_position_embeddings": 131_072, "rope_parameters": llama3_rope(8),
-                "rms_norm_eps": 1e-5,
-            }),
+        let (family, settings) = match name {
+            "smollm2-135m" => (
+                &llama::FAMILY,
+                json!({
+                    "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536,
+                    "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+                    "max_position_embeddings": 8192, "rope_theta": 1e5,
+                    "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+                }),
+            ),
+            "llama-3.2-1b" => (
+                &llama::FAMILY,
+                json!({
+                    "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
+                    "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8,
+                    "max_position_embeddings": 131_072, "rope_parameters": llama3_rope(32),
+                    "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+                }),
+            ),
+            "llama-3.1-8b" => (
+                &llama::FAMILY,
+                json!({
+                    "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336,
+                    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+                    "max_position_embeddings": 131_072, "rope_parameters": llama3_rope(8),
+                    "rms_norm_eps": 1e-5,
+                }),
+            ),
+            "qwen3-30b-a3b" => (
+                &qwen3_moe::FAMILY,
+                json!({
+                    "num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": true,
+                    "max_position_embeddings": 40_960, "rope_theta": 1e6,
+                }),
+            ),
+            "gemma4-26b-a4b" => (
+                &gemma4::FAMILY,
+                json!({
+                    "hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16,
+                    "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": true,
+                    "max_position_embeddings": 262_144, "sliding_window": 1024,
+                    "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30,
+                    "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8,
+                    "moe_intermediate_size": 704,
+                }),
+            ),
+            "gpt-oss-20b" => (
+                &gpt_oss::FAMILY,
+                json!({
+                    "num_hidden_layers": 24, "num_local_experts": 32,
+                    "quantization_config": {"quant_method": "mxfp4"},
+                }),
+            ),
             _ => {
                 let (name, known) = (name.into(), &Self::SHAPES);
                 return Err(Error::UnknownShape { name, known });
             }
         };
-        Self::new(&llama::FAMILY, Settings::of(Path::new(name), settings))
+        Self::new(family, Settings::of(Path::new(name), settings))
     }
 }

@@ -112,7 +112,7 @@ impl WeightsFile {
         Ok(Tensor { format, bytes })
     }
 
-    fn bytes(&self, entry: &Entry) -> &[u8] {
+    pub(crate) fn bytes(&self, entry: &Entry) -> &[u8] {
         (self.map.as_ref()).map_or(&[], |map| &map[entry.range.clone()])
     }
 

@@ -17,8 +17,16 @@ arguments! {
     bias: "const float*",
     /// Null without a norm of the product.
     post_gain: "const float*",
+    /// Null without a second product. Its gain comes before that of the first.
+    beside_sums: "const float*",
+    beside_splits: "u32",
+    beside_gains: "const float*",
+    /// May be null.
+    residual_scale: "const float*",
+    /// `[norm][column]`
     gain: "const float*",
     residual: "float*",
+    /// `[norm][row][column]`
     normed: "Input::Stored*",
 }
 
@@ -29,6 +37,9 @@ pub(crate) struct AddNorm {
     /// Whether the product is normalised before it is added, and what it is multiplied by.
     pub post_norm: bool,
     pub scale: f32,
+    pub has_beside: bool,
+    /// How many gains the next block has.
+    pub norms: usize,
 }
 
 impl AddNorm {
@@ -43,47 +54,66 @@ impl AddNorm {
             threads: (sizes.hidden_pitch / 4).next_multiple_of(64).min(512),
             input: self.input,
             macros: vec![("OUTPUT_SCALE", float(self.scale))],
-            defines: vec![("POST_NORM", self.post_norm.into())],
+            defines: vec![
+                ("POST_NORM", self.post_norm.into()),
+                ("BESIDE", self.has_beside.into()),
+                ("NORMS", self.norms),
+            ],
             ..Recipe::new("add_norm", "rowwise/add_norm.hip", PARAMETERS)
         };
         recipe.build(
             sizes,
-            move |call| with_number!(self.input, I => twin::<I>(self.scale, sizes, call)),
+            move |call| with_number!(self.input, I => twin::<I>(self, sizes, call)),
         )
     }
 }
 
-fn twin<I: Number>(output_scale: f32, sizes: Sizes, call: &Call) {
+fn twin<I: Number>(kernel: AddNorm, sizes: Sizes, call: &Call) {
     let (count, pitch) = (call.grid().x as usize, sizes.hidden_pitch);
-    let splits = call.value::<u32>(AT.splits) as usize;
+    let len = |splits| call.value::<u32>(splits) as usize * count * pitch;
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
-    let (rows, sums, bias, post_gain, gain, residual, normed) = unsafe {
+    let (rows, sums, bias, post_gain, beside, residual_scale, gains, residual, normed) = unsafe {
         (
             Row::live(call.slice(AT.rows, count)),
-            call.slice::<f32>(AT.sums, splits * count * pitch),
+            call.slice::<f32>(AT.sums, len(AT.splits)),
             optional(call, AT.bias, pitch),
             optional(call, AT.post_gain, pitch),
-            call.slice::<f32>(AT.gain, pitch),
+            optional(call, AT.beside_sums, len(AT.beside_splits)).zip(optional(
+                call,
+                AT.beside_gains,
+                2 * pitch,
+            )),
+            optional(call, AT.residual_scale, 1).map_or(1.0, |it| it[0]),
+            call.slice::<f32>(AT.gain, kernel.norms * pitch),
             call.slice_mut::<f32>(AT.residual, count * pitch),
-            call.slice_mut::<I>(AT.normed, count * pitch),
+            call.slice_mut::<I>(AT.normed, kernel.norms * count * pitch),
         )
     };
-    let norm_scale = |row: &[f32]| sizes.norm_scale(row.iter().map(|x| x * x).sum());
-    let each = residual.chunks_mut(pitch).zip(normed.chunks_mut(pitch));
-    for (index, (residual, normed)) in each.take(rows.len()).enumerate() {
-        if post_gain.is_none() && output_scale == 1.0 {
-            add_splits(residual, bias, sums, index, count);
-        } else {
+    let normalised = |row: &[f32], gain: &[f32]| {
+        let scale = sizes.norm_scale(row.iter().map(|x| x * x).sum());
+        Vec::from_iter(row.iter().zip(gain).map(|(x, gain)| x * scale * gain))
+    };
+    for (index, residual) in residual.chunks_mut(pitch).take(rows.len()).enumerate() {
+        let total = |bias, sums| {
             let mut product = vec![0.0; pitch];
             add_splits(&mut product, bias, sums, index, count);
-            let scale = output_scale * post_gain.map_or(1.0, |_| norm_scale(&product));
-            for (n, to) in residual.iter_mut().enumerate() {
-                *to += product[n] * scale * post_gain.map_or(1.0, |it| it[n]);
-            }
+            product
+        };
+        let mut product = total(bias, sums);
+        if let Some((sums, gains)) = beside {
+            let other = normalised(&total(None, sums), gains);
+            product = normalised(&product, &gains[pitch..]);
+            product.iter_mut().zip(other).for_each(|(to, x)| *to += x);
         }
-        let scale = norm_scale(residual);
-        for ((to, x), gain) in normed.iter_mut().zip(&*residual).zip(gain) {
-            *to = I::narrow(x * scale * gain);
+        if let Some(gain) = post_gain {
+            product = normalised(&product, gain);
+        }
+        for (to, x) in residual.iter_mut().zip(product) {
+            *to = (*to + x * kernel.scale) * residual_scale;
+        }
+        for (norm, gain) in gains.chunks(pitch).enumerate() {
+            let normed = normed[(norm * count + index) * pitch..].iter_mut();
+            (normed.zip(normalised(residual, gain))).for_each(|(to, x)| *to = I::narrow(x));
         }
     }
 }

@@ -4,7 +4,8 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
-use super::arguments::arguments;
+use super::arguments::{arguments, optional};
+use super::rotate::Rotation;
 use super::source::{KernelSource, Pipeline, Recipe, float};
 use super::{Heads, PAGE_TOKENS, Row, Sizes};
 use crate::cpu::Call;
@@ -17,8 +18,15 @@ arguments! {
     tiles: "const Tile*",
     tables: "const u32*",
     table_pitch: "u32",
-    queries: "const float*",
-    cache: "const u16*",
+    /// These four are null unless it rotates. The first is the product that `rotate` calls its sums.
+    joined: "const float*",
+    bias: "const float*",
+    gains: "const float*",
+    rope: "const Pair*",
+    queries: "float*",
+    cache: "u16*",
+    /// Null without sinks.
+    sinks: "const float*",
     output: "Input::Stored*",
     partials: "float*",
     arrivals: "u32*",
@@ -32,12 +40,16 @@ pub(crate) struct Scores {
     pub scale: f32,
     /// How many positions a query attends to, unless that is all.
     pub window: Option<usize>,
+    /// Whether each head has one more score, which attends to nothing.
+    pub has_sinks: bool,
 }
 
 /// How a kernel computes it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Attention {
     pub scores: Scores,
+    /// If it first does the work of `rotate`, for heads that have norms.
+    pub rotation: Option<Rotation>,
     /// The type of its output, which is the next product's input.
     pub input: DType,
     /// The query heads that a block serves.
@@ -46,7 +58,11 @@ pub(crate) struct Attention {
     pub tokens: usize,
     /// The keys that a thread holds a part of or, on matrix units, that a block takes at a step.
     pub(super) keys: usize,
+    /// How many blocks share a head's output, on matrix units.
+    pub(super) value_parts: usize,
     pub(super) threads: usize,
+    /// On matrix units, those of them that may have queries.
+    pub(super) query_threads: usize,
     pub(super) resident: usize,
     /// Whether the queries stay in shared memory, and not in registers.
     pub(super) keeps_queries: bool,
@@ -59,7 +75,11 @@ pub(crate) struct Attention {
 impl Attention {
     /// The threads that share a key, without matrix units.
     pub(super) fn lanes(self) -> usize {
-        (self.scores.heads.pitch / 8).next_power_of_two()
+        (self.scores.heads.pitch / 8).next_power_of_two().min(32)
+    }
+
+    pub fn can_rotate(self) -> bool {
+        self.pipeline.is_none()
     }
 
     /// The floats that one split of one row leaves for the merge.
@@ -68,7 +88,11 @@ impl Attention {
     }
 
     pub fn grid(self, splits: usize, tiles: usize) -> [usize; 3] {
-        [self.scores.heads.queries / self.block_heads, splits, tiles]
+        [
+            self.scores.heads.queries / self.block_heads * self.value_parts,
+            splits,
+            tiles,
+        ]
     }
 
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
@@ -85,36 +109,47 @@ impl Attention {
             ("BLOCK_HEADS", self.block_heads),
             ("KEYS", self.keys),
             ("WINDOW", self.scores.window.unwrap_or(0)),
+            ("SINKS", self.scores.has_sinks.into()),
             ("MERGES", self.merges.into()),
         ]);
-        let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(call));
+        let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
         let merging = if self.merges { "-merging" } else { "" };
         let Some(pipeline) = self.pipeline else {
             recipe.name = format!("attention-{}h-{}k{merging}", self.block_heads, self.keys);
             recipe.defines.push(("LANES", self.lanes()));
+            if let Some(rotation) = self.rotation {
+                recipe.name.insert_str(0, "rotate-");
+                recipe
+                    .defines
+                    .extend(rotation.own_defines().into_iter().chain([("ROTATES", 1)]));
+            }
             return recipe.build(sizes, twin);
         };
         recipe.name = format!("flash-{}h-{}t{merging}", self.block_heads, self.tokens);
         recipe.file = "attention/flash.hip";
         recipe.defines.extend([
+            ("VALUE_PARTS", self.value_parts),
             ("TOKENS", self.tokens),
+            ("QUERY_THREADS", self.query_threads),
             ("KEEPS_QUERIES", self.keeps_queries.into()),
         ]);
-        let lines = 2 * heads.pitch.div_ceil(64) * self.keys;
+        let panels = heads.pitch.div_ceil(64);
+        let lines = (panels + panels.div_ceil(self.value_parts)) * self.keys;
         let mut source = pipeline.build(recipe, DType::F16, pipeline.stages * lines, sizes, twin);
         if self.keeps_queries {
             // Each thread keeps eight elements of every 16 of a query.
-            source.shared_bytes += self.threads * heads.pitch.next_multiple_of(16);
+            source.shared_bytes += self.query_threads * heads.pitch.next_multiple_of(16);
         }
         source
     }
 
     /// One pass for each KV head of each row, with no splits.
-    fn twin<I: Number>(self, call: &Call) {
+    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
         let Scores {
             heads,
             scale,
             window,
+            ..
         } = self.scores;
         let oldest = |row: &Row| (row.length as usize).saturating_sub(window.unwrap_or(usize::MAX));
         let pitch = heads.pitch;
@@ -126,11 +161,19 @@ impl Attention {
                 .map(|tile| tile.count as usize)
                 .sum(),
         };
+        if let Some(rotation) = self.rotation {
+            let at = [
+                AT.rows, AT.joined, AT.bias, AT.gains, AT.rope, AT.queries, AT.cache,
+            ];
+            // SAFETY: a kernel that rotates is passed all of these, and one split.
+            unsafe { rotation.apply(sizes, call, at, count, 1) };
+        }
         // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
-        let (rows, queries, output) = unsafe {
+        let (rows, queries, sinks, output) = unsafe {
             (
                 Row::live(call.slice(AT.rows, count)),
                 call.slice::<f32>(AT.queries, count * heads.queries * pitch),
+                optional(call, AT.sinks, heads.queries),
                 call.slice_mut::<I>(AT.output, count * heads.attended_pitch),
             )
         };
@@ -155,6 +198,12 @@ impl Attention {
                     .for_each(|x| *x = f16::narrow(*x).widen());
             }
             let mut mixes = vec![Mix::new(pitch); group];
+            for (mix, sink) in mixes
+                .iter_mut()
+                .zip(sinks.into_iter().flatten().skip(kv_head * group))
+            {
+                (mix.peak, mix.total) = (sink.max(f32::MIN), 1.0);
+            }
             let mut entries = vec![0.0; PAGE_TOKENS * 2 * pitch];
             let (oldest, length) = (oldest(&rows[index]), rows[index].length as usize);
             for (number, page) in (oldest / PAGE_TOKENS..).zip(tables[index]) {

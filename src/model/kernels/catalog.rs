@@ -11,9 +11,10 @@ use super::fused_linear::FusedLinear;
 use super::gate::Gate;
 use super::gather::Gather;
 use super::rotate::Rotation;
+use super::route::Router;
 use super::source::KernelSource;
 use super::tiled_linear::TiledLinear;
-use super::{Sizes, random, sample, top_logprobs};
+use super::{Sizes, cap, fold, random, sample, top_logprobs};
 use crate::{Arg, Backend, Device, Dim3, Kernel, Launch, Program, Result, Stream};
 
 /// A kernel, with everything that is fixed when it is compiled but the model's [`Sizes`].
@@ -27,6 +28,10 @@ pub(crate) enum Spec {
     AddNorm(AddNorm),
     Gate(Gate),
     Gather(Gather),
+    Route(Router),
+    Fold,
+    /// With the cap on the logits.
+    Cap(f32),
     Cutoff,
     Pick,
     TopLogprobs,
@@ -44,6 +49,9 @@ impl Spec {
             Self::AddNorm(it) => it.source(sizes),
             Self::Gate(it) => it.source(sizes),
             Self::Gather(it) => it.source(sizes),
+            Self::Route(it) => it.source(sizes),
+            Self::Fold => fold::source(sizes),
+            Self::Cap(it) => cap::source(it, sizes),
             Self::Cutoff => sample::cutoff_source(sizes),
             Self::Pick => sample::pick_source(sizes),
             Self::TopLogprobs => top_logprobs::source(sizes),

@@ -23,19 +23,21 @@ pub(super) enum Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    /// The call's argument at `position`.
+    /// Matrix number `index` of the call's argument at `position`.
     ///
     /// # Safety
-    /// That is a matrix of this shape and packing, which nothing writes.
+    /// That has so many matrices of this shape and packing, which nothing writes.
     pub unsafe fn of(
         call: &'a Call,
         position: usize,
+        index: usize,
         sizes: Sizes,
         packing: Option<Packing>,
         shape: [usize; 2],
     ) -> Self {
+        let len = sizes.matrix_bytes(packing, shape);
         // SAFETY: the caller vouches for the buffer.
-        let bytes = unsafe { call.slice(position, sizes.matrix_bytes(packing, shape)) };
+        let bytes = &unsafe { call.slice(position, (index + 1) * len) }[index * len..];
         match packing {
             Some(packing) => Self::Packed(Packed {
                 packing,

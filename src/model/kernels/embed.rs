@@ -118,6 +118,7 @@ fn twin<I: Number>(embed: Embed, sizes: Sizes, call: &Call) {
             Matrix::of(
                 call,
                 AT.embedding,
+                0,
                 sizes,
                 embed.packing,
                 [sizes.pitch(embed.vocab_share), pitch],

@@ -3,6 +3,7 @@
 use super::arguments::{Parameters, arguments};
 use super::gate::Activation;
 use super::rotate::{Rotation, rotate_and_store};
+use super::work::WorkRow;
 use super::{Row, Sizes};
 use crate::cpu::Call;
 use crate::model::quant::number::Number;
@@ -16,6 +17,13 @@ arguments! {
     input: "const Input::Stored*",
     /// Null without a norm.
     squares: "const float*",
+    /// Null unless `route` has sorted the rows, as are the members.
+    tiles: "const ExpertTile*",
+    members: "const Member*",
+    /// Null unless the product chooses experts for itself, as are the rest.
+    logits: "const float*",
+    expert_scales: "const float*",
+    reads: "ExpertReads*",
 }
 
 pub(crate) mod plain {
@@ -74,7 +82,7 @@ impl Epilogue {
     }
 }
 
-/// Stores the outputs `y` of row `index`, of which each block makes `tile`.
+/// Stores the outputs `y` of a row, of which each block makes `tile`.
 ///
 /// # Safety
 /// The call's arguments are those of `epilogue`, and they cover this row.
@@ -83,8 +91,7 @@ pub(super) unsafe fn store<I: Number>(
     tile: usize,
     sizes: Sizes,
     call: &Call,
-    index: usize,
-    row: Row,
+    row: WorkRow,
     y: &[f32],
 ) {
     /// # Safety
@@ -100,20 +107,23 @@ pub(super) unsafe fn store<I: Number>(
         unsafe { &mut call.slice_mut(position, (index + 1) * len)[index * len..] }
     }
 
-    let len = y.len();
+    let (len, index) = (y.len(), row.output);
     match epilogue {
         // SAFETY: the caller vouches for the output.
         Epilogue::Plain => unsafe { target(call, plain::AT.output, index, len) }.copy_from_slice(y),
         Epilogue::Rotate(it) => {
             let at = [rotation::AT.rope, rotation::AT.queries, rotation::AT.cache];
-            // SAFETY: the caller vouches for the targets, which are those that this needs.
-            unsafe { rotate_and_store(it, sizes, call, at, index, row, y) }
+            // SAFETY: the caller vouches for the rows and the targets, which are those that this needs.
+            unsafe {
+                let row = call.slice::<Row>(AT.rows, index + 1)[index];
+                rotate_and_store(it, sizes, call, at, index, row, y);
+            }
         }
         Epilogue::Gate(activation) => {
             // SAFETY: the caller vouches for the output, which has an element for each pair.
             let output = unsafe { target::<I>(call, gating::AT.output, index, len / 2) };
             for (to, [gate, up]) in output.iter_mut().zip(y.as_chunks().0) {
-                *to = I::narrow(activation.glu(*gate, *up));
+                *to = I::narrow(activation.glu(*gate, *up) * row.weight);
             }
         }
         Epilogue::Residual(scale) => {

@@ -1,10 +1,13 @@
 //! `kernels/linear/gemv.hip`, `gemm.hip` and `packed_product.hip`, which compute the same and share a twin.
 
+use rayon::prelude::*;
+
 use super::arguments::optional;
 use super::cpu::Matrix;
 use super::epilogue::{self, AT, Epilogue, PARAMETERS};
 use super::source::{KernelSource, Recipe, float};
-use super::structs::Unit;
+use super::structs::{ExpertReads, Unit};
+use super::work::{Routed, Work, WorkRow};
 use super::{Row, Sizes};
 use crate::cpu::Call;
 use crate::model::quant::DType;
@@ -35,6 +38,8 @@ pub(super) enum Method {
     Packed {
         unit: Option<Unit>,
         teams: usize,
+        /// Whether it fills the device several times over.
+        is_long: bool,
     },
 }
 
@@ -44,7 +49,11 @@ pub(crate) struct FusedLinear {
     pub epilogue: Epilogue,
     pub rows: usize,
     pub outputs: usize,
+    /// Of all the matrices that it takes side by side.
     pub columns: usize,
+    pub routed: Option<Routed>,
+    /// Whether it waits before it lets the next kernel start.
+    pub releases_late: bool,
     pub packing: Option<Packing>,
     pub input: DType,
     pub bias: bool,
@@ -58,6 +67,14 @@ impl FusedLinear {
         self.outputs / self.tiling.tile
     }
 
+    /// In a step of so many `rows`.
+    pub fn grid(&self, rows: usize) -> [usize; 3] {
+        let tiles = self
+            .routed
+            .map_or(1, |it| it.router.most_tiles(rows, self.rows) / it.joined());
+        [self.blocks(), tiles, 1]
+    }
+
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
         let (kind, file, unit, mut defines) = match self.tiling.method {
             Method::Gemv { lanes, loads } => {
@@ -68,9 +85,14 @@ impl FusedLinear {
                 let defines = vec![("PASS_ROWS", pass_rows)];
                 ("gemm", "linear/gemm.hip", Some(unit), defines)
             }
-            Method::Packed { unit, teams } => {
+            Method::Packed {
+                unit,
+                teams,
+                is_long,
+            } => {
                 let defines = vec![
                     ("TEAMS", teams),
+                    ("IS_LONG", is_long.into()),
                     ("STRIPS", self.tiling.tile / teams / STRIP),
                 ];
                 ("packed", "linear/packed_product.hip", unit, defines)
@@ -83,7 +105,7 @@ impl FusedLinear {
         match self.epilogue {
             Epilogue::Plain => {}
             Epilogue::Rotate(rotation) => defines.extend(rotation.defines()),
-            Epilogue::Gate(activation) => defines.push(activation.define()),
+            Epilogue::Gate(activation) => macros = activation.macros(),
             Epilogue::Residual(scale) => macros.push(("OUTPUT_SCALE", float(scale))),
         }
         let (epilogue, targets) = self.epilogue.declaration();
@@ -102,7 +124,7 @@ impl FusedLinear {
             ("TARGET_NAMES", targets.names()),
         ]);
         let shape = format!("{}x{}x{}", self.rows, self.outputs, self.columns);
-        let recipe = Recipe {
+        let mut recipe = Recipe {
             entry: "product",
             name: format!("{kind}-{epilogue}-{shape}").to_lowercase(),
             file,
@@ -115,40 +137,76 @@ impl FusedLinear {
             defines,
             overlap: true,
         };
+        recipe.route(self.routed, self.releases_late);
         recipe.build(
             sizes,
             move |call| with_number!(self.input, I => self.twin::<I>(sizes, call)),
         )
     }
 
-    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
-        let (outputs, columns, parts) = (self.outputs, self.columns, self.parts);
-        // SAFETY: the launch passes buffers of the shapes that the kernel states, and the epilogue
-        // writes none of these.
-        let (weights, bias, rows, input, squares) = unsafe {
-            (
-                Matrix::of(call, AT.weights, sizes, self.packing, [outputs, columns]),
-                optional(call, AT.bias, outputs),
-                Row::live(call.slice(AT.rows, self.rows)),
-                call.slice::<I>(AT.input, self.rows * columns),
-                optional(call, AT.squares, self.rows * parts),
-            )
-        };
-        let live = rows.len();
-        if live == 0 {
-            return;
+    /// # Safety
+    /// The call is a launch of this kernel.
+    unsafe fn work(self, call: &Call) -> Vec<Work> {
+        // SAFETY: the caller vouches for the buffers that this kind of product is passed.
+        unsafe {
+            match self.routed {
+                None => Work::dense(Row::live(call.slice(AT.rows, self.rows)).len()),
+                Some(routed) if routed.is_sorted => routed.sorted(call, AT.tiles, AT.members),
+                Some(routed @ Routed { router, .. }) => {
+                    if !routed.is_down {
+                        (*call.pointer::<ExpertReads>(AT.reads)).add_layer(router.chosen);
+                    }
+                    let scales = optional(call, AT.expert_scales, router.experts);
+                    routed.alone(call.slice(AT.logits, router.experts), scales)
+                }
+            }
         }
-        let sums = weights.multiply(0..columns, input.chunks(columns).take(live));
-        for (index, &row) in rows.iter().enumerate() {
-            let scale = squares.map_or(1.0, |squares| {
-                sizes.norm_scale(squares[index * parts..][..parts].iter().sum()) * I::HEADROOM
-            });
-            let output = |n: usize| sums[n * live + index] * scale + bias.map_or(0.0, |it| it[n]);
-            let y: Vec<f32> = (0..outputs).map(output).collect();
-            // SAFETY: these are this product's arguments, and the row is one of its own.
-            unsafe {
-                epilogue::store::<I>(self.epilogue, self.tiling.tile, sizes, call, index, row, &y)
+    }
+
+    fn twin<I: Number>(self, sizes: Sizes, call: &Call) {
+        let (outputs, parts) = (self.outputs, self.parts);
+        let joined = self.routed.map_or(1, Routed::joined);
+        let shape @ [_, columns] = [outputs, self.columns / joined];
+        let is_gate = matches!(self.epilogue, Epilogue::Gate(_));
+        let multiply = |work: &Work| {
+            let (expert, inputs) = (work.expert, work.inputs());
+            // SAFETY: the launch passes buffers of the shapes that the kernel states, and the
+            // epilogue writes none of these.
+            let (weights, bias, input, squares) = unsafe {
+                (
+                    Matrix::of(call, AT.weights, expert, sizes, self.packing, shape),
+                    optional(call, AT.bias, (expert + 1) * outputs),
+                    call.slice::<I>(AT.input, inputs * columns),
+                    optional(call, AT.squares, inputs * parts),
+                )
             };
+            let rows = work.rows.iter();
+            let input = rows
+                .clone()
+                .map(|it| &input[it.input * columns..][..columns]);
+            let sums = weights.multiply(0..columns, input);
+            let finish = |(index, &row): (usize, &WorkRow)| {
+                let scale = squares.map_or(1.0, |squares| {
+                    let squares = &squares[row.input * parts..][..parts];
+                    sizes.norm_scale(squares.iter().sum()) * I::HEADROOM
+                });
+                let share = if is_gate { 1.0 } else { row.weight };
+                let bias = |n| bias.map_or(0.0, |it| it[expert * outputs + n] * share);
+                let output = |n: usize| sums[n * work.rows.len() + index] * scale + bias(n);
+                (row, Vec::from_iter((0..outputs).map(output)))
+            };
+            Vec::from_iter(rows.enumerate().map(finish))
+        };
+        // SAFETY: this is the kernel's twin.
+        let work = unsafe { self.work(call) };
+        let mut results: Vec<_> = work.par_iter().flat_map_iter(multiply).collect();
+        for result in results.chunks_mut(joined) {
+            let ((row, y), others) = result.split_first_mut().expect("no chunk is empty");
+            for (_, other) in others {
+                y.iter_mut().zip(other).for_each(|(to, x)| *to += *x);
+            }
+            // SAFETY: these are this product's arguments, and the row is one of its own.
+            unsafe { epilogue::store::<I>(self.epilogue, self.tiling.tile, sizes, call, *row, y) };
         }
     }
 }

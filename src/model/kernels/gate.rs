@@ -1,7 +1,7 @@
 //! `kernels/rowwise/gate.hip`.
 
 use super::arguments::arguments;
-use super::source::{KernelSource, Recipe};
+use super::source::{KernelSource, Recipe, float};
 use super::{Row, Sizes};
 use crate::cpu::Call;
 use crate::model::quant::DType;
@@ -21,19 +21,36 @@ pub(crate) enum Activation {
     Silu,
     /// GELU's approximation by tanh.
     Gelu,
+    /// gpt-oss's: `(up + 1) × gate × sigmoid(slope × gate)`, with both cut to the limit.
+    Clamped {
+        slope: f32,
+        limit: f32,
+    },
 }
 
 impl Activation {
-    pub(super) fn define(self) -> (&'static str, usize) {
-        (if self == Self::Gelu { "GELU" } else { "SILU" }, 1)
+    pub(super) fn macros(self) -> Vec<(&'static str, String)> {
+        match self {
+            Self::Silu => Vec::new(),
+            Self::Gelu => vec![("GELU", "1".into())],
+            Self::Clamped { slope, limit } => {
+                vec![("GATE_SLOPE", float(slope)), ("GATE_LIMIT", float(limit))]
+            }
+        }
     }
 
     /// `glu` of `kernels/common/numbers.hip`.
     pub(super) fn glu(self, gate: f32, up: f32) -> f32 {
         let slope = (2.0 / std::f32::consts::PI).sqrt();
-        up * match self {
-            Self::Silu => gate / (1.0 + (-gate).exp()),
-            Self::Gelu => 0.5 * gate * (1.0 + (slope * (gate + 0.044_715 * gate.powi(3))).tanh()),
+        match self {
+            Self::Silu => up * (gate / (1.0 + (-gate).exp())),
+            Self::Gelu => {
+                up * (0.5 * gate * (1.0 + (slope * (gate + 0.044_715 * gate.powi(3))).tanh()))
+            }
+            Self::Clamped { slope, limit } => {
+                let gate = gate.clamp(f32::NEG_INFINITY, limit);
+                (up.clamp(-limit, limit) + 1.0) * gate / (1.0 + (-slope * gate).exp())
+            }
         }
     }
 }
@@ -55,7 +72,8 @@ impl Gate {
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
         let recipe = Recipe {
             input: self.input,
-            defines: vec![("MLP_PITCH", self.pitch), self.activation.define()],
+            macros: self.activation.macros(),
+            defines: vec![("MLP_PITCH", self.pitch)],
             ..Recipe::new("gate", "rowwise/gate.hip", PARAMETERS)
         };
         recipe.build(

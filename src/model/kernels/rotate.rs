@@ -1,4 +1,4 @@
-//! `kernels/attention/rotate.hip`, and the twin of `rotate_and_store` in `kernels/attention/cache.hip`.
+//! `kernels/attention/rotate.hip` and `head.hip`, and the twin of `rotate_and_store` in `cache.hip`.
 
 use half::f16;
 
@@ -29,12 +29,14 @@ arguments! {
 pub(crate) struct Rotation {
     pub heads: Heads,
     pub first_pair: usize,
+    /// Whether values are normalised along with queries and keys.
+    pub norms_values: bool,
 }
 
 impl Rotation {
-    /// The threads that share a head, up to four pairs each.
+    /// The threads that share a head. They are in one wave.
     fn lanes(self) -> usize {
-        self.heads.size.div_ceil(8).next_power_of_two()
+        self.heads.size.div_ceil(8).next_power_of_two().min(32)
     }
 
     pub fn grid(self, rows: usize) -> [usize; 3] {
@@ -43,7 +45,15 @@ impl Rotation {
     }
 
     pub(super) fn defines(self) -> Vec<(&'static str, usize)> {
-        [self.heads.defines(), vec![("FIRST_PAIR", self.first_pair)]].concat()
+        [&self.heads.defines()[..], &self.own_defines()].concat()
+    }
+
+    /// Those that are not the heads'.
+    pub(super) fn own_defines(self) -> [(&'static str, usize); 2] {
+        [
+            ("FIRST_PAIR", self.first_pair),
+            ("NORMS_VALUES", self.norms_values.into()),
+        ]
     }
 
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
@@ -52,40 +62,60 @@ impl Rotation {
             defines: [self.defines(), vec![("LANES", self.lanes())]].concat(),
             ..Recipe::new("rotate", "attention/rotate.hip", PARAMETERS)
         };
-        recipe.build(sizes, move |call| twin(self, sizes, call))
+        recipe.build(sizes, move |call| {
+            let at = [
+                AT.rows, AT.sums, AT.bias, AT.gains, AT.rope, AT.queries, AT.cache,
+            ];
+            let (count, splits) = (call.grid().y as usize, call.value::<u32>(AT.splits));
+            // SAFETY: the launch passes buffers of the shapes that the kernel states.
+            unsafe { self.apply(sizes, call, at, count, splits as usize) }
+        })
     }
-}
 
-fn twin(rotation: Rotation, sizes: Sizes, call: &Call) {
-    let (count, heads) = (call.grid().y as usize, rotation.heads);
-    let (size, pitch) = (heads.size, heads.joined_pitch);
-    let splits = call.value::<u32>(AT.splits) as usize;
-    // SAFETY: the launch passes buffers of the shapes that the kernel states.
-    let (rows, sums, bias, gains) = unsafe {
-        (
-            Row::live(call.slice(AT.rows, count)),
-            call.slice::<f32>(AT.sums, splits * count * pitch),
-            optional(call, AT.bias, pitch),
-            optional(call, AT.gains, 2 * size),
-        )
-    };
-    let at = [AT.rope, AT.queries, AT.cache];
-    for (index, &row) in rows.iter().enumerate() {
-        let mut joined = vec![0.0; pitch];
-        add_splits(&mut joined, bias, sums, index, count);
-        if let Some(gains) = gains {
-            let each = joined.chunks_mut(size).take(heads.queries + heads.kv);
-            for (head, elements) in each.enumerate() {
-                let square = elements.iter().map(|x| x * x).sum::<f32>() / size as f32;
-                let scale = (square + sizes.epsilon).sqrt().recip();
-                let gains = &gains[if head < heads.queries { 0 } else { size }..];
-                for (x, gain) in elements.iter_mut().zip(gains) {
-                    *x *= scale * gain;
+    /// Does the kernel's work for `count` rows.
+    ///
+    /// # Safety
+    /// The call has this kernel's buffers `at` those positions, in their order.
+    pub(super) unsafe fn apply(
+        self,
+        sizes: Sizes,
+        call: &Call,
+        at: [usize; 7],
+        count: usize,
+        splits: usize,
+    ) {
+        let heads = self.heads;
+        let (size, pitch) = (heads.size, heads.joined_pitch);
+        let [rows, sums, bias, gains, at @ ..] = at;
+        // SAFETY: the caller vouches for the buffers.
+        let (rows, sums, bias, gains) = unsafe {
+            (
+                Row::live(call.slice(rows, count)),
+                call.slice::<f32>(sums, splits * count * pitch),
+                optional(call, bias, pitch),
+                optional(call, gains, 2 * size),
+            )
+        };
+        for (index, &row) in rows.iter().enumerate() {
+            let mut joined = vec![0.0; pitch];
+            add_splits(&mut joined, bias, sums, index, count);
+            if let Some(gains) = gains {
+                let each = joined
+                    .chunks_mut(size)
+                    .take(heads.joined() - usize::from(!self.norms_values) * heads.kv);
+                for (head, elements) in each.enumerate() {
+                    let square = elements.iter().map(|x| x * x).sum::<f32>() / size as f32;
+                    let scale = (square + sizes.epsilon).sqrt().recip();
+                    let kind = usize::from(head >= heads.queries)
+                        + usize::from(head >= heads.queries + heads.kv);
+                    for (at, x) in elements.iter_mut().enumerate() {
+                        *x *= scale * gains.get(kind * size + at).unwrap_or(&1.0);
+                    }
                 }
             }
+            // SAFETY: the launch passes rope, queries and a cache that cover its rows.
+            unsafe { rotate_and_store(self, sizes, call, at, index, row, &joined) };
         }
-        // SAFETY: the launch passes rope, queries and a cache that cover its rows.
-        unsafe { rotate_and_store(rotation, sizes, call, at, index, row, &joined) };
     }
 }
 
@@ -94,7 +124,9 @@ fn twin(rotation: Rotation, sizes: Sizes, call: &Call) {
 /// # Safety
 /// The call's rope, queries and cache are `at` those positions, and cover this row.
 pub(super) unsafe fn rotate_and_store(
-    Rotation { heads, first_pair }: Rotation,
+    Rotation {
+        heads, first_pair, ..
+    }: Rotation,
     sizes: Sizes,
     call: &Call,
     at: [usize; 3],

@@ -3,6 +3,7 @@
 use super::arguments::Parameters;
 use super::sizes::Sizes;
 use super::structs::{self, UNSCALED, Unit};
+use super::work::Routed;
 use crate::Program;
 use crate::cpu::Call;
 use crate::model::quant::DType;
@@ -19,11 +20,12 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files! {
-    "attention": "attention", "cache", "flash", "merge", "rotate";
+    "attention": "attention", "cache", "flash", "head", "merge", "rotate";
     "common": "numbers", "packed", "prelude", "random", "reduce";
+    "experts": "choose", "route", "work";
     "linear": "epilogue", "gemm", "gemv", "matmul", "packed_product";
-    "rowwise": "add_norm", "embed", "gate", "gather", "randomise";
-    "sampling": "sample", "top_logprobs";
+    "rowwise": "add_norm", "embed", "fold", "gate", "gather", "randomise";
+    "sampling": "cap", "sample", "top_logprobs";
     "units": "direct", "dot", "halves", "instructions", "pipeline", "tiles";
 };
 
@@ -81,6 +83,21 @@ impl Recipe {
             packing: None,
             defines: Vec::new(),
             overlap: true,
+        }
+    }
+
+    /// Gives a product what `kernels/experts/work.hip` needs.
+    pub fn route(&mut self, routed: Option<Routed>, releases_late: bool) {
+        self.defines.extend([
+            (
+                "AWAITS_ROUTING",
+                routed.is_some_and(|it| it.awaits_routing).into(),
+            ),
+            ("RELEASES_LATE", releases_late.into()),
+        ]);
+        if let Some(routed) = routed {
+            self.name.insert_str(0, "experts-");
+            self.defines.extend(routed.defines());
         }
     }
 

@@ -16,7 +16,7 @@ pub(crate) const MOST_GROUPS: usize = 2;
 /// How far apart the groups' [`Row`]s are, which is the most rows in a step.
 pub(crate) const GROUP_ROWS: usize = 4096;
 /// In place of a [`Scaling`], for the f16 weights of a quantised model.
-pub(super) const UNSCALED: usize = 4;
+pub(super) const UNSCALED: usize = 5;
 
 /// A kind of matrix unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +89,27 @@ device_structs! {
         count: u32,
     }
 
+    /// A row's choice of an expert.
+    Member, aligned to 8 {
+        row: u16,
+        /// Its rank among the row's choices × the step's rows + the row.
+        choice: u16,
+        weight: f32,
+    }
+
+    /// Members of one expert, which a block multiplies together. A pad tile has none.
+    ExpertTile, aligned to 8 {
+        expert: u16,
+        count: u16,
+        first: u32,
+    }
+
+    /// How many layers with experts have decoded, and how many different experts they read in all.
+    ExpertReads, aligned to 8 {
+        layers: u64,
+        experts: u64,
+    }
+
     /// What the device knows of a sequence. `pick` advances it, so the host need not.
     Sequence, aligned to 8 {
         token: u32,
@@ -142,6 +163,13 @@ impl Row {
     }
 }
 
+impl ExpertReads {
+    pub(super) fn add_layer(&mut self, experts: usize) {
+        self.layers += 1;
+        self.experts += experts as u64;
+    }
+}
+
 impl Sequence {
     pub fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0
@@ -168,6 +196,7 @@ pub(super) fn header() -> String {
         ("SCALE_AND_OFFSET", Scaling::ScaleAndOffset as usize),
         ("NESTED", Scaling::Nested as usize),
         ("NESTED_HALVES", Scaling::NestedHalves as usize),
+        ("FLOAT_CODES", Scaling::FloatCodes as usize),
         ("UNSCALED", UNSCALED),
     ] {
         text += &format!("#define {name} {value}\n");

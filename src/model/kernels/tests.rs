@@ -2,6 +2,7 @@
 //! `HIPGRAPH_TEST_BACKEND=hip cargo test --lib -- --ignored`.
 
 mod attending;
+mod experts;
 mod packed;
 mod products;
 mod rig;
@@ -29,6 +30,7 @@ fn rotation(sizes: Sizes, head_size: usize) -> super::rotate::Rotation {
     super::rotate::Rotation {
         heads,
         first_pair: 2,
+        norms_values: head_size > 256,
     }
 }
 

@@ -1,9 +1,12 @@
 //! `kernels/linear/matmul.hip`.
 
-use super::arguments::arguments;
+use rayon::prelude::*;
+
+use super::arguments::{arguments, optional};
 use super::cpu::Matrix;
 use super::gate::Activation;
 use super::source::{KernelSource, Pipeline, Recipe};
+use super::work::{Routed, Work, WorkRow};
 use super::{Row, Sizes};
 use crate::cpu::Call;
 use crate::model::quant::DType;
@@ -20,6 +23,10 @@ arguments! {
     output: "void*",
     outputs: "u32",
     columns: "u32",
+    /// These three are null without experts, and the bias may be with them.
+    bias: "const float*",
+    tiles: "const ExpertTile*",
+    members: "const Member*",
 }
 
 /// A weight matrix of any shape times many rows.
@@ -29,7 +36,8 @@ pub(crate) struct TiledLinear {
     pub input: DType,
     /// If its outputs are pairs of gate and up, what combines them.
     pub gate: Option<Activation>,
-    pub(super) tile_rows: usize,
+    pub routed: Option<Routed>,
+    pub tile_rows: usize,
     pub(super) tile_outputs: usize,
     pub(super) threads: usize,
     pub(super) waves_down: usize,
@@ -39,10 +47,13 @@ pub(crate) struct TiledLinear {
 }
 
 impl TiledLinear {
-    /// `rows` is a whole number of tiles.
+    /// Without experts, `rows` is a whole number of tiles.
     pub fn grid(&self, rows: usize, outputs: usize, splits: usize) -> [usize; 3] {
         let across = outputs.div_ceil(self.tile_outputs);
-        [rows / self.tile_rows * across, 1, splits]
+        match self.routed {
+            Some(it) => [across, it.router.most_tiles(rows, self.tile_rows), 1],
+            None => [rows / self.tile_rows * across, 1, splits],
+        }
     }
 
     /// Splits begin at multiples of this many columns.
@@ -67,7 +78,8 @@ impl TiledLinear {
             ],
             ..Recipe::new("matmul", "linear/matmul.hip", PARAMETERS)
         };
-        recipe.defines.extend(self.gate.map(Activation::define));
+        recipe.macros = self.gate.map_or(Vec::new(), Activation::macros);
+        recipe.route(self.routed, false);
         let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
         let Some(pipeline) = self.pipeline else {
             return recipe.build(sizes, twin);
@@ -83,35 +95,50 @@ impl TiledLinear {
         let [outputs, columns] = [AT.outputs, AT.columns].map(|at| call.value::<u32>(at) as usize);
         let (tiles, splits) = (call.grid().x as usize, call.grid().z as usize);
         let count = tiles / outputs.div_ceil(self.tile_outputs) * self.tile_rows;
-        // SAFETY: the launch passes buffers of the shapes that the kernel states, apart from its
-        // output.
-        let (live, weights, input) = unsafe {
-            (
-                Row::live(call.slice(AT.rows, count)).len(),
-                Matrix::of(call, AT.weights, sizes, self.packing, [outputs, columns]),
-                call.slice::<I>(AT.input, count * columns),
-            )
+        // SAFETY: the launch passes the tiles of a product with experts, or else the rows.
+        let work = unsafe {
+            match self.routed {
+                Some(routed) => routed.sorted(call, AT.tiles, AT.members),
+                None => Work::dense(Row::live(call.slice(AT.rows, count)).len()),
+            }
         };
-        let edge = |split: usize| columns / self.grain() * split / splits * self.grain();
-        for split in (0..splits).filter(|_| live > 0) {
-            let (start, end) = (edge(split), edge(split + 1));
-            let input = input.chunks(columns).take(live).map(|it| &it[start..end]);
-            let sums = weights.multiply(start..end, input);
-            let sum = |index: usize, n: usize| sums[n * live + index];
-            if let Some(activation) = self.gate {
-                // SAFETY: the output has an element for each pair of each row.
-                let output = unsafe { call.slice_mut::<I>(AT.output, live * outputs / 2) };
-                for (index, row) in output.chunks_mut(outputs / 2).enumerate() {
-                    for (n, to) in row.iter_mut().enumerate() {
-                        *to = I::narrow(activation.glu(sum(index, 2 * n), sum(index, 2 * n + 1)));
+        let (shape, grain) = ([outputs, columns], self.grain());
+        for split in 0..splits {
+            let [start, end] = [split, split + 1].map(|it| columns / grain * it / splits * grain);
+            let multiply = |work: &Work| {
+                // SAFETY: the launch passes buffers of the shapes that the kernel states, apart
+                // from its output.
+                let (weights, input) = unsafe {
+                    (
+                        Matrix::of(call, AT.weights, work.expert, sizes, self.packing, shape),
+                        call.slice::<I>(AT.input, work.inputs() * columns),
+                    )
+                };
+                let row = |it: &WorkRow| &input[it.input * columns..][start..end];
+                weights.multiply(start..end, work.rows.iter().map(row))
+            };
+            let all_sums: Vec<_> = work.par_iter().map(multiply).collect();
+            for (Work { expert, rows }, sums) in work.iter().zip(all_sums) {
+                // SAFETY: a bias has the outputs of every expert.
+                let bias = unsafe { optional(call, AT.bias, (expert + 1) * outputs) };
+                let bias = |n: usize| bias.map_or(0.0, |it| it[expert * outputs + n]);
+                for (index, row) in rows.iter().enumerate() {
+                    let sum = |n: usize| sums[n * rows.len() + index];
+                    let at = (split * count + row.output) * outputs;
+                    if let Some(activation) = self.gate {
+                        // SAFETY: the output has an element for each pair of each row.
+                        let output = unsafe { call.slice_mut::<I>(AT.output, (at + outputs) / 2) };
+                        for (n, to) in output[at / 2..].iter_mut().enumerate() {
+                            let [gate, up] = [2 * n, 2 * n + 1].map(|n| sum(n) + bias(n));
+                            *to = I::narrow(activation.glu(gate, up) * row.weight);
+                        }
+                    } else {
+                        // SAFETY: the output has each row of each split.
+                        let output = unsafe { call.slice_mut::<f32>(AT.output, at + outputs) };
+                        for (n, to) in output[at..].iter_mut().enumerate() {
+                            *to = sum(n) + bias(n) * row.weight;
+                        }
                     }
-                }
-            } else {
-                // SAFETY: the output has each row of each split.
-                let output = unsafe { call.slice_mut::<f32>(AT.output, splits * count * outputs) };
-                let rows = output.chunks_mut(outputs).skip(split * count).take(live);
-                for (index, row) in rows.enumerate() {
-                    (row.iter_mut().enumerate()).for_each(|(n, to)| *to = sum(index, n));
                 }
             }
         }

@@ -4,6 +4,7 @@
 //! wave size, registers and shared memory; they have not been timed.
 
 mod attention;
+mod experts;
 mod packed;
 mod products;
 
@@ -15,7 +16,7 @@ use crate::model::quant::DType;
 /// they can be compiled where there is no GPU; the multiprocessors only size grids.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
-    wave: usize,
+    pub wave: usize,
     unit: Option<Unit>,
     is_hopper: bool,
     /// The matrix units of gfx90a take an f16 below 2^-14 for zero.

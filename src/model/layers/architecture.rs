@@ -1,7 +1,9 @@
 //! What a model computes, as plain data. It names no kernel and no buffer.
 
 use super::attention::Attention;
+use super::experts::Experts;
 use super::mlp::Mlp;
+use super::parallel::Parallel;
 use super::weights::Name;
 
 /// An embedding, layers of blocks that each add to the residual, a last norm and a head.
@@ -16,6 +18,8 @@ pub(crate) struct Architecture {
     /// What the embedding and the logits are multiplied by.
     pub embedding_scale: f32,
     pub logit_scale: f32,
+    /// The `c` of `c × tanh(logit / c)`.
+    pub logit_cap: Option<f32>,
     /// Whether the embedding table is also the head.
     pub tied_head: bool,
     pub layers: Vec<Vec<Block>>,
@@ -23,29 +27,40 @@ pub(crate) struct Architecture {
     pub stray_window: Option<usize>,
 }
 
-/// `residual += scale × post_norm(operation(norm(residual)))`
+/// `residual = residual_scale × (residual + scale × post_norm(operation(norm(residual))))`
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Block {
     pub norm: Name,
     pub operation: Operation,
     pub post_norm: Option<Name>,
     pub scale: f32,
+    pub residual_scale: Option<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Operation {
     Attention(Attention),
     Mlp(Mlp),
+    Experts(Experts),
+    Parallel(Parallel),
 }
 
 impl Architecture {
     /// The context that YaRN stretches the model to, if it has that.
     pub fn stretched_context(&self) -> Option<usize> {
-        let context = |block: &Block| match &block.operation {
-            Operation::Attention(it) => it.rope.stretched_context(),
-            Operation::Mlp(_) => None,
-        };
-        self.layers.iter().flatten().filter_map(context).min()
+        self.attentions()
+            .filter_map(|it| it.rope.stretched_context())
+            .min()
+    }
+
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.layers
+            .iter()
+            .flatten()
+            .filter_map(|block| match &block.operation {
+                Operation::Attention(it) => Some(it),
+                _ => None,
+            })
     }
 }
 
@@ -63,12 +78,13 @@ impl Block {
         self
     }
 
-    fn new(norm: Name, operation: Operation) -> Self {
+    pub fn new(norm: Name, operation: Operation) -> Self {
         Self {
             norm,
             operation,
             post_norm: None,
             scale: 1.0,
+            residual_scale: None,
         }
     }
 }

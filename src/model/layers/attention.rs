@@ -23,6 +23,7 @@ const GGUF_QKV: &str = "attn_qkv";
 const OUTPUT: Name = Name("self_attn.o_proj", "attn_output");
 const QUERY_NORM: Name = Name("self_attn.q_norm", "attn_q_norm");
 const KEY_NORM: Name = Name("self_attn.k_norm", "attn_k_norm");
+const SINKS: Name = Name("self_attn.sinks", "attn_sinks");
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Attention {
@@ -32,6 +33,12 @@ pub(crate) struct Attention {
     pub biases: Biases,
     /// Whether each query and key head is normalised before rope.
     pub head_norms: bool,
+    /// Whether each value head is too, with no gain.
+    pub norms_values: bool,
+    /// Whether the keys' matrix also makes the values.
+    pub keys_are_values: bool,
+    /// Whether each head has a learnt score that attends to nothing.
+    pub has_sinks: bool,
     pub rope: Rope,
     /// What the product of a query and a key is multiplied by.
     pub scale: f32,
@@ -56,10 +63,17 @@ impl Biases {
     }
 }
 
+/// Whether a GGUF file has no matrix for the values of `layer`.
+pub(crate) fn gguf_lacks_values(layer: usize, has: impl Fn(&str) -> bool) -> bool {
+    let has = |name: Name| has(&name.spelt(Some(layer), "weight")[1]);
+    !has(VALUE) && !has(Name("", GGUF_QKV))
+}
+
 pub(super) struct Declared {
     qkv: Linear,
-    /// Null without head norms.
+    /// Null without head norms, as are the sinks without those.
     gains: Operand,
+    sinks: Operand,
     output: Linear,
     rotation: Rotation,
     scores: Scores,
@@ -98,10 +112,15 @@ impl Attention {
         let pieces = [
             piece(QUERY, heads, &queries),
             piece(KEY, kv_heads, &keys),
-            piece(VALUE, kv_heads, &keys),
+            piece(
+                if self.keys_are_values { KEY } else { VALUE },
+                kv_heads,
+                &keys,
+            ),
         ];
         let mut qkv = needs.join(pieces, order);
-        qkv.gguf_whole = Some(GGUF_QKV);
+        qkv.gguf_whole = Some(GGUF_QKV).filter(|_| !self.keys_are_values);
+        let sinks = needs.join([(SINKS, heads, queries)], Order::Stacked);
         let gains = needs.join([QUERY_NORM, KEY_NORM].map(|it| (it, size, 0..size)), order);
         Ok(Declared {
             qkv: needs.input_matrix(qkv, held.joined_pitch, self.biases.qkv),
@@ -109,16 +128,22 @@ impl Attention {
                 true => needs.vector(gains, 2 * size, needs.gain_offset, 1.0),
                 false => Operand::Null,
             },
+            sinks: match self.has_sinks {
+                true => needs.vector(sinks, held.queries, 0.0, 1.0),
+                false => Operand::Null,
+            },
             output: needs.output_matrix(OUTPUT, heads * size, self.biases.output)?,
             rotation: Rotation {
                 heads: held,
                 first_pair: needs.rope(self.rope.frequencies(size)),
+                norms_values: self.norms_values,
             },
             scores: Scores {
                 heads: held,
                 // Rope multiplies both the query and the key by its magnitude.
                 scale: self.scale * self.rope.magnitude().powi(2),
                 window: self.window,
+                has_sinks: self.has_sinks,
             },
             cache: needs.cache(self.window, held.kv * 2 * held.pitch * DType::F16.bytes()),
         })
@@ -129,10 +154,8 @@ impl Emit for Declared {
     fn emit(&self, builder: &mut Builder) {
         let (heads, (cache, group)) = (self.scores.heads, self.cache);
         let queries = builder.padded("queries", heads.queries * heads.pitch, DType::F32);
-        builder.rotate(self.qkv, self.rotation, self.gains, queries, self.cache);
-
         let (target, input, rows) = (builder.target, builder.input_type(), builder.rows);
-        let (kernel, splits, tiles) = match builder.pass {
+        let (mut kernel, splits, tiles) = match builder.pass {
             Pass::Decode { context } => {
                 let context = context.min(self.scores.window.unwrap_or(context));
                 let kernel = target.decode_attention(self.scores, input, rows, context);
@@ -140,10 +163,25 @@ impl Emit for Declared {
             }
             Pass::Prefill { batch } => {
                 let kernel = target.prefill_attention(self.scores, input);
-                (kernel, 1, builder.tiles(kernel.tokens, batch))
+                let (tokens, tiles) = builder.tiles(kernel.tokens, batch);
+                (kernel, tokens.div_ceil(kernel.tokens), tiles)
             }
         };
-        let partials = if splits > 1 {
+        let joined = kernel
+            .can_rotate()
+            .then(|| builder.joined_heads(self.qkv, self.gains))
+            .flatten();
+        let [joined, bias, gains, rope] = match joined {
+            Some(joined) => {
+                kernel.rotation = Some(self.rotation);
+                [joined, self.qkv.bias, self.gains, builder.rope()]
+            }
+            None => {
+                builder.rotate(self.qkv, self.rotation, self.gains, queries, self.cache);
+                [Operand::Null; 4]
+            }
+        };
+        let partials = if splits > 1 && matches!(builder.pass, Pass::Decode { .. }) {
             splits * kernel.partial_len()
         } else {
             0
@@ -153,8 +191,13 @@ impl Emit for Declared {
             tiles: Operand::Tiles,
             tables: Operand::Tables(group),
             table_pitch: Operand::TablePitch,
+            joined,
+            bias,
+            gains,
+            rope,
             queries,
             cache,
+            sinks: self.sinks,
             output: self.input(builder),
             partials: builder.words("partials", partials),
             arrivals: builder.words("arrivals", heads.queries),

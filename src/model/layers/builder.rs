@@ -1,10 +1,13 @@
 //! Makes the launches of one part of a step, for a number of rows. It alone knows of fusion, BLAS and
-//! the ranks' collectives, which are in [`linear`].
+//! the ranks' collectives, which are in [`linear`] and [`products`].
 //!
 //! Between blocks, the residual is in one buffer, and what the next block reads in another.
 
 mod linear;
+mod products;
+mod routing;
 
+pub(super) use self::routing::Routes;
 use super::launch::{Launch, Operand, Scratch, Workspace};
 use super::needs::{Linear, Needs};
 use crate::model::kernels::{Arguments, Catalog, GROUP_ROWS, Row, Sizes, Spec, Target};
@@ -29,6 +32,8 @@ pub(super) struct Addition {
     /// Of a norm of the product. May be null.
     pub post_gain: Operand,
     pub scale: f32,
+    /// What the sum is multiplied by. May be null.
+    pub residual_scale: Operand,
 }
 
 /// What all the parts of a plan have in common.
@@ -61,6 +66,10 @@ pub(super) struct Builder<'a> {
     pub has_blas: bool,
     /// If the next block's input is not yet normalised, its sums of squares and their number.
     pub squares: Option<(Operand, usize)>,
+    /// Those of the last router.
+    pub routes: Routes,
+    /// A product that waits for the block's own: its sums, their splits, and the gains of both.
+    pub beside: Option<[Operand; 3]>,
 }
 
 impl Builder<'_> {
@@ -94,21 +103,25 @@ impl Builder<'_> {
         self.padded("normed", self.sizes.hidden_pitch, self.input_type())
     }
 
-    /// How many tiles of up to `tokens` rows a prefill step of up to `batch` sequences can have.
-    pub fn tiles(&mut self, tokens: usize, batch: usize) -> usize {
-        let Resources {
-            tile_tokens,
-            most_tiles,
-            ..
-        } = self.resources;
-        assert!(
-            [1, tokens].contains(tile_tokens),
-            "all layers take the same tiles"
-        );
+    /// What it reads with gain number `index`, if it has several.
+    pub fn normed_by(&mut self, index: usize) -> Operand {
+        let pitch = self.sizes.hidden_pitch;
+        let bytes = self.rows * pitch * self.input_type().bytes();
+        let all = self.buffer(self.workspace(), "normed", pitch, (index + 1) * bytes);
+        self.view(all, index * bytes..(index + 1) * bytes)
+    }
+
+    /// The rows in a whole tile of prefill attention, and how many tiles a step of up to `batch`
+    /// sequences can have. All layers take the tiles of the first, whose blocks take so many `tokens`.
+    pub fn tiles(&mut self, tokens: usize, batch: usize) -> (usize, usize) {
+        let resources = &mut *self.resources;
+        if resources.tile_tokens == 1 {
+            resources.tile_tokens = tokens;
+        }
         // Each sequence can leave one tile short.
-        let tiles = self.rows.min(self.rows / tokens + batch);
-        (*tile_tokens, *most_tiles) = (tokens, tiles.max(*most_tiles));
-        tiles
+        let tiles = self.rows.min(self.rows / resources.tile_tokens + batch);
+        resources.most_tiles = resources.most_tiles.max(tiles);
+        (resources.tile_tokens, tiles)
     }
 
     /// Each row's cosines and sines.

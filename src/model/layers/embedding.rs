@@ -24,14 +24,12 @@ pub(super) fn declare_table(needs: &mut Needs, name: Name, is_head: bool) -> Lin
         [(name, vocab, token(needs.rank)..token(needs.rank + 1))],
         Order::Stacked,
     );
-    let usual = needs.storage.quantize_to;
-    if is_head {
-        // Nothing averages out the head's errors.
-        needs.storage.quantize_to = usual.and(Some(BlockType::Q8_0));
-    }
-    let table = needs.input_matrix(joined, needs.sizes.pitch(share), false);
-    needs.storage.quantize_to = usual;
-    table
+    // Nothing averages out the head's errors.
+    let kind =
+        (needs.storage.quantize_to).map(|usual| if is_head { BlockType::Q8_0 } else { usual });
+    needs.quantizing_to(kind, |needs| {
+        needs.input_matrix(joined, needs.sizes.pitch(share), false)
+    })
 }
 
 /// `gain` is the first norm's, and `parts` is how many sums of squares that expects.

@@ -5,7 +5,7 @@ use super::embedding::vocab_share;
 use super::launch::Operand::{self, Choices, Counts, Likeliest, Null, Sequences};
 use super::needs::Linear;
 use super::weights::Name;
-use crate::model::kernels::{Cutoff, Spec, sample, top_logprobs};
+use crate::model::kernels::{Cutoff, Spec, cap, sample, top_logprobs};
 
 pub(super) const NORM: Name = Name("model.norm", "output_norm");
 pub(crate) const TABLE: Name = Name("lm_head", "output");
@@ -14,9 +14,13 @@ fn logits(builder: &mut Builder) -> Operand {
     builder.shared_words("logits", builder.sizes.vocab_pitch)
 }
 
-pub(super) fn emit_logits(builder: &mut Builder, head: Linear) {
+pub(super) fn emit_logits(builder: &mut Builder, head: Linear, cap: Option<f32>) {
     let logits = logits(builder);
     builder.logits(head, vocab_share(builder.needs), logits);
+    if let Some(cap) = cap {
+        let grid = cap::grid(builder.sizes, builder.rows);
+        builder.launch(Spec::Cap(cap), grid, cap::Named { logits });
+    }
 }
 
 /// With `cutoff`, some row has a top-k, a top-p or a min-p.

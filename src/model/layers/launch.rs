@@ -54,6 +54,7 @@ pub(crate) enum Operand {
     Counts,
     Choices,
     Likeliest,
+    ExpertReads,
 }
 
 /// Who has a scratch buffer. Steps of different sizes keep their own, since what pads a row, and

@@ -48,8 +48,8 @@ impl Mlp {
 
 impl Emit for Declared {
     fn emit(&self, builder: &mut Builder) {
-        let gated = self.input(builder);
-        builder.gate(self.gate_up, self.activation, gated);
+        let (input, gated) = (builder.normed(), self.input(builder));
+        builder.gate(self.gate_up, self.activation, input, gated);
     }
 
     fn input(&self, builder: &mut Builder) -> Operand {

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::launch::Operand;
 use super::weights::{Joined, Matrix, Name, Order, Piece, Vector};
+use crate::model::kernels::route::Router;
 use crate::model::kernels::{MOST_GROUPS, Sizes};
 use crate::model::quant::DType;
 use crate::model::quant::blocks::BlockType;
@@ -41,6 +42,23 @@ pub(super) struct Linear {
     pub bias: Operand,
     pub shape: [usize; 2],
     pub packing: Option<Packing>,
+    /// If there is a matrix of that shape for each expert.
+    pub routing: Option<Routing>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Routing {
+    pub router: Router,
+    /// What each expert's weight is multiplied by. May be null.
+    pub scales: Operand,
+    pub is_down: bool,
+}
+
+impl Linear {
+    /// How many of its matrices a row is multiplied by.
+    pub fn choices(&self) -> usize {
+        self.routing.map_or(1, |it| it.router.chosen)
+    }
 }
 
 /// Why a model cannot be split over the ranks.
@@ -93,13 +111,15 @@ impl Needs {
             order,
             suffix: "weight",
             gguf_whole: None,
+            stacking: None,
         }
     }
 
     /// A matrix that reads the normalised residual, and makes `outputs` with their padding.
     pub(super) fn input_matrix(&mut self, joined: Joined, outputs: usize, bias: bool) -> Linear {
         let hidden = self.sizes.hidden;
-        self.matrix(joined, outputs, 0..hidden, hidden, bias)
+        let shape = [outputs, self.sizes.hidden_pitch];
+        self.matrix(joined, shape, 0..hidden, hidden, bias.then_some(1.0))
     }
 
     /// A matrix whose product is added to the residual. A rank has some of its `columns`.
@@ -111,25 +131,44 @@ impl Needs {
     ) -> Result<Linear, Obstacle> {
         let hidden = self.sizes.hidden;
         let joined = self.join([(name, hidden, 0..hidden)], Order::Stacked);
-        let stored = joined.names().find_map(|it| self.storage.blocks.get(&it));
-        let block = stored.map_or(1, |it| it.block_len());
+        let block = self.block_len(&joined);
         if !columns.is_multiple_of(self.ranks * block) {
             return Err(format!(
                 "the {columns} columns of {} do not divide into whole quantised blocks of {block}",
                 name.1
             ));
         }
-        let (outputs, held) = (self.sizes.hidden_pitch, self.part_of(columns));
-        Ok(self.matrix(joined, outputs, held, columns, bias))
+        let held = self.part_of(columns);
+        let shape = [self.sizes.hidden_pitch, self.sizes.pitch(held.len())];
+        Ok(self.matrix(joined, shape, held, columns, bias.then_some(1.0)))
     }
 
-    fn matrix(
+    /// The columns that a tensor stores together.
+    pub(super) fn block_len(&self, joined: &Joined) -> usize {
+        let stored = joined.names().find_map(|it| self.storage.blocks.get(&it));
+        stored.map_or(1, |it| it.block_len())
+    }
+
+    /// Declares a matrix that `kind` suits better than what the others are quantised to as they load.
+    pub(super) fn quantizing_to(
+        &mut self,
+        kind: Option<BlockType>,
+        declare: impl FnOnce(&mut Self) -> Linear,
+    ) -> Linear {
+        let usual = std::mem::replace(&mut self.storage.quantize_to, kind);
+        let matrix = declare(self);
+        self.storage.quantize_to = usual;
+        matrix
+    }
+
+    /// It has a bias if there is a `bias_scale`.
+    pub(super) fn matrix(
         &mut self,
         joined: Joined,
-        outputs: usize,
+        shape @ [outputs, _]: [usize; 2],
         columns: Range<usize>,
         stored_columns: usize,
-        has_bias: bool,
+        bias_scale: Option<f32>,
     ) -> Linear {
         let storage = &self.storage;
         let layout = |name| storage.blocks.get(&name).copied().or(storage.quantize_to);
@@ -140,34 +179,38 @@ impl Needs {
             Order::Alternating => Packing::alternating([runs[0].0, runs[1].0], outputs),
             _ => Packing::stacked(&runs),
         });
-        let bias = Joined {
-            suffix: "bias",
-            ..joined.clone()
-        };
+        let bias = joined.clone().with_suffix("bias");
         let linear = Linear {
             weights: Operand::Matrix(self.matrices.len()),
-            bias: match has_bias {
-                true => self.vector(bias, outputs, 0.0, 1.0),
-                false => Operand::Null,
-            },
-            shape: [outputs, self.sizes.pitch(columns.len())],
+            bias: bias_scale.map_or(Operand::Null, |it| self.vector(bias, outputs, 0.0, it)),
+            shape,
             packing,
+            routing: None,
         };
         self.matrices.push(Matrix {
             joined,
             columns,
             stored_columns,
-            shape: linear.shape,
+            shape,
             packing,
         });
         linear
     }
 
-    /// The gain of a norm of the residual's width, times `scale`.
-    pub(super) fn norm(&mut self, name: Name, scale: f32) -> Operand {
+    /// The gain of a norm of the residual's width.
+    pub(super) fn gain(&self, name: Name) -> Joined {
         let hidden = self.sizes.hidden;
-        let joined = self.join([(name, hidden, 0..hidden)], Order::Stacked);
-        self.vector(joined, self.sizes.hidden_pitch, self.gain_offset, scale)
+        self.join([(name, hidden, 0..hidden)], Order::Stacked)
+    }
+
+    /// Such a gain, times `scale`.
+    pub(super) fn norm(&mut self, name: Name, scale: f32) -> Operand {
+        self.norms([(self.gain(name), scale)])
+    }
+
+    /// Several, one after the other.
+    pub(super) fn norms(&mut self, gains: impl Into<Vec<(Joined, f32)>>) -> Operand {
+        self.vectors_of(gains.into(), self.sizes.hidden_pitch, self.gain_offset)
     }
 
     pub(super) fn vector(
@@ -177,13 +220,24 @@ impl Needs {
         offset: f32,
         scale: f32,
     ) -> Operand {
+        self.vectors_of(vec![(joined, scale)], pitch, offset)
+    }
+
+    fn vectors_of(&mut self, parts: Vec<(Joined, f32)>, pitch: usize, offset: f32) -> Operand {
         self.vectors.push(Vector {
-            joined,
+            parts,
             pitch,
             offset,
-            scale,
         });
         Operand::Vector(self.vectors.len() - 1)
+    }
+
+    /// How many gains there are in what [`norms`](Self::norms) returned.
+    pub(super) fn parts_of(&self, gains: Operand) -> usize {
+        let Operand::Vector(index) = gains else {
+            unreachable!("gains are vectors");
+        };
+        self.vectors[index].parts.len()
     }
 
     /// Returns where this rope starts among a row's cosines and sines.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::builder::{Builder, Pass, Resources};
+use super::builder::{Builder, Pass, Resources, Routes};
 use super::head;
 use super::launch::Launch;
 use super::share::Share;
@@ -95,6 +95,8 @@ impl Plan {
                 launches: Vec::new(),
                 has_blas,
                 squares: None,
+                routes: Routes::NONE,
+                beside: None,
             };
             lower(share, builder, ladders, bounds)
         };

@@ -24,6 +24,11 @@ pub(crate) enum Scaling {
     Linear {
         factor: f64,
     },
+    /// Only this share of the pairs turns, as slowly as with `Linear`.
+    Proportional {
+        share: f64,
+        factor: f64,
+    },
     /// Divides the low frequencies, keeps the high ones and blends those between.
     Llama3 {
         factor: f64,
@@ -81,7 +86,14 @@ impl Rope {
         match self.scaling {
             Scaling::None => frequency,
             Scaling::Still => 0.0,
-            Scaling::Linear { factor } => frequency / factor as f32,
+            Scaling::Proportional { share, .. }
+                if pair >= (share * head_size as f64 / 2.0) as usize =>
+            {
+                0.0
+            }
+            Scaling::Linear { factor } | Scaling::Proportional { factor, .. } => {
+                frequency / factor as f32
+            }
             Scaling::Yarn {
                 factor,
                 original_context_tokens: context,

@@ -6,7 +6,8 @@ use super::architecture::{Architecture, Operation};
 use super::builder::{Addition, Builder, Emit, Pass};
 use super::launch::Operand;
 use super::needs::{Linear, Needs, Obstacle, Storage};
-use super::weights::{Matrix, Stored};
+use super::parallel::Parallel;
+use super::weights::{Matrix, Order, Stored};
 use super::{embedding, head};
 use crate::model::error::{Error, Result};
 use crate::model::kernels::gather::{self, Gather};
@@ -24,6 +25,7 @@ pub(crate) struct Share {
     /// Of each block's norm, and then of the head's.
     gains: Vec<Operand>,
     head: Linear,
+    logit_cap: Option<f32>,
     /// The last block that has state. After its operation, a row matters only if it is sampled.
     last_stateful: usize,
 }
@@ -46,8 +48,12 @@ impl Share {
         let needs = Self::new(model, &Storage::default(), 0, 1)?.needs;
         let matrices =
             (needs.matrices.iter()).flat_map(|it| it.joined.stored(Some(it.stored_columns)));
-        let vectors = needs.vectors.iter().flat_map(|it| it.joined.stored(None));
-        Ok(matrices.chain(vectors).collect())
+        let vectors = needs.vectors.iter().flat_map(|it| &it.parts);
+        let vectors = vectors.flat_map(|(it, _)| it.stored(None));
+        let mut tensors = Vec::from_iter(matrices.chain(vectors));
+        // Keys may serve as values too.
+        tensors.dedup_by(|a, b| a.name == b.name);
+        Ok(tensors)
     }
 
     fn declare(
@@ -73,15 +79,25 @@ impl Share {
             needs.layer = Some(index);
             for block in layer {
                 let caches = needs.caches.len();
-                gains.push(needs.norm(block.norm, 1.0));
+                let mut norms = vec![(needs.gain(block.norm), 1.0)];
+                if matches!(block.operation, Operation::Parallel(_)) {
+                    norms.extend(Parallel::more_norms(&needs));
+                }
+                gains.push(needs.norms(norms));
                 let operation: Box<dyn Emit> = match &block.operation {
                     Operation::Attention(it) => Box::new(it.declare(&mut needs)?),
                     Operation::Mlp(it) => Box::new(it.declare(&mut needs)?),
+                    Operation::Experts(it) => Box::new(it.declare(&mut needs, Operand::Null)?),
+                    Operation::Parallel(it) => Box::new(it.declare(&mut needs)?),
                 };
                 let addition = Addition {
                     matrix: operation.output(),
                     post_gain: (block.post_norm).map_or(Operand::Null, |it| needs.norm(it, 1.0)),
                     scale: block.scale,
+                    residual_scale: block.residual_scale.map_or(Operand::Null, |name| {
+                        let joined = needs.join([(name, 1, 0..1)], Order::Stacked);
+                        needs.vector(joined, 1, 0.0, 1.0)
+                    }),
                 };
                 blocks.push((operation, addition));
                 if needs.caches.len() > caches {
@@ -102,6 +118,7 @@ impl Share {
             blocks,
             gains,
             head,
+            logit_cap: model.logit_cap,
             last_stateful,
         })
     }
@@ -170,7 +187,7 @@ impl Share {
             self.blocks[index].0.emit(builder);
             self.emit_addition(builder, index);
         }
-        head::emit_logits(builder, self.head);
+        head::emit_logits(builder, self.head, self.logit_cap);
     }
 
     fn emit_addition(&self, builder: &mut Builder, index: usize) {
@@ -184,26 +201,40 @@ impl Share {
         [self.embedding.weights, self.head.weights].contains(&Operand::Matrix(matrix))
     }
 
+    /// With experts, that of one.
     pub fn bytes_of(&self, matrix: &Matrix) -> usize {
         self.needs.sizes.matrix_bytes(matrix.packing, matrix.shape)
     }
 
     /// The size of the matrices.
     pub fn bytes(&self) -> usize {
-        self.needs.matrices.iter().map(|it| self.bytes_of(it)).sum()
+        self.needs
+            .matrices
+            .iter()
+            .map(|it| self.bytes_of(it) * it.joined.experts())
+            .sum()
     }
 
-    /// The size of those that a step reads in full: all but an untied embedding table, which is first.
-    pub fn step_bytes(&self) -> usize {
+    /// The size of those that a step reads in full, and of one expert of each layer. An untied
+    /// embedding table, which is first, is neither.
+    pub fn step_bytes(&self) -> [usize; 2] {
         let is_untied = self.embedding.weights != self.head.weights;
-        let read = self.needs.matrices.iter().skip(is_untied.into());
-        read.map(|it| self.bytes_of(it)).sum()
+        let mut bytes = [0; 2];
+        for matrix in self.needs.matrices.iter().skip(is_untied.into()) {
+            bytes[usize::from(matrix.joined.has_experts())] += self.bytes_of(matrix);
+        }
+        bytes
     }
 
     /// About the most scratch that a row of a large step takes.
     pub fn row_bytes(&self) -> usize {
         let inner = (self.needs.matrices.iter().enumerate()).filter(|it| !self.is_table(it.0));
         let widest = inner.map(|(_, it)| it.shape[0]).max().unwrap_or(0);
-        2 * (self.needs.sizes.hidden_pitch + widest) * size_of::<f32>()
+        let choices = self
+            .blocks
+            .iter()
+            .map(|(_, it)| it.matrix.choices())
+            .fold(1, usize::max);
+        (1 + choices) * (self.needs.sizes.hidden_pitch + widest) * size_of::<f32>()
     }
 }

@@ -3,7 +3,7 @@
 use std::iter::repeat;
 use std::ops::Range;
 
-use crate::model::quant::Tensor;
+use super::experts::GGUF_ROUTER;
 use crate::model::quant::packing::Packing;
 
 /// A tensor's name in safetensors and in GGUF, without its layer, and without `.weight` or `.bias`.
@@ -47,6 +47,16 @@ pub(crate) struct Joined {
     pub(super) suffix: &'static str,
     /// The name under which a GGUF file may store all the pieces as one tensor.
     pub(super) gguf_whole: Option<&'static str>,
+    pub(super) stacking: Option<Stacking>,
+}
+
+/// Says that there are such rows for each expert.
+#[derive(Clone, Copy)]
+pub(super) struct Stacking {
+    pub experts: usize,
+    /// The name under which a file may store both pieces as one tensor.
+    pub pair: Option<Name>,
+    pub is_interleaved: bool,
 }
 
 /// A tensor that a checkpoint must have. A matrix is `[outputs, inputs]`.
@@ -55,13 +65,50 @@ pub(crate) struct Stored {
     pub gguf_name: String,
     /// Neighbours that have the same one may be stored together under it.
     pub gguf_whole: Option<String>,
+    /// With experts, that of one.
     pub shape: Vec<usize>,
+    pub experts: Option<StoredExperts>,
+}
+
+/// The forms in which a file may hold a tensor for each expert.
+pub(crate) struct StoredExperts {
+    pub count: usize,
+    /// The names in both formats of a tensor that has this one and another, and which of them it is.
+    pub pair: Option<([String; 2], usize)>,
+    /// Whether safetensors have the two by turns, and an unquantised matrix transposed.
+    pub is_interleaved: bool,
+}
+
+impl Stored {
+    /// Its name in safetensors that have a tensor for each expert.
+    pub fn name_for(&self, expert: usize) -> Option<String> {
+        let (layer, rest) = self.name.split_once(".experts.")?;
+        Some(format!("{layer}.experts.{expert}.{rest}"))
+    }
+
+    /// Whether it is a matrix whose type the others should share. GGUF keeps routers in f32.
+    pub fn is_typical(&self) -> bool {
+        self.shape.len() == 2 && !self.gguf_name.contains(GGUF_ROUTER)
+    }
 }
 
 impl Joined {
     /// The tensors' names in safetensors, by which a checkpoint of either format knows them.
     pub fn names(&self) -> impl Iterator<Item = String> {
         self.stored(None).map(|it| it.name)
+    }
+
+    pub(super) fn with_suffix(self, suffix: &'static str) -> Self {
+        Self { suffix, ..self }
+    }
+
+    /// How many times over it is there.
+    pub fn experts(&self) -> usize {
+        self.stacking.map_or(1, |it| it.experts)
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.stacking.is_some()
     }
 
     pub fn rows(&self) -> usize {
@@ -85,16 +132,24 @@ impl Joined {
     }
 
     pub(super) fn stored(&self, columns: Option<usize>) -> impl Iterator<Item = Stored> {
-        self.pieces.iter().map(move |&(name, rows, _)| {
-            let [name, gguf_name] = name.spelt(self.layer, self.suffix);
-            let whole = |it| Name("", it).spelt(self.layer, self.suffix);
-            Stored {
-                name,
-                gguf_name,
-                gguf_whole: self.gguf_whole.map(whole).map(|[_, gguf]| gguf),
-                shape: [rows].into_iter().chain(columns).collect(),
-            }
-        })
+        self.pieces
+            .iter()
+            .enumerate()
+            .map(move |(piece, &(name, rows, _))| {
+                let [name, gguf_name] = name.spelt(self.layer, self.suffix);
+                let whole = |it| Name("", it).spelt(self.layer, self.suffix);
+                Stored {
+                    name,
+                    gguf_name,
+                    gguf_whole: self.gguf_whole.map(whole).map(|[_, gguf]| gguf),
+                    shape: [rows].into_iter().chain(columns).collect(),
+                    experts: self.stacking.map(|it| StoredExperts {
+                        count: it.experts,
+                        pair: (it.pair).map(|it| (it.spelt(self.layer, self.suffix), piece)),
+                        is_interleaved: it.is_interleaved,
+                    }),
+                }
+            })
     }
 }
 
@@ -109,22 +164,27 @@ pub(crate) struct Matrix {
     pub packing: Option<Packing>,
 }
 
-/// A bias or a norm's gain. It is f32 on the device.
+/// Biases or norms' gains, each padded to the pitch. They are f32 on the device.
 pub(crate) struct Vector {
-    pub joined: Joined,
+    /// Each with what it is multiplied by.
+    pub parts: Vec<(Joined, f32)>,
     pub pitch: usize,
-    /// What is added to each stored value, and what the sum is multiplied by.
+    /// What is added to each stored value before that.
     pub(super) offset: f32,
-    pub(super) scale: f32,
 }
 
 impl Vector {
-    /// With no `tensors`, as in a random model, it is all ones.
-    pub fn values(&self, tensors: Option<Vec<Tensor<'_>>>) -> Vec<f32> {
-        let tensors = tensors.map(|all| Vec::from_iter(all.into_iter().map(Tensor::to_f32)));
-        let origins = (0..self.joined.rows()).map(|row| self.joined.origin(row));
+    /// One part, or one expert's share of it. A random model has no `tensors`: its gains are ones,
+    /// and its biases zeros.
+    pub fn values(
+        &self,
+        (joined, scale): &(Joined, f32),
+        tensors: Option<Vec<Vec<f32>>>,
+    ) -> Vec<f32> {
+        let origins = (0..joined.rows()).map(|row| joined.origin(row));
         let stored = |(at, row): (usize, usize)| Some(tensors.as_ref()?[at][row] + self.offset);
-        let values = origins.map(|it| stored(it).unwrap_or(1.0) * self.scale);
+        let values =
+            origins.map(|it| stored(it).unwrap_or(f32::from(joined.suffix != "bias")) * scale);
         values.chain(repeat(0.0)).take(self.pitch).collect()
     }
 }

@@ -20,6 +20,7 @@ pub(crate) enum BlockType {
     Q4_K,
     Q5_K,
     Q6_K,
+    MXFP4,
 }
 
 /// How a type stores its scales.
@@ -33,7 +34,13 @@ pub(crate) enum Scaling {
     Nested,
     /// For each half of a group, a signed multiple of one f16 step, which 256 weights share.
     NestedHalves,
+    /// A power of two for each group, whose codes stand for [`FLOAT_LEVELS`].
+    FloatCodes,
 }
+
+/// Twice the values of a four-bit float, plus 12. The sign is the lowest bit, where files have it highest.
+pub(crate) const FLOAT_LEVELS: [u8; 16] =
+    [12, 12, 13, 11, 14, 10, 15, 9, 16, 8, 18, 6, 20, 4, 24, 0];
 
 /// A group of any type, taken apart without loss.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,7 +56,7 @@ impl BlockType {
     #[inline(always)]
     pub(crate) fn bits(self) -> usize {
         match self {
-            Self::Q4_0 | Self::Q4_1 | Self::Q4_K => 4,
+            Self::Q4_0 | Self::Q4_1 | Self::Q4_K | Self::MXFP4 => 4,
             Self::Q5_0 | Self::Q5_1 | Self::Q5_K => 5,
             Self::Q6_K => 6,
             Self::Q8_0 => 8,
@@ -63,6 +70,7 @@ impl BlockType {
             Self::Q4_1 | Self::Q5_1 => Scaling::ScaleAndOffset,
             Self::Q4_K | Self::Q5_K => Scaling::Nested,
             Self::Q6_K => Scaling::NestedHalves,
+            Self::MXFP4 => Scaling::FloatCodes,
         }
     }
 
@@ -70,7 +78,7 @@ impl BlockType {
     #[inline(always)]
     pub(crate) fn block_len(self) -> usize {
         match self.scaling() {
-            Scaling::Scale | Scaling::ScaleAndOffset => GROUP,
+            Scaling::Scale | Scaling::ScaleAndOffset | Scaling::FloatCodes => GROUP,
             Scaling::Nested | Scaling::NestedHalves => 8 * GROUP,
         }
     }
@@ -78,6 +86,7 @@ impl BlockType {
     #[inline(always)]
     pub(crate) fn block_bytes(self) -> usize {
         let scales = match self.scaling() {
+            Scaling::FloatCodes => 1,
             Scaling::Scale => 2,
             Scaling::ScaleAndOffset => 4,
             Scaling::Nested => 16,
@@ -86,11 +95,21 @@ impl BlockType {
         self.block_len() * self.bits() / 8 + scales
     }
 
-    /// The code that stands for zero in a type without offsets, and otherwise 0.
+    /// The whole number that a code stands for, plus the [`zero`](Self::zero).
+    #[inline(always)]
+    pub(crate) fn level(self, code: u8) -> u8 {
+        match self {
+            Self::MXFP4 => FLOAT_LEVELS[usize::from(code)],
+            _ => code,
+        }
+    }
+
+    /// The level that stands for zero in a type without offsets, and otherwise 0.
     #[inline(always)]
     pub(crate) fn zero(self) -> u8 {
         match self.scaling() {
             Scaling::Scale | Scaling::NestedHalves => 1 << (self.bits() - 1),
+            Scaling::FloatCodes => FLOAT_LEVELS[0],
             Scaling::ScaleAndOffset | Scaling::Nested => 0,
         }
     }
@@ -99,22 +118,28 @@ impl BlockType {
         bytes.len() / self.block_bytes() * self.block_len() / GROUP
     }
 
-    /// Up to 32 weights as a group of Q8_0 or Q4_0, rounded as llama.cpp rounds them.
+    /// Up to 32 weights as a group of Q8_0 or Q4_0, rounded as llama.cpp rounds them, or of MXFP4.
     pub(crate) fn quantize(self, values: &[f32]) -> Group {
-        debug_assert!(matches!(self, Self::Q8_0 | Self::Q4_0));
+        debug_assert!(matches!(self, Self::Q8_0 | Self::Q4_0 | Self::MXFP4));
         // A NaN wins, so that it reaches the logits.
         let size = |value: f32| value.abs().to_bits();
         let larger = |a: f32, b: f32| if size(b) > size(a) { b } else { a };
         let extreme = values.iter().copied().fold(0.0, larger);
         let scale = match self {
             Self::Q8_0 => extreme.abs() / 127.0,
+            Self::MXFP4 => (extreme.abs() / 12.0).log2().ceil().exp2(),
             _ => extreme / -8.0,
         };
         let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
-        let mut codes = [self.zero(); GROUP];
+        let mut codes = [if self == Self::MXFP4 { 0 } else { self.zero() }; GROUP];
         for (code, value) in codes.iter_mut().zip(values) {
             *code = match self {
                 Self::Q8_0 => (value * inverse).round() as i8 as u8 ^ 0x80,
+                Self::MXFP4 => {
+                    let level = value * inverse + f32::from(self.zero());
+                    let miss = |code: &u8| size(f32::from(self.level(*code)) - level);
+                    (0..16).min_by_key(miss).unwrap_or(0)
+                }
                 _ => ((value * inverse + 8.5) as u8).min(15),
             };
         }
@@ -132,6 +157,7 @@ impl BlockType {
         let block = &bytes[index / groups * self.block_bytes()..][..self.block_bytes()];
         match self.scaling() {
             Scaling::Scale | Scaling::ScaleAndOffset => self.whole_block(block),
+            Scaling::FloatCodes => float_codes(block),
             Scaling::Nested => self.nested(block, index % groups),
             Scaling::NestedHalves => nested_halves(block, index % groups),
         }
@@ -141,12 +167,16 @@ impl BlockType {
     pub(crate) fn values(self, group: &Group) -> [f32; GROUP] {
         let ([step, offset_step], [a, b]) = (group.steps.map(f16::to_f32), group.multiples);
         let (scales, offset) = match self.scaling() {
-            Scaling::Scale | Scaling::ScaleAndOffset => ([step; 2], offset_step),
+            Scaling::Scale | Scaling::ScaleAndOffset | Scaling::FloatCodes => {
+                ([step; 2], offset_step)
+            }
             Scaling::Nested => ([step * f32::from(a); 2], offset_step * f32::from(b)),
             Scaling::NestedHalves => ([a, b].map(|it| step * f32::from(it as i8)), 0.0),
         };
         let zero = f32::from(self.zero());
-        std::array::from_fn(|i| scales[i / 16] * (f32::from(group.codes[i]) - zero) - offset)
+        std::array::from_fn(|i| {
+            scales[i / 16] * (f32::from(self.level(group.codes[i])) - zero) - offset
+        })
     }
 
     /// The scale, perhaps a minimum, perhaps each code's fifth bit, and then the codes.
@@ -197,6 +227,19 @@ impl BlockType {
             steps: [half_at(block, 0), half_at(block, 2)],
             multiples,
         }
+    }
+}
+
+/// MXFP4: the exponent of the scale plus 127, and then the codes.
+fn float_codes(block: &[u8]) -> Group {
+    let code = |i: usize| block[1 + i % 16] >> (i / 16 * 4) & 15;
+    Group {
+        codes: std::array::from_fn(|i| code(i) << 1 & 15 | code(i) >> 3),
+        steps: [
+            f16::from_f32(f32::from_bits(u32::from(block[0]) << 23) / 2.0),
+            f16::ZERO,
+        ],
+        multiples: [0; 2],
     }
 }
 

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::packing::{Layout, PLANE_BYTES, SPAN};
+use super::packing::{FLOAT_SCALE_GAIN, FLOAT_SCALE_PLACES, Layout, PLANE_BYTES, SPAN};
 use crate::model::quant::blocks::{BlockType, GROUP, Group, Scaling};
 use crate::model::quant::{Format, Tensor};
 
@@ -92,6 +92,10 @@ impl RowWriter<'_> {
         let ([step, offset], [a, b]) = (group.steps, group.multiples);
         let steps_at = self.layout.steps_at(self.columns, span, self.row);
         match kind.scaling() {
+            Scaling::FloatCodes => {
+                let stored = f16::from_f32(step.to_f32() * FLOAT_SCALE_GAIN);
+                self.strip[scales + FLOAT_SCALE_PLACES[place]] = stored.to_le_bytes()[1];
+            }
             Scaling::Scale => {
                 self.strip[scales + 2 * place..][..2].copy_from_slice(&step.to_le_bytes());
             }

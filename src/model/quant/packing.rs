@@ -12,7 +12,8 @@
 //! 2. With five or six bits, one or two words for each item. Their nibbles hold the high bits of
 //!    the same nibbles of the low words, group after group.
 //! 3. Each row's scales: `[group]` f16, `[group][scale, −offset]` as f16 or as multiples, or for
-//!    Q6_K `[half][group]` multiples plus 128.
+//!    Q6_K `[half][group]` multiples plus 128. For MXFP4 each is the high byte of an f16: see
+//!    [`FLOAT_SCALE_PLACES`].
 //!
 //! The steps are `[256 columns][row]` pairs of f16: the scales' step, and the offsets' negated or,
 //! in Q6_K, the same again.
@@ -24,6 +25,11 @@ pub(crate) const STRIP: usize = 16;
 /// The columns of a span.
 pub(crate) const SPAN: usize = 128;
 pub(crate) const PLANE_BYTES: usize = 1024;
+/// Which of a row's four bytes has each group's scale in MXFP4.
+pub(crate) const FLOAT_SCALE_PLACES: [usize; 4] = [1, 3, 0, 2];
+/// What those scales are stored times. A byte then holds a file's from 2^-21 to 2^10. A smaller one
+/// becomes zero, and a larger one infinite, which is reported when it reaches the logits.
+pub(crate) const FLOAT_SCALE_GAIN: f32 = 64.0;
 
 /// The type of a strip's weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +68,7 @@ impl Layout {
         match self.scaling() {
             None => 0,
             Some(Scaling::ScaleAndOffset) => 16,
+            Some(Scaling::FloatCodes) => 4,
             Some(_) => 8,
         }
     }

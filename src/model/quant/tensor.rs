@@ -1,7 +1,5 @@
 //! A view of one stored tensor, and the number types it may have.
 
-use std::ops::Range;
-
 use half::{bf16, f16};
 
 use super::blocks::BlockType;
@@ -62,12 +60,6 @@ impl Tensor<'_> {
     pub(crate) fn row(self, index: usize, columns: usize) -> Self {
         let len = self.format.bytes(columns);
         let bytes = &self.bytes[index * len..][..len];
-        Self { bytes, ..self }
-    }
-
-    /// Some of its elements, from and to the edges of blocks.
-    pub(crate) fn slice(self, range: &Range<usize>) -> Self {
-        let bytes = &self.bytes[self.format.bytes(range.start)..self.format.bytes(range.end)];
         Self { bytes, ..self }
     }
 

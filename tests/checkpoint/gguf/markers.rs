@@ -152,3 +152,10 @@ fn the_end_of_a_message_does_not_end_a_reply_of_several() {
     assert_eq!(end_tokens("<|call|>", "<|return|>"), [0, 2, 401, 402]);
     assert_eq!(end_tokens("<|calls|>", "<|flush|>"), [0, 2, 401, 402]);
 }
+
+#[test]
+fn gemma_4_writes_the_html_tag_that_ends_other_models() {
+    let file = Edited::of("gemma4/gemma4-Q4_0.gguf");
+    assert_eq!(treatment(&file, "</s>", USER_DEFINED), SHOWN);
+    assert_eq!(treatment(&file, "<|tool_response>", USER_DEFINED), END);
+}

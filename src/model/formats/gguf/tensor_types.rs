@@ -17,6 +17,7 @@ pub(super) fn format_of(number: u32) -> Result<Format, String> {
         12 => Format::Blocks(BlockType::Q4_K),
         13 => Format::Blocks(BlockType::Q5_K),
         14 => Format::Blocks(BlockType::Q6_K),
+        39 => Format::Blocks(BlockType::MXFP4),
         _ => return Err(name_of(number).map_or_else(|| format!("type {number}"), Into::into)),
     })
 }
@@ -46,7 +47,6 @@ fn name_of(number: u32) -> Option<&'static str> {
         33 => "Q4_0_8_8",
         34 => "TQ1_0",
         35 => "TQ2_0",
-        39 => "MXFP4",
         40 => "NVFP4",
         41 => "Q1_0",
         42 => "Q2_0",

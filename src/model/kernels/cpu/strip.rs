@@ -13,7 +13,9 @@ use half::f16;
 
 use crate::model::kernels::cpu::blocked;
 use crate::model::quant::blocks::{BlockType, Scaling};
-use crate::model::quant::packing::{Layout, PLANE_BYTES, SPAN, STRIP};
+use crate::model::quant::packing::{
+    FLOAT_SCALE_GAIN, FLOAT_SCALE_PLACES, Layout, PLANE_BYTES, SPAN, STRIP,
+};
 
 /// The words of a row in a plane.
 const LANES: usize = 16;
@@ -111,7 +113,9 @@ impl Strip<'_> {
                     8 => planes[k / 4][lane] >> (k % 4 * 8) & 255,
                     _ => planes[0][lane] >> nibble & 15 | (high[lane] >> nibble & high_mask) << 4,
                 };
-                *to = from_fn(|lane| code(lane) as f32 * scales[lane].0 + scales[lane].1);
+                *to = from_fn(|lane| {
+                    f32::from(kind.level(code(lane) as u8)) * scales[lane].0 + scales[lane].1
+                });
             }
         }
     }
@@ -123,6 +127,10 @@ impl Strip<'_> {
         let short = || self.word(at + group / 2 * 4) >> (group % 2 * 16);
         let around_zero = |scale: f32| (scale, -f32::from(kind.zero()) * scale);
         match kind.scaling() {
+            Scaling::FloatCodes => {
+                let high_byte = u32::from(self.bytes[at + FLOAT_SCALE_PLACES[group]]);
+                around_zero(half(high_byte << 8) / FLOAT_SCALE_GAIN)
+            }
             Scaling::Scale => around_zero(half(short())),
             Scaling::ScaleAndOffset => {
                 let word = self.word(at + 4 * group);

@@ -11,7 +11,7 @@ use crate::model::quant::pack::pack_row;
 use crate::model::quant::packing::{Layout, Packing, SPAN, STRIP};
 use crate::model::quant::{DType, Format, Tensor};
 
-pub(in crate::model::kernels) const LAYOUTS: [Layout; 9] = [
+pub(in crate::model::kernels) const LAYOUTS: [Layout; 10] = [
     Layout::Blocks(Q4_K),
     Layout::Blocks(Q6_K),
     Layout::Blocks(Q8_0),
@@ -21,6 +21,7 @@ pub(in crate::model::kernels) const LAYOUTS: [Layout; 9] = [
     Layout::Blocks(Q5_1),
     Layout::Blocks(Q5_K),
     Layout::F16,
+    Layout::Blocks(MXFP4),
 ];
 
 /// Random blocks of weights below about 1/4. Their steps have so few bits that an f16 holds every
@@ -36,6 +37,10 @@ fn random_blocks(kind: BlockType, columns: usize, seed: u64) -> Vec<u8> {
         let unit = 0.25 / codes / f32::from(1u8 << (draw % 2));
         let (a, b) = (f32::from(draw / 2 % 8) - 3.0, f32::from(draw / 16));
         let (at, steps) = match kind.scaling() {
+            Scaling::FloatCodes => {
+                block[0] = 122 - draw % 4;
+                continue;
+            }
             Scaling::Scale => (0, vec![a * unit / 2.0]),
             Scaling::ScaleAndOffset => (0, vec![a * unit / 4.0, -b * unit]),
             Scaling::Nested => (0, vec![unit / 64.0, unit / 64.0 * (1.0 + b % 4.0)]),
@@ -60,6 +65,7 @@ fn random_blocks(kind: BlockType, columns: usize, seed: u64) -> Vec<u8> {
 pub(in crate::model::kernels) fn random_matrix(
     packing: Packing,
     [outputs, columns]: [usize; 2],
+    seed: usize,
 ) -> (Vec<u8>, Vec<Vec<f32>>) {
     let (mut packed, mut values) = (Vec::new(), Vec::new());
     for (layout, strips) in packing.runs(outputs) {
@@ -77,7 +83,9 @@ pub(in crate::model::kernels) fn random_matrix(
                     )
                 }
             };
-            let rows = Vec::from_iter((values.len()..values.len() + STRIP).map(row));
+            let rows = Vec::from_iter(
+                (values.len()..values.len() + STRIP).map(|at| row(seed * outputs + at)),
+            );
             let rows = rows.iter().map(|(format, bytes)| Tensor {
                 format: *format,
                 bytes,
@@ -105,7 +113,7 @@ fn every_layout_gives_back_the_stored_values_and_their_products() {
     let shape @ [outputs, columns] = [128, 512];
     let input = Vec::from_iter((0..33 * columns).map(|at| (at * at % 7) as f32 - 3.0));
     for packing in LAYOUTS.map(Packing::uniform).into_iter().chain(mixes()) {
-        let (bytes, values) = random_matrix(packing, shape);
+        let (bytes, values) = random_matrix(packing, shape, 0);
         assert_eq!(bytes.len(), packing.bytes(shape));
         let bytes = &bytes[..];
         let matrix = Packed {
@@ -151,7 +159,7 @@ fn a_nan_among_the_inputs_reaches_every_sum() {
     let (shape, mut input) = ([STRIP, 256], [0.5; 256]);
     input[77] = f32::NAN;
     for packing in LAYOUTS.map(Packing::uniform) {
-        let bytes = &random_matrix(packing, shape).0;
+        let bytes = &random_matrix(packing, shape, 0).0;
         let sums = Packed {
             packing,
             shape,

@@ -6,10 +6,10 @@ use half::f16;
 use super::rig::{
     Value, compare, given, gpu, input, noise, output, targets, with_and_without_units,
 };
-use super::sizes;
+use super::{rotation, sizes};
 use crate::Device;
 use crate::model::kernels::attention::{self, Attention, Scores};
-use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Spec, Target, Tile};
+use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Sizes, Spec, Target, Tile};
 use crate::model::quant::DType;
 
 fn scores([queries, kv, size]: [usize; 3]) -> Scores {
@@ -17,6 +17,7 @@ fn scores([queries, kv, size]: [usize; 3]) -> Scores {
         heads: Heads::new(sizes(DType::Bf16), queries, kv, size),
         scale: (size as f32).sqrt().recip(),
         window: None,
+        has_sinks: false,
     }
 }
 
@@ -29,6 +30,12 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
     let tables = Vec::from_iter((0..pages as u32).rev());
     let cache = noise(DType::F16, heads.cache_index(pages, 0, 0), (-1.0, 1.0));
     let mut cache: Vec<f16> = bytemuck::pod_collect_to_vec(&cache);
+    // In a prompt, the splits share a tile.
+    let tile_tokens = if kernel.tokens > 1 {
+        kernel.tokens * splits
+    } else {
+        1
+    };
     let (mut rows, mut tiles) = (Vec::new(), Vec::new());
     for (slot, &(length, count)) in sequences.iter().enumerate() {
         let oldest = (length - count + 1).saturating_sub(kernel.scores.window.unwrap_or(length));
@@ -40,13 +47,17 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
             }
         }
         let lengths = Vec::from_iter((length - count + 1) as u32..=length as u32);
-        for lengths in lengths.chunks(kernel.tokens) {
+        for lengths in lengths.chunks(tile_tokens) {
             let (first, count) = (rows.len() as u32, lengths.len() as u32);
             tiles.push(Tile { first, count });
+            let place = |position: usize| {
+                tables[slot * table_pitch + position / PAGE_TOKENS] * PAGE_TOKENS as u32
+                    + (position % PAGE_TOKENS) as u32
+            };
             rows.extend(lengths.iter().map(|&length| Row {
                 slot: slot as u32,
                 length,
-                place: 0,
+                place: place(length as usize - 1),
                 settled: if count == 1 { length - 1 } else { 0 },
             }));
         }
@@ -59,14 +70,24 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
     for head in queries.chunks_mut(4 * heads.pitch) {
         head[4 * heads.size..].fill(0);
     }
+    let sizes = Sizes {
+        rope_pairs: 260,
+        ..sizes(kernel.input)
+    };
     let attended = count * heads.attended_pitch;
     let args = attention::Named {
         rows: given(&rows),
         tiles: given(&tiles),
         tables: given(&tables),
         table_pitch: Value::Scalar(table_pitch as u32),
+        joined: input(DType::F32, count * heads.joined_pitch),
+        bias: input(DType::F32, heads.joined_pitch),
+        gains: input(DType::F32, 2 * heads.size),
+        rope: input(DType::F32, count * 2 * sizes.rope_pairs),
         queries: given(&queries),
         cache: given(&cache),
+        sinks: given(&noise(DType::F32, heads.queries, (0.0, 9.0)))
+            .only_if(kernel.scores.has_sinks),
         output: output(kernel.input, attended, attended),
         partials: input(DType::F32, count * splits * kernel.partial_len()),
         arrivals: given(&vec![0u32; count * heads.queries]),
@@ -74,7 +95,7 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
     let grid = kernel.grid(splits, tiles.len());
     compare(
         device,
-        sizes(kernel.input),
+        sizes,
         Spec::Attention(kernel),
         grid,
         args.into_list(),
@@ -91,10 +112,19 @@ fn attention_matches_its_twin() {
         (128, 1, 300, 512, 1),
         (64, 1, 400, 4096, 6),
         (20, 8, 270, 512, 2),
+        (512, 1, 400, 4096, 3),
+        (328, 64, 70, 256, 1),
     ] {
         let input = target.input(sizes(DType::Bf16), count);
         let kernel = target.decode_attention(scores([4, 1, head_size]), input, count, context);
-        check(&device, kernel, splits, &[(length, 1), (3, 1)]);
+        for rotation in [None, Some(rotation(sizes(DType::Bf16), head_size))] {
+            check(
+                &device,
+                Attention { rotation, ..kernel },
+                splits,
+                &[(length, 1), (3, 1)],
+            );
+        }
     }
     // A prompt on a card without matrix units.
     check(
@@ -118,9 +148,11 @@ fn flash_attention_matches_its_twin_on_prompts() {
             (DType::Bf16, 256, [8, 4], &[(150, 70), (90, 1)]),
             (DType::F16, 136, [4, 1], &[(35, 5)]),
             (DType::F16, 20, [7, 1], &[(1, 1), (75, 21)]),
+            (DType::Bf16, 512, [8, 1], &[(150, 70), (90, 1)]),
+            (DType::F16, 328, [2, 1], &[(35, 35)]),
         ] {
             let kernel = target.prefill_attention(scores([heads, kv_heads, head_size]), dtype);
-            check(&device, kernel, 1, sequences);
+            check(&device, kernel, 1 + head_size / 256, sequences);
         }
     }
 }
@@ -143,13 +175,14 @@ fn flash_attention_matches_its_twin_on_decode_rows() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn every_kernel_keeps_to_its_window() {
+fn every_kernel_keeps_to_its_window_and_counts_its_sinks() {
     let (device, targets) = with_and_without_units();
     for target in targets {
         // Less than a tile; no whole number of pages; long enough to be split.
         for (head_size, window, splits) in [(64, 3, 1), (256, 40, 1), (128, 1100, 2)] {
             let scores = Scores {
                 window: Some(window),
+                has_sinks: window != 40,
                 ..scores([4, 2, head_size])
             };
             for rows in [1, 64] {

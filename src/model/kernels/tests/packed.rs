@@ -16,7 +16,7 @@ fn packings() -> impl Iterator<Item = Packing> {
 }
 
 fn weights(packing: Packing, shape: [usize; 2]) -> Value {
-    Value::Buffer(random_matrix(packing, shape).0, None)
+    Value::Buffer(random_matrix(packing, shape, 0).0, None)
 }
 
 /// Each packing takes a different turn through the epilogues and the shapes that it is tiled as.
@@ -112,7 +112,7 @@ fn a_product_has_the_same_blocks_in_every_layout() {
                 (target.fused_linear(sizes, rows, Epilogue::Residual(1.0), Some(packing), shape))
                     .blocks()
             });
-            assert_eq!(blocks, [blocks[0]; 9], "{arch}, {rows} rows");
+            assert_eq!(blocks, [blocks[0]; 10], "{arch}, {rows} rows");
         }
     }
 }

@@ -21,7 +21,7 @@ pub(super) fn epilogues(sizes: Sizes) -> [Epilogue; 4] {
     ]
 }
 
-fn weights(dtype: DType, outputs: usize, columns: usize) -> Value {
+pub(super) fn weights(dtype: DType, outputs: usize, columns: usize) -> Value {
     let bound = (columns as f32).sqrt().recip() * 3.0;
     Value::Buffer(noise(dtype, outputs * columns, (-bound, bound)), None)
 }
@@ -60,6 +60,11 @@ pub(super) fn compare_product(
         rows: rows(count, live),
         input: input(product.input, count * columns),
         squares: squares.only_if(has_norm),
+        tiles: Value::Null,
+        members: Value::Null,
+        logits: Value::Null,
+        expert_scales: Value::Null,
+        reads: Value::Null,
     };
     let per_row = |dtype, len: usize| output(dtype, count * len, live * len);
     let mut values = shared.into_list();
@@ -188,6 +193,9 @@ pub(super) fn compare_matmul(
         },
         outputs: Value::Scalar(outputs as u32),
         columns: Value::Scalar(columns as u32),
+        bias: Value::Null,
+        tiles: Value::Null,
+        members: Value::Null,
     };
     let grid = kernel.grid(count, outputs, splits);
     compare(

@@ -18,8 +18,12 @@ fn rotate_matches_its_twin() {
         (136, 1.0, 1, true),
         (136, 1e5, 1, true),
         (10, 1.0, 5, false),
+        (512, 1.0, 1, true),
     ] {
-        let sizes = sizes(Bf16);
+        let sizes = Sizes {
+            rope_pairs: 260,
+            ..sizes(Bf16)
+        };
         let kernel @ rotate::Rotation { heads, .. } = rotation(sizes, head_size);
         let (joined, queries) = (heads.joined_pitch, heads.queries * heads.pitch);
         let args = rotate::Named {
@@ -50,7 +54,10 @@ fn add_norm_matches_its_twin() {
         (F16, 2112, 5, false, 1.0),
         (F32, 576, 1, false, 0.22),
         (F16, 2560, 2, true, 1.0),
+        (Bf16, 2816, 8, true, 1.0),
     ] {
+        // The last is Gemma 4's, with all that it can have.
+        let (has_beside, norms) = if splits == 8 { (true, 3) } else { (false, 1) };
         let sizes = Sizes {
             hidden: pitch,
             hidden_pitch: pitch,
@@ -62,9 +69,13 @@ fn add_norm_matches_its_twin() {
             splits: Value::Scalar(splits as u32),
             bias: input(F32, pitch).only_if(splits > 1),
             post_gain: input(F32, pitch).only_if(post_norm),
-            gain: input(F32, pitch),
+            beside_sums: input(F32, 2 * 3 * pitch).only_if(has_beside),
+            beside_splits: Value::Scalar(2),
+            beside_gains: input(F32, 2 * pitch).only_if(has_beside),
+            residual_scale: given(&[0.7f32]).only_if(has_beside),
+            gain: input(F32, norms * pitch),
             residual: output(F32, 3 * pitch, 3 * pitch),
-            normed: output(dtype, 3 * pitch, 3 * pitch),
+            normed: output(dtype, norms * 3 * pitch, norms * 3 * pitch),
         };
         compare(
             &gpu().0,
@@ -73,6 +84,8 @@ fn add_norm_matches_its_twin() {
                 input: dtype,
                 post_norm,
                 scale,
+                has_beside,
+                norms,
             }),
             [3, 1, 1],
             args.into_list(),
@@ -214,6 +227,30 @@ fn randomise_matches_its_twin() {
         sizes(Bf16),
         Spec::Randomise,
         [2, 1, 1],
+        args.into_list(),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn fold_and_cap_match_their_twins() {
+    let (device, sizes) = (gpu().0, sizes(Bf16));
+    let len = 3 * 2 * sizes.hidden_pitch;
+    let args = fold::Named {
+        sums: output(F32, len, len),
+        splits: Value::Scalar(3),
+    };
+    compare(&device, sizes, Spec::Fold, [2, 1, 1], args.into_list());
+
+    let len = 2 * sizes.vocab_pitch;
+    let args = cap::Named {
+        logits: output(F32, len, len),
+    };
+    compare(
+        &device,
+        sizes,
+        Spec::Cap(0.4),
+        cap::grid(sizes, 2),
         args.into_list(),
     );
 }

@@ -13,6 +13,11 @@ fn is_wide(scores: Scores) -> bool {
     scores.heads.pitch > 128
 }
 
+/// Whether they would take all, so that blocks must share a head.
+fn is_huge(scores: Scores) -> bool {
+    scores.heads.pitch > 256
+}
+
 impl Target {
     /// Attention for `rows` rows of different sequences, of up to `context` tokens.
     pub fn decode_attention(
@@ -23,7 +28,7 @@ impl Target {
         context: usize,
     ) -> Attention {
         let plain = Self::plain_attention(scores, input, rows, context);
-        let Some(unit) = self.unit.filter(|_| rows >= 64) else {
+        let Some(unit) = self.unit.filter(|_| rows >= 64 && !is_huge(scores)) else {
             return plain;
         };
         // One wave has all the queries, and the others only bring keys and values.
@@ -38,6 +43,7 @@ impl Target {
             keys,
             keeps_queries: is_wide(scores) && unit != Unit::Mfma,
             threads,
+            query_threads: threads,
             resident: if is_wide(scores) { 1 } else { 2 },
             merges: context > 1024,
             pipeline: Some(Pipeline {
@@ -60,6 +66,9 @@ impl Target {
         };
         let is_small = scores.heads.pitch <= 64;
         let (waves, keys, stages, resident) = match unit {
+            Unit::Mma if is_huge(scores) && self.is_hopper => (8, 32, 2, 1),
+            Unit::Mma if is_huge(scores) => (2, 16, 2, 1),
+            Unit::Wmma3 | Unit::Wmma4 if is_huge(scores) => (2, 16, 1, 1),
             Unit::Mma if is_small => (8, 64, 3, 2),
             Unit::Mma if is_wide(scores) && self.is_hopper => (8, 64, 2, 1),
             Unit::Mma if is_wide(scores) => (4, 32, 2, 1),
@@ -73,12 +82,19 @@ impl Target {
             block_heads: heads,
             tokens: 16 * waves / heads,
             keys,
-            threads: waves * self.wave,
+            value_parts: 1 + usize::from(is_huge(scores)),
+            // RDNA's copies pass through registers, so more threads share those of a huge head.
+            threads: if is_huge(scores) && matches!(unit, Unit::Wmma3 | Unit::Wmma4) {
+                256
+            } else {
+                waves * self.wave
+            },
+            query_threads: waves * self.wave,
             keeps_queries: self.is_hopper || (is_wide(scores) && unit != Unit::Mfma),
             resident,
             pipeline: Some(Pipeline {
                 unit,
-                wgmma: self.is_hopper,
+                wgmma: self.is_hopper && !is_huge(scores),
                 stages,
             }),
             ..plain
@@ -96,16 +112,20 @@ impl Target {
         // With little to read, more blocks beat sharing each key among the heads of its group.
         let (most_heads, keys) = match rows {
             _ if rows.saturating_mul(context) <= 1024 => (1, 4),
+            _ if is_huge(scores) => (2, 2),
             1 => (2, 8),
             _ => (4, 2),
         };
         Attention {
             scores,
+            rotation: None,
             input,
             block_heads: Self::heads_per_block(scores, most_heads),
             tokens: 1,
+            value_parts: 1,
             keys,
             threads: 256,
+            query_threads: 0,
             resident: 2,
             merges: context > 256 && rows <= 2 * MAX_SPLITS,
             keeps_queries: false,

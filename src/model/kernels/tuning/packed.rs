@@ -7,7 +7,7 @@ use crate::model::kernels::structs::Unit;
 use crate::model::quant::packing::{Packing, SPAN, STRIP};
 
 /// With this many outputs, a matrix fills the device several times over.
-const LONG: usize = 8192;
+pub(super) const LONG: usize = 8192;
 /// Of a multiprocessor.
 const NVIDIA_REGISTERS: usize = 1 << 16;
 
@@ -52,7 +52,11 @@ impl Target {
                 Some(Unit::Mma) => (NVIDIA_REGISTERS / registers / threads).clamp(1, 16),
                 _ => 1,
             },
-            method: Method::Packed { unit, teams },
+            method: Method::Packed {
+                unit,
+                teams,
+                is_long: outputs >= LONG,
+            },
         }
     }
 }

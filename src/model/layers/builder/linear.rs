@@ -3,23 +3,19 @@
 //! With few rows the two are *fused*: the product does that work in its epilogue, and a norm takes
 //! no kernel. With many, the product is a plain GEMM, by BLAS or our own kernel, and a small kernel
 //! follows. So does one wherever an epilogue would not see enough: a whole head, a whole row to
-//! normalise, or all ranks' sums.
+//! normalise, the sums of several experts' tiles, or all ranks' sums.
 
-use super::{Addition, Builder, Pass};
+use super::{Addition, Builder};
 use crate::Rect;
 use crate::model::kernels::add_norm::{self, AddNorm};
-use crate::model::kernels::epilogue::{self, Epilogue, gating, plain, residual, rotation};
-use crate::model::kernels::fused_linear::FusedLinear;
+use crate::model::kernels::epilogue::{Epilogue, gating, residual, rotation};
 use crate::model::kernels::gate::{self, Activation, Gate};
 use crate::model::kernels::rotate::{self, Rotation};
-use crate::model::kernels::{Arguments, Spec, tiled_linear};
+use crate::model::kernels::{Spec, fold};
 use crate::model::layers::launch::Operand::{Null, Number};
-use crate::model::layers::launch::{Gemm, Launch, Operand};
+use crate::model::layers::launch::{Launch, Operand};
 use crate::model::layers::needs::Linear;
-use crate::model::quant::DType;
 
-/// With fewer rows, reading the weights takes the time, and our own kernel starts on that sooner.
-const FEWEST_BLAS_ROWS: usize = 128;
 const WORD: usize = size_of::<f32>();
 
 impl Builder<'_> {
@@ -34,7 +30,7 @@ impl Builder<'_> {
         (cache, group): (Operand, usize),
     ) {
         let (rows, input, rope) = (self.row_list(group), self.normed(), self.rope());
-        if self.is_fused() && gains == Null {
+        if self.is_fused_with(qkv) && gains == Null {
             let targets = rotation::Named {
                 rope,
                 queries,
@@ -42,7 +38,7 @@ impl Builder<'_> {
             };
             return self.fused(qkv, Epilogue::Rotate(rotation), rows, input, targets);
         }
-        let (sums, splits) = self.sums(qkv, input, true);
+        let (sums, splits) = self.sums("sums", qkv, input, true);
         let args = rotate::Named {
             rows,
             sums,
@@ -56,10 +52,22 @@ impl Builder<'_> {
         self.launch(Spec::Rotate(rotation), rotation.grid(self.rows), args);
     }
 
+    /// Makes the joined heads for attention to finish, if that saves the kernel that their norms need.
+    pub fn joined_heads(&mut self, qkv: Linear, gains: Operand) -> Option<Operand> {
+        let input = self.normed();
+        (self.is_fused_with(qkv) && gains != Null).then(|| self.sums("sums", qkv, input, false).0)
+    }
+
     /// Makes pairs of gate and up, and stores what each gives.
-    pub fn gate(&mut self, gate_up: Linear, activation: Activation, output: Operand) {
-        let (rows, input) = (self.row_list(0), self.normed());
-        if self.is_fused() {
+    pub fn gate(
+        &mut self,
+        gate_up: Linear,
+        activation: Activation,
+        input: Operand,
+        output: Operand,
+    ) {
+        let rows = self.row_list(0);
+        if self.is_fused_with(gate_up) {
             return self.fused(
                 gate_up,
                 Epilogue::Gate(activation),
@@ -68,7 +76,7 @@ impl Builder<'_> {
                 gating::Named { output },
             );
         }
-        if !self.uses_blas() {
+        if !self.uses_blas(gate_up) {
             return self.tiled(gate_up, Some(activation), 1, input, output);
         }
         let kernel = Gate {
@@ -109,18 +117,24 @@ impl Builder<'_> {
             self.squares = Some((next_squares, parts));
             return;
         }
-        // Each split would cross to the other ranks.
-        let (sums, splits) = self.sums(matrix, input, self.needs.ranks == 1);
-        self.sum_over_ranks(sums);
+        let (sums, splits) = self.whole_sums("sums", matrix, input);
         self.add_norm(sums, splits, Some(addition), gain);
+    }
+
+    /// Makes a product that [`add`](Self::add) is to sum with the block's own, each normalised by
+    /// one of the two `gains`. Such a block has a norm after it, and so has the one before.
+    pub fn set_aside(&mut self, matrix: Linear, input: Operand, gains: Operand) {
+        let (sums, splits) = self.whole_sums("sums beside", matrix, input);
+        self.beside = Some([sums, splits, gains]);
     }
 
     /// How many sums of squares [`add`](Self::add) leaves for a row, or 0 if it normalises.
     pub fn parts_after(&self, addition: Addition) -> usize {
-        match self.is_fused() && self.needs.ranks == 1 && addition.post_gain == Null {
-            true => self
-                .fused_kernel(addition.matrix, Epilogue::Residual(1.0))
-                .blocks(),
+        let matrix = addition.matrix;
+        let is_whole = self.needs.ranks == 1 && (matrix.routing.is_none() || self.rows == 1);
+        let is_plain = [addition.post_gain, addition.residual_scale] == [Null; 2];
+        match self.is_fused_with(matrix) && is_whole && is_plain {
+            true => self.fused_kernel(matrix, Epilogue::Residual(1.0)).blocks(),
             false => 0,
         }
     }
@@ -171,12 +185,23 @@ impl Builder<'_> {
         }
     }
 
-    fn is_fused(&self) -> bool {
-        matches!(self.pass, Pass::Decode { .. }) && self.target.fuses(self.sizes, self.rows)
-    }
-
-    fn uses_blas(&self) -> bool {
-        self.has_blas && self.rows >= FEWEST_BLAS_ROWS
+    /// As [`sums`](Self::sums), of a product that all ranks have a part of.
+    fn whole_sums(
+        &mut self,
+        label: &'static str,
+        matrix: Linear,
+        input: Operand,
+    ) -> (Operand, Operand) {
+        // Each split would cross to the other ranks.
+        let (sums, splits) = self.sums(label, matrix, input, self.needs.ranks == 1);
+        if self.needs.ranks == 1 {
+            return (sums, splits);
+        }
+        if splits != Number(1) {
+            self.launch(Spec::Fold, [self.rows, 1, 1], fold::Named { sums, splits });
+        }
+        self.sum_over_ranks(sums);
+        (sums, Number(1))
     }
 
     /// Completes rows of the residual's width, of which each rank has made a part.
@@ -188,13 +213,19 @@ impl Builder<'_> {
     }
 
     fn add_norm(&mut self, sums: Operand, splits: Operand, of: Option<Addition>, gain: Operand) {
-        let (bias, post_gain, scale) = of.map_or((Null, Null, 1.0), |it| {
-            (it.matrix.bias, it.post_gain, it.scale)
+        let (post_gain, scale, residual_scale) = of.map_or((Null, 1.0, Null), |it| {
+            (it.post_gain, it.scale, it.residual_scale)
         });
+        let dense = of.map(|it| it.matrix).filter(|it| it.routing.is_none());
+        let bias = dense.map_or(Null, |it| it.bias);
+        let [beside_sums, beside_splits, beside_gains] =
+            self.beside.take().unwrap_or([Null, Number(0), Null]);
         let kernel = AddNorm {
             input: self.input_type(),
             post_norm: post_gain != Null,
             scale,
+            has_beside: beside_sums != Null,
+            norms: self.needs.parts_of(gain),
         };
         let (rows, residual, normed) = (self.row_list(0), self.residual(), self.normed());
         let args = add_norm::Named {
@@ -203,101 +234,14 @@ impl Builder<'_> {
             splits,
             bias,
             post_gain,
+            beside_sums,
+            beside_splits,
+            beside_gains,
+            residual_scale,
             gain,
             residual,
             normed,
         };
         self.launch(Spec::AddNorm(kernel), [self.rows, 1, 1], args);
-    }
-
-    /// A product without its bias, for the next kernel to finish. Returns its sums, and the number
-    /// of splits that they are in.
-    fn sums(&mut self, mut matrix: Linear, input: Operand, may_split: bool) -> (Operand, Operand) {
-        let mut splits = 1;
-        if may_split && !self.is_fused() && !self.uses_blas() {
-            let kernel = self.tiled_kernel(matrix, None);
-            splits = self.target.column_splits(&kernel, self.rows, matrix.shape);
-        }
-        let sums = self.words("sums", splits * matrix.shape[0]);
-        matrix.bias = Null;
-        self.plain(matrix, splits, input, sums);
-        (sums, Number(splits as u32))
-    }
-
-    fn plain(&mut self, matrix: Linear, splits: usize, input: Operand, output: Operand) {
-        if self.is_fused() {
-            let (rows, targets) = (self.row_list(0), plain::Named { output });
-            self.fused(matrix, Epilogue::Plain, rows, input, targets);
-        } else if self.uses_blas() {
-            self.blas(matrix, DType::F32, input, output);
-        } else {
-            self.tiled(matrix, None, splits, input, output);
-        }
-    }
-
-    fn fused_kernel(&self, matrix: Linear, epilogue: Epilogue) -> FusedLinear {
-        let Linear { packing, shape, .. } = matrix;
-        (self.target).fused_linear(self.sizes, self.rows, epilogue, packing, shape)
-    }
-
-    fn fused(
-        &mut self,
-        matrix: Linear,
-        epilogue: Epilogue,
-        rows: Operand,
-        input: Operand,
-        targets: impl Arguments<Operand>,
-    ) {
-        let (squares, parts) = self.squares.take().unwrap_or((Null, 0));
-        let mut kernel = self.fused_kernel(matrix, epilogue);
-        (kernel.bias, kernel.parts) = (matrix.bias != Null, parts);
-        let Linear { weights, bias, .. } = matrix;
-        let args = epilogue::Named {
-            weights,
-            bias,
-            rows,
-            input,
-            squares,
-        };
-        let grid = [kernel.blocks(), 1, 1];
-        self.launch(Spec::FusedLinear(kernel), grid, (args, targets));
-    }
-
-    fn tiled_kernel(&self, matrix: Linear, gate: Option<Activation>) -> tiled_linear::TiledLinear {
-        (self.target).tiled_linear(self.sizes, self.rows, matrix.packing, matrix.shape[0], gate)
-    }
-
-    fn tiled(
-        &mut self,
-        matrix: Linear,
-        gate: Option<Activation>,
-        splits: usize,
-        input: Operand,
-        output: Operand,
-    ) {
-        let kernel = self.tiled_kernel(matrix, gate);
-        let [outputs, columns] = matrix.shape.map(|it| Number(it as u32));
-        let (rows, weights) = (self.row_list(0), matrix.weights);
-        let args = tiled_linear::Named {
-            rows,
-            weights,
-            input,
-            output,
-            outputs,
-            columns,
-        };
-        let grid = kernel.grid(self.rows, matrix.shape[0], splits);
-        self.launch(Spec::TiledLinear(kernel), grid, args);
-    }
-
-    fn blas(&mut self, matrix: Linear, output_type: DType, input: Operand, output: Operand) {
-        let [outputs, columns] = matrix.shape;
-        let gemm = Gemm {
-            rows: self.rows,
-            outputs,
-            columns,
-            output_type,
-        };
-        (self.launches).push(Launch::Blas(gemm, [matrix.weights, input, output]));
     }
 }

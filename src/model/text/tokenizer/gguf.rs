@@ -9,7 +9,7 @@ mod sentencepiece;
 use std::collections::BTreeMap;
 
 use tokenizers::AddedToken;
-use tokenizers::models::bpe::Vocab;
+use tokenizers::models::bpe::{Merges, Vocab};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 
 use super::Tokenizer;
@@ -17,7 +17,7 @@ use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::formats::files;
 use crate::model::formats::gguf::Metadata;
-use crate::model::formats::gguf::vocabulary::{self, Kind, Piece};
+use crate::model::formats::gguf::vocabulary::{self, Kind, MERGES, Piece};
 use crate::model::text::chat::ChatTemplate;
 
 /// What a chat template calls a token, and what the file does. The misspelling is the format's.
@@ -32,6 +32,7 @@ const ROLES: [(&str, &str); 6] = [
 
 /// The search for tokens that are matched whole takes tens of bytes of memory for each of theirs.
 const MAX_ADDED_BYTES: usize = 1 << 20;
+const MAX_MERGES: usize = 1 << 21;
 
 /// A tokenizer that lacks only the tokens that are matched whole or put around a prompt.
 struct Splitter {
@@ -45,7 +46,7 @@ impl Tokenizer {
         let (settings, key) = (&metadata.settings, "tokenizer.ggml.model");
         let build = match settings.parse_key::<String>(key)?.as_deref() {
             Some("gpt2") => byte_level::build,
-            Some("llama") => sentencepiece::build,
+            Some("llama" | "gemma4") => sentencepiece::build,
             None | Some("none" | "no_vocab") => {
                 let path = metadata.path().into();
                 return Err(Error::NoVocabulary { path });
@@ -79,6 +80,24 @@ fn ids(pieces: &[Piece]) -> Vocab {
     let used = (pieces.iter().zip(0..)).filter(|(piece, _)| piece.kind != Kind::Unused);
     used.map(|(piece, id)| (piece.text.to_string(), id))
         .collect()
+}
+
+/// Those that the file lists.
+fn listed_merges(metadata: &Metadata, ids: &Vocab) -> Result<Merges> {
+    let listed = metadata.strings(MERGES)?;
+    if listed.len() > MAX_MERGES {
+        let cause = format!("its merges are past the limit of {MAX_MERGES}");
+        return Err(malformed(metadata, cause));
+    }
+    let merges = listed.enumerate().map(|(index, merge)| {
+        let halves = merge.split_once(' ');
+        // `tokenizers` panics on a merge that is longer than every token.
+        let halves = halves.filter(|&(left, right)| ids.contains_key(&[left, right].concat()));
+        let (left, right) = halves
+            .ok_or_else(|| malformed(metadata, format!("merge {index} makes no known token")))?;
+        Ok((left.into(), right.into()))
+    });
+    merges.collect()
 }
 
 /// The id and the spelling of the token that has a role such as `eos`.

@@ -104,8 +104,11 @@ pub(super) fn correct_kinds(metadata: &Metadata, pieces: &mut [Piece]) {
 fn correct_by_spelling(metadata: &Metadata, pieces: &mut [Piece]) {
     let tags = template_tags(metadata);
     let mut typed_as_text = HashMap::new();
+    let is_gemma4 =
+        (metadata.settings.get("tokenizer.ggml.model")).is_some_and(|it| it == "gemma4");
     for (id, piece) in pieces.iter_mut().enumerate() {
-        if piece.kind == Kind::Control || !piece.text.contains(OPENING) {
+        let is_html = is_gemma4 && ["<s>", "</s>"].contains(&&*piece.text);
+        if piece.kind == Kind::Control || !piece.text.contains(OPENING) || is_html {
             continue;
         }
         let kind = if is_spelt_as_marker(&piece.text) {

@@ -8,8 +8,10 @@ use std::ops::Range;
 use bytemuck::{cast, pod_read_unaligned as read};
 
 use super::{LANES, Strip};
-use crate::model::quant::blocks::{BlockType, Scaling};
-use crate::model::quant::packing::{Layout, PLANE_BYTES, SPAN, STRIP};
+use crate::model::quant::blocks::{BlockType, FLOAT_LEVELS, Scaling};
+use crate::model::quant::packing::{
+    FLOAT_SCALE_GAIN, FLOAT_SCALE_PLACES, Layout, PLANE_BYTES, SPAN, STRIP,
+};
 
 /// What becomes of a strip's weights.
 pub(super) enum Use<'a> {
@@ -75,6 +77,7 @@ pub(super) fn unpack(strip: Strip<'_>, spans: Range<usize>, to: Use<'_>) {
         Layout::Blocks(BlockType::Q4_K) => fixed!(Layout::Blocks(BlockType::Q4_K)),
         Layout::Blocks(BlockType::Q5_K) => fixed!(Layout::Blocks(BlockType::Q5_K)),
         Layout::Blocks(BlockType::Q6_K) => fixed!(Layout::Blocks(BlockType::Q6_K)),
+        Layout::Blocks(BlockType::MXFP4) => fixed!(Layout::Blocks(BlockType::MXFP4)),
     }
 }
 
@@ -230,6 +233,13 @@ fn pairs<F: Fixed>(record: &[u8], row: usize, half: usize) -> [__m256i; 4] {
         masked(plane(0), 15),
         masked(_mm256_srli_epi32::<4>(plane(0)), 15),
     );
+    if F::LAYOUT == Layout::Blocks(BlockType::MXFP4) {
+        let levels = _mm256_broadcastsi128_si256(cast(FLOAT_LEVELS));
+        (even, odd) = (
+            _mm256_shuffle_epi8(levels, even),
+            _mm256_shuffle_epi8(levels, odd),
+        );
+    }
     if bits > 4 {
         let stored = &record[PLANE_BYTES + 8 * (bits - 4) * vector..];
         let (words, spread, shifts) = match bits {
@@ -286,6 +296,15 @@ fn scale_and_offset<F: Fixed>(
         )
     };
     match kind.scaling() {
+        Scaling::FloatCodes => {
+            // A place of 128 gives zero.
+            let places = [FLOAT_SCALE_PLACES.map(|it| [128, it as u8]); 2];
+            let halves = _mm_shuffle_epi8(_mm_set1_epi32(read(&stored[..4])), cast(places));
+            around_zero(_mm256_mul_ps(
+                _mm256_cvtph_ps(halves),
+                _mm256_set1_ps(1.0 / FLOAT_SCALE_GAIN),
+            ))
+        }
         Scaling::Scale => around_zero(_mm256_cvtph_ps(_mm_set1_epi64x(read(&stored[..8])))),
         Scaling::ScaleAndOffset => apart(_mm256_cvtph_ps(read(&stored[..16]))),
         Scaling::Nested => apart(_mm256_mul_ps(

@@ -1,18 +1,16 @@
 //! Byte-level BPE. The file has the merges, and only a name for how text is split into words.
 
-use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::models::bpe::BPE;
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer};
 
-use super::{Splitter, ids, malformed};
+use super::{Splitter, ids, listed_merges, malformed};
 use crate::model::error::Result;
 use crate::model::formats::gguf::Metadata;
-use crate::model::formats::gguf::vocabulary::{MERGES, Piece};
-
-const MAX_MERGES: usize = 1 << 21;
+use crate::model::formats::gguf::vocabulary::Piece;
 
 // These are the patterns in each family's `tokenizer.json`.
 const GPT2_WORDS: &str =
@@ -29,6 +27,11 @@ const TEKKEN_WORDS: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const O200K_WORDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
 /// What the name in `tokenizer.ggml.pre` stands for.
@@ -58,6 +61,10 @@ impl Splitting {
         Some(match name {
             "llama-bpe" | "llama3" | "llama-v3" => like_llama3(&[LLAMA3_WORDS]),
             "tekken" | "pixtral" => like_llama3(&[TEKKEN_WORDS]),
+            "gpt-4o" => Self {
+                keeps_known_words: true,
+                ..plain(&[O200K_WORDS])
+            },
             "smaug-bpe" | "dbrx" => plain(&[LLAMA3_WORDS]),
             "qwen2" | "deepseek-r1-qwen" => Self {
                 composes: true,
@@ -86,12 +93,12 @@ pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
     // Files from before llama.cpp had this key lack it.
     let name: String = settings.parse_key(key)?.unwrap_or_default();
     let splitting = Splitting::named(&name).ok_or_else(|| {
-        let cure = "use a model that splits text as llama-bpe, tekken, qwen2, smollm or gpt-2 do, \
-                    or give token ids";
+        let cure = "use a model that splits text as llama-bpe, tekken, qwen2, smollm, gpt-4o or \
+                    gpt-2 do, or give token ids";
         settings.unsupported(&[key], cure)
     })?;
     let ids = ids(pieces);
-    let merges = merges(metadata, &ids)?;
+    let merges = listed_merges(metadata, &ids)?;
     let failed = |cause| malformed(metadata, cause);
     let model = BPE::builder()
         .vocab_and_merges(ids, merges)
@@ -108,21 +115,4 @@ pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
         inner,
         adds_begin_token: splitting.adds_begin_token,
     })
-}
-
-fn merges(metadata: &Metadata, ids: &Vocab) -> Result<Merges> {
-    let listed = metadata.strings(MERGES)?;
-    if listed.len() > MAX_MERGES {
-        let cause = format!("its merges are past the limit of {MAX_MERGES}");
-        return Err(malformed(metadata, cause));
-    }
-    let merges = listed.enumerate().map(|(index, merge)| {
-        let halves = merge.split_once(' ');
-        // `tokenizers` panics on a merge that is longer than every token.
-        let halves = halves.filter(|&(left, right)| ids.contains_key(&[left, right].concat()));
-        let (left, right) = halves
-            .ok_or_else(|| malformed(metadata, format!("merge {index} makes no known token")))?;
-        Ok((left.into(), right.into()))
-    });
-    merges.collect()
 }

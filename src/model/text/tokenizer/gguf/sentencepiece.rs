@@ -1,6 +1,6 @@
 //! SentencePiece's BPE, with a token for each byte of a character that it does not know.
 //!
-//! The file has no merges. Any two tokens that spell a third merge, and the best score goes first.
+//! Gemma 4's files list their merges. In the others, any two tokens that spell a third merge, and the best score goes first.
 
 use std::cmp::Reverse;
 
@@ -13,7 +13,7 @@ use tokenizers::normalizers::Replace;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{DecoderWrapper, Tokenizer, pre_tokenizers};
 
-use super::{Splitter, ids, malformed, with_role};
+use super::{Splitter, ids, listed_merges, malformed, with_role};
 use crate::model::error::Result;
 use crate::model::formats::gguf::Metadata;
 use crate::model::formats::gguf::vocabulary::{Kind, Piece};
@@ -28,7 +28,10 @@ const MAX_WORK: usize = 1 << 26;
 pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
     let failed = |cause| malformed(metadata, cause);
     let ids = ids(pieces);
-    let merges = merges(metadata, pieces, &ids)?;
+    let merges = match metadata.settings.get("tokenizer.ggml.model") {
+        Some(model) if model == "gemma4" => listed_merges(metadata, &ids)?,
+        _ => merges(metadata, pieces, &ids)?,
+    };
     let mut model = BPE::builder()
         .vocab_and_merges(ids, merges)
         .byte_fallback(true)

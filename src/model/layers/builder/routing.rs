@@ -1,0 +1,108 @@
+//! Tells the products with experts which to read. `kernels/experts/work.hip` explains how.
+
+use super::Builder;
+use crate::model::kernels::Spec;
+use crate::model::kernels::epilogue::Epilogue;
+use crate::model::kernels::route::{self, Router};
+use crate::model::kernels::work::Routed;
+use crate::model::layers::builder::Pass;
+use crate::model::layers::launch::Operand::{self, Null, Number};
+use crate::model::layers::needs::Linear;
+
+/// Where the products of a layer find its routing. What they do not read is null.
+#[derive(Clone, Copy)]
+pub(in crate::model::layers) struct Routes {
+    pub tiles: Operand,
+    pub members: Operand,
+    pub logits: Operand,
+    pub scales: Operand,
+    pub reads: Operand,
+    /// Whether a kernel since the router has waited before it let the next start.
+    pub are_settled: bool,
+}
+
+impl Routes {
+    pub const NONE: Self = Self {
+        tiles: Null,
+        members: Null,
+        logits: Null,
+        scales: Null,
+        reads: Null,
+        are_settled: true,
+    };
+}
+
+impl Builder<'_> {
+    /// Multiplies by the router, and sorts the rows for `gate_up` and the down that follows it.
+    pub fn route(&mut self, router: Linear, input: Operand, gate_up: Linear) {
+        let routing = gate_up.routing.expect("it has experts");
+        let reads = match self.pass {
+            Pass::Decode { .. } => Operand::ExpertReads,
+            Pass::Prefill { .. } => Null,
+        };
+        // The experts need the norm too.
+        let squares = self.squares;
+        self.routes = Routes::NONE;
+        if self.rows == 1 {
+            let logits = self.words("router logits", router.shape[0]);
+            self.plain(router, 1, input, logits);
+            self.routes = Routes {
+                logits,
+                scales: routing.scales,
+                reads,
+                are_settled: false,
+                ..Routes::NONE
+            };
+        } else {
+            let (sums, splits) = self.sums("sums", router, input, true);
+            let tile_rows = match self.is_fused_with(gate_up) {
+                true => self.fused_kernel(gate_up, Epilogue::Plain).rows,
+                false => self.tiled_kernel(gate_up, None).tile_rows,
+            };
+            let most_tiles = routing.router.most_tiles(self.rows, tile_rows);
+            let Router {
+                experts, chosen, ..
+            } = routing.router;
+            let (tiles, members) = (
+                self.words("tiles", 2 * chosen),
+                self.words("members", 2 * experts),
+            );
+            let args = route::Named {
+                rows: self.row_list(0),
+                count: Number(self.rows as u32),
+                sums,
+                splits,
+                bias: router.bias,
+                expert_scales: routing.scales,
+                counts: self.words("expert counts", (experts + 1).div_ceil(self.rows)),
+                members,
+                tiles,
+                tile_rows: Number(tile_rows as u32),
+                most_tiles: Number(most_tiles as u32),
+                reads,
+            };
+            let grid = Router::grid(self.rows, self.target.wave);
+            self.launch(Spec::Route(routing.router), grid, args);
+            self.routes = Routes {
+                tiles,
+                members,
+                are_settled: false,
+                ..Routes::NONE
+            };
+        }
+        self.squares = squares;
+    }
+
+    pub(super) fn routed(&self, matrix: Linear) -> Option<Routed> {
+        matrix.routing.map(|it| Routed {
+            router: it.router,
+            is_down: it.is_down,
+            is_sorted: self.rows > 1,
+            awaits_routing: !it.is_down && !self.routes.are_settled,
+        })
+    }
+
+    pub(super) fn routes_of(&self, matrix: Linear) -> Routes {
+        matrix.routing.map_or(Routes::NONE, |_| self.routes)
+    }
+}

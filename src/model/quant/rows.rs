@@ -1,0 +1,76 @@
+//! The rows of a matrix, in any of the ways that files arrange them.
+
+use std::borrow::Cow;
+
+use super::blocks::{BlockType, GROUP};
+use super::{Format, Tensor};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    pub tensor: Tensor<'a>,
+    /// Which of the tensor's rows is the first, and how far apart they are.
+    pub first: usize,
+    pub step: usize,
+    pub arrangement: Arrangement<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Arrangement<'a> {
+    RowMajor,
+    Transposed,
+    /// MXFP4 as safetensors hold it: the tensor has the codes in order, and these are the scales.
+    ScalesApart(&'a [u8]),
+}
+
+impl<'a> From<Tensor<'a>> for Rows<'a> {
+    fn from(tensor: Tensor<'a>) -> Self {
+        Self {
+            tensor,
+            first: 0,
+            step: 1,
+            arrangement: Arrangement::RowMajor,
+        }
+    }
+}
+
+impl<'a> Rows<'a> {
+    /// The bytes of a row, in the tensor's format.
+    pub fn row(self, index: usize, columns: usize) -> Cow<'a, [u8]> {
+        let (Tensor { format, bytes }, row) = (self.tensor, self.first + index * self.step);
+        match self.arrangement {
+            Arrangement::RowMajor => self.tensor.row(row, columns).bytes.into(),
+            Arrangement::Transposed => {
+                let size = format.bytes(1);
+                let lines = bytes.chunks(bytes.len() / columns);
+                let elements = lines.flat_map(|line| &line[row * size..][..size]);
+                elements.copied().collect()
+            }
+            Arrangement::ScalesApart(scales) => {
+                let groups = columns / GROUP;
+                let mut blocks =
+                    Vec::with_capacity(Format::Blocks(BlockType::MXFP4).bytes(columns));
+                let codes = bytes.as_chunks::<16>().0;
+                for (scale, codes) in scales.iter().zip(codes).skip(row * groups).take(groups) {
+                    let code = |i: usize| codes[i / 2] >> (i % 2 * 4) & 15;
+                    blocks.push(*scale);
+                    blocks.extend((0..16).map(|i| code(i) | code(i + 16) << 4));
+                }
+                blocks.into()
+            }
+        }
+    }
+
+    /// The elements of a vector.
+    pub fn to_f32(self) -> Vec<f32> {
+        let all = self.tensor.to_f32().into_iter();
+        all.skip(self.first).step_by(self.step).collect()
+    }
+
+    /// The bytes of the file that it reads from.
+    pub fn stored(self) -> [&'a [u8]; 2] {
+        match self.arrangement {
+            Arrangement::ScalesApart(scales) => [self.tensor.bytes, scales],
+            _ => [self.tensor.bytes, &[]],
+        }
+    }
+}
