@@ -88,6 +88,10 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
         UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[c];
         UNROLL for (int s = 0; s < STRIPS; s++) multiply(chains[group % CHAINS][t][s], w[s], x);
       }
+#ifndef UNIT
+      // Left alone, AMD's compiler loads the inputs of every group first, and spills.
+      if (ROWS > 1) finish_products(chains);
+#endif
     }
   };
 #pragma unroll 1

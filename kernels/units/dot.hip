@@ -17,4 +17,8 @@ INLINE void multiply(Sums& sums, const Chunk* w, const Chunk* x) {
   UNROLL for (int i = 0; i < SUMS; i++) sums[i] = halves_dot(w[i].words[k], x->words[k], sums[i]);
 }
 
-template <class Array> INLINE void finish_products(Array&) {}
+template <class Array> INLINE void finish_products(Array& sums) {
+#ifdef __HIP_DEVICE_COMPILE__
+  UNROLL for (int i = 0; i < sizeof(sums) / sizeof(float); i++) asm volatile("" : "+v"(((float*)sums)[i]) :: "memory");
+#endif
+}

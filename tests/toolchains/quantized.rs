@@ -1,4 +1,4 @@
-//! The kernels that read quantised matrices. Every layout, tiling and shape makes about 500 programs
+//! The kernels that read quantised matrices. Every layout, tiling and shape makes about 800 programs
 //! for one architecture, so a test takes a sample. `HIPGRAPH_TEST_EVERY_KERNEL=1` takes them all.
 
 use std::env;
@@ -33,8 +33,14 @@ const CROWDED: [&str; 3] = ["-half", "-q4_0-q5_1-q8_0", "-q5_k-q6_k"];
 
 fn programs(compiler: &Compiler) -> Vec<Program> {
     let mut programs = Vec::new();
-    for (shape, head) in [("llama-3.1-8b", Q6_K), ("llama-3.2-1b", Q8_0)] {
-        let file = hollow::llama(&Config::shape(shape).unwrap(), head, &LAYERS);
+    for (shape, experts, head) in [
+        ("llama-3.1-8b", None, Q6_K),
+        ("llama-3.2-1b", None, Q8_0),
+        ("qwen3-30b-a3b", Some(128), Q6_K),
+    ] {
+        let mut sizes = Config::shape(shape).unwrap();
+        sizes.intermediate_size = experts.map_or(sizes.intermediate_size, |_| 768);
+        let file = hollow::model(&sizes, experts, head, &LAYERS);
         let checkpoint = Checkpoint::open(file.path()).unwrap();
         programs.extend(Decoder::programs(&checkpoint, compiler).unwrap());
     }
@@ -59,10 +65,10 @@ fn sample(mut programs: Vec<Program>, count: usize) -> Vec<Program> {
 fn none_spills(arch: &str) {
     let compiler = uncached(arch);
     let (mut chosen, others): (Vec<_>, _) = programs(&compiler).into_iter().partition(|it| {
-        it.name().starts_with("matmul-plain") && CROWDED.iter().any(|mix| it.name().contains(mix))
+        it.name().contains("matmul-plain") && CROWDED.iter().any(|mix| it.name().contains(mix))
     });
     assert!(!chosen.is_empty());
-    chosen.extend(sample(others, 4));
+    chosen.extend(sample(others, 6));
     chosen.retain(|program| uses_scratch(&compile(&compiler, program)));
     let spilling = Vec::from_iter(chosen.iter().map(Program::name));
     assert!(spilling.is_empty(), "{spilling:#?}");

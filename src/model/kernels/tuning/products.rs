@@ -99,7 +99,10 @@ impl Target {
         let spills = rows > 32
             && match unit {
                 Unit::Wmma3 => !columns.is_multiple_of(512),
-                Unit::Wmma4 => outputs < 8192 && columns > 1024 && !columns.is_multiple_of(1024),
+                Unit::Wmma4 => {
+                    columns > 1024
+                        && !columns.is_multiple_of(if outputs < 8192 { 1024 } else { 512 })
+                }
                 _ => false,
             };
         let tile = match (wide && !spills, narrow) {
