@@ -11,9 +11,8 @@
 #include "attention/merge.hip"
 #include "units/tiles.hip"
 
-#define HEAD_PANELS CEIL_DIV(HEAD_PITCH, 64)
 #define HEAD_STEPS CEIL_DIV(HEAD_PITCH, 16)
-#define VALUE_PANELS CEIL_DIV(HEAD_PANELS, VALUE_PARTS)
+#define VALUE_PANELS (HEAD_PANELS / VALUE_PARTS)
 #define STAGE_LINES ((HEAD_PANELS + VALUE_PANELS) * KEYS)
 #define KEY_TILES (KEYS / 16)
 #define LEAST_SHARE 512  // a shorter split is not worth its merge
@@ -67,7 +66,10 @@ KERNEL attention(PARAMETERS) {
     u32 item = 16 * wave + tile_row(r);
     token[r] = min(item / BLOCK_HEADS, tile.count - 1), head[r] = item % BLOCK_HEADS;
     peak[r] = LOWEST, total[r] = 0;
-    if (SINKS && split == 0) peak[r] = fmaxf(sinks[first_head + head[r]] / SCORE_SCALE, LOWEST), total[r] = !tile_column(0);
+    if (SINKS && split == 0) {
+      // Of the lanes that share a row, one counts the sink.
+      peak[r] = fmaxf(sinks[first_head + head[r]] / SCORE_SCALE, LOWEST), total[r] = !tile_column(0);
+    }
   }
   // With KEEPS_QUERIES, each thread keeps its queries behind the stages and reloads them at every
   // step. A wide head leaves no registers for them. And with WGMMA, CUDA 13.0's assembler overwrites a

@@ -28,7 +28,8 @@ template <int TEAM> struct Head {
   }
 
   // The step has `count` rows.
-  INLINE void store(u32 index, u32 count, Row row, const float* sums, u32 splits, bool norms, float* queries, u16* cache) {
+  INLINE void store(u32 index, u32 count, Row row, const float* sums, u32 splits, bool norms, float* queries,
+                    u16* cache) {
 #pragma unroll 4
     for (u32 split = 0; split < splits; split++) {
       const float* from = sums + (u64)(split * count + index) * JOINED_PITCH + head * HEAD_SIZE;

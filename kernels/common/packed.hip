@@ -31,7 +31,8 @@ struct Place { const char *codes, *high, *scales, *steps; };
 
 template <int BITS, int SCALING> struct Layout {
   static constexpr int PLANES = BITS / 4, HIGH_BITS = BITS % 4;
-  static constexpr int SCALE_BYTES = SCALING == UNSCALED ? 0 : SCALING == FLOAT_CODES ? 4 : SCALING == SCALE_AND_OFFSET ? 16 : 8;
+  static constexpr int SCALE_BYTES =
+      SCALING == UNSCALED ? 0 : SCALING == FLOAT_CODES ? 4 : SCALING == SCALE_AND_OFFSET ? 16 : 8;
   static constexpr int CODE_BYTES = 16 * SPAN * BITS / 8, RECORD_BYTES = CODE_BYTES + 16 * SCALE_BYTES;
   static constexpr bool HAS_STEPS = SCALING == NESTED || SCALING == NESTED_HALVES;
   static constexpr bool HAS_OFFSETS = SCALING == NESTED || SCALING == SCALE_AND_OFFSET;

@@ -38,7 +38,9 @@ KERNEL route(PARAMETERS) {
 #pragma unroll 16
   for (u32 expert = 0; expert < EXPERTS; expert++) {
     all += tiles_of[expert], used += tiles_of[expert] > 0;
-    UNROLL for (int turn = 0; turn < TURNS; turn++) next[turn] += expert < turn * THREADS + threadIdx.x ? tiles_of[expert] : 0;
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+      next[turn] += expert < turn * THREADS + threadIdx.x ? tiles_of[expert] : 0;
+    }
   }
   UNROLL for (int turn = 0; turn < TURNS; turn++) {
     u32 expert = turn * THREADS + threadIdx.x;

@@ -15,7 +15,8 @@ KERNEL product(PARAMETERS, TARGETS) {
   __shared__ float sums[TEAM_WAVES][TILE], wave_squares[THREADS / WAVE];
   FIND_WORK(work);
   u32 lane = threadIdx.x % LANES, first = threadIdx.x / LANES * DEPTH;
-  const Chunk* mine = (const Chunk*)(weights + ((u64)work.expert * OUTPUTS + blockIdx.x * TILE + first) * 8 * OWN_GROUPS);
+  u64 first_row = (u64)work.expert * OUTPUTS + blockIdx.x * TILE + first;
+  const Chunk* mine = (const Chunk*)(weights + first_row * OWN_COLUMNS);
   auto offset_of = [&](u32 group) {
 #if JOINS
     return (u64)work.routes[group / OWN_GROUPS].expert * (OUTPUTS * OWN_GROUPS) + group % OWN_GROUPS;
@@ -32,7 +33,8 @@ KERNEL product(PARAMETERS, TARGETS) {
     UNROLL for (int load = 0; load < LOADS; load++)
     UNROLL for (int c = 0; c < Weight::CHUNKS; c++) {
       u32 group = group_of(slab, load);
-      held[load][d][c] = exists(group) ? load_streaming(mine + (d * OWN_GROUPS + offset_of(group)) * Weight::CHUNKS + c) : Chunk{};
+      held[load][d][c] =
+          exists(group) ? load_streaming(mine + (d * OWN_GROUPS + offset_of(group)) * Weight::CHUNKS + c) : Chunk{};
     }
   };
   fetch(0);

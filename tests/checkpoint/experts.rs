@@ -172,3 +172,12 @@ fn ranks_cannot_share_one_quantised_block_of_an_expert() {
         &["blocks of 256"],
     );
 }
+
+#[test]
+fn an_early_gpt_oss_file_gets_the_published_yarn() {
+    let file = Edited::of("gpt-oss/gpt-oss-MXFP4.gguf");
+    let early = file.clone().unset("gpt-oss.rope.scaling.yarn_truncate");
+    let [ours, whole] =
+        [early, file].map(|it| format!("{:?}", Checkpoint::open(it.save()).unwrap().config()));
+    assert!(ours == whole && ours.contains("truncate: false"), "{ours}");
+}

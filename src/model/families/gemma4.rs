@@ -42,8 +42,6 @@ pub(super) const FAMILY: Family = Family {
     ],
     complete_gguf: |it| {
         it["enable_moe_block"] = it["num_experts"].as_u64().is_some_and(|it| it > 0).into();
-        // The file's divisors keep most pairs still.
-        it["rope_parameters"] = json!({});
         heads::complete_gguf(it);
     },
     defaults: || {
@@ -80,7 +78,8 @@ fn describe(config: &Config) -> Result<Architecture> {
     windows[config.layers - 1] = None;
     let mut ropes = config.ropes_by_layer_type("rope_local_base_freq")?;
     ropes[1].divisors.clear();
-    if config.settings().get("rope_parameters").is_none() {
+    // In a GGUF file, it is the divisors that keep most pairs still.
+    if config.settings().get("rope_parameters").is_none() && ropes[0].divisors.is_empty() {
         ropes[0].scaling = Scaling::Proportional {
             share: 0.25,
             factor: 1.0,

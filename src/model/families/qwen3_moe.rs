@@ -1,5 +1,7 @@
 //! Sparse Qwen3: experts in place of the MLP, in every layer or in some.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::{llama, qwen3};
@@ -33,14 +35,19 @@ pub(super) const FAMILY: Family = Family {
 
 fn describe(config: &Config) -> Result<Architecture> {
     let slides = config.optional("use_sliding_window")? == Some(true);
-    let mut model = qwen3::with_windows(config, &config.windows(|_| slides)?)?;
+    let windows = config
+        .windows(|_| slides)?
+        .into_iter()
+        .map(|it| it.filter(|_| slides));
+    let mut model = qwen3::with_windows(config, &Vec::from_iter(windows))?;
     let activation = config.mlp("hidden_act")?.activation;
     let mut experts = config.experts("num_experts_per_tok", "moe_intermediate_size", activation)?;
     experts.router.renormalises = config.optional("norm_topk_prob")? == Some(true);
     let dense: Vec<Size> = config.optional("mlp_only_layers")?.unwrap_or_default();
+    let dense = BTreeSet::from_iter(dense.into_iter().map(|Size(layer)| layer));
     let step = config.size("decoder_sparse_step")?;
     for (index, layer) in model.layers.iter_mut().enumerate() {
-        if (index + 1).is_multiple_of(step) && !dense.contains(&Size(index)) {
+        if (index + 1).is_multiple_of(step) && !dense.contains(&index) {
             layer[1].operation = Operation::Experts(experts);
         }
     }

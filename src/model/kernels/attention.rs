@@ -127,14 +127,19 @@ impl Attention {
         };
         recipe.name = format!("flash-{}h-{}t{merging}", self.block_heads, self.tokens);
         recipe.file = "attention/flash.hip";
+        // Of 64 elements each. A head in parts gets enough for all threads to make as many copies.
+        let panels = heads
+            .pitch
+            .div_ceil(64)
+            .next_multiple_of(if self.value_parts > 1 { 4 } else { 1 });
         recipe.defines.extend([
+            ("HEAD_PANELS", panels),
             ("VALUE_PARTS", self.value_parts),
             ("TOKENS", self.tokens),
             ("QUERY_THREADS", self.query_threads),
             ("KEEPS_QUERIES", self.keeps_queries.into()),
         ]);
-        let panels = heads.pitch.div_ceil(64);
-        let lines = (panels + panels.div_ceil(self.value_parts)) * self.keys;
+        let lines = (panels + panels / self.value_parts) * self.keys;
         let mut source = pipeline.build(recipe, DType::F16, pipeline.stages * lines, sizes, twin);
         if self.keeps_queries {
             // Each thread keeps eight elements of every 16 of a query.

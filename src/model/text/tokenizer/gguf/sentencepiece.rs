@@ -1,6 +1,7 @@
 //! SentencePiece's BPE, with a token for each byte of a character that it does not know.
 //!
-//! Gemma 4's files list their merges. In the others, any two tokens that spell a third merge, and the best score goes first.
+//! Gemma 4's files list their merges. In the others, any two tokens that spell a third merge, and the
+//! best score goes first.
 
 use std::cmp::Reverse;
 
