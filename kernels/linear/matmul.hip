@@ -30,22 +30,28 @@ struct Share {
 
   INLINE bool has_rows(const Row* rows) { return IS_SORTED ? work.count : rows[first_row].length; }
 
-  // Returns what stores outputs `n` and `n + 1` of a row. Both are counted within the tile.
-  INLINE auto storing(u32 row, void* output, const float* bias, u32 outputs) {
-    u64 at = (u64)work.output_row(blockIdx.z * tiles_down * TILE_ROWS + first_row + row) * outputs + first_output;
-    u32 end = row < work.count ? outputs - first_output : 0;
-    float weight = work.weight(row);
-    bool has_bias = IS_SORTED && bias;
-    bias += work.expert * outputs + first_output;
-    return [=](u32 n, Pair sum) {
-      if (n >= end) return;
-      if (has_bias) {
-        Pair offset = *(const Pair*)(bias + n);
-        sum = {sum.a + offset.a * (GATED ? 1 : weight), sum.b + offset.b * (GATED ? 1 : weight)};
-      }
-      if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(glu(sum.a, sum.b) * weight);
-      else *(Pair*)((float*)output + at + n) = sum;
-    };
+  // Where a row of the tile goes.
+  struct Target {
+    u32 row;
+    float weight;
+    bool exists;
+  };
+
+  INLINE Target target(u32 row) {
+    return {work.output_row(blockIdx.z * tiles_down * TILE_ROWS + first_row + row), work.weight(row),
+            !IS_SORTED || row < work.count};
+  }
+
+  // Stores outputs `n` and `n + 1`, counted within the tile.
+  INLINE void store(void* output, const float* bias, u32 outputs, Target to, u32 n, Pair sum) {
+    if (!to.exists || first_output + n >= outputs) return;
+    if (IS_SORTED && bias) {
+      Pair offset = *(const Pair*)(bias + work.expert * outputs + first_output + n);
+      sum = {sum.a + offset.a * (GATED ? 1 : to.weight), sum.b + offset.b * (GATED ? 1 : to.weight)};
+    }
+    u64 at = (u64)to.row * outputs + first_output;
+    if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(glu(sum.a, sum.b) * to.weight);
+    else *(Pair*)((float*)output + at + n) = sum;
   }
 
   INLINE const Weight::Stored* matrix(const Weight::Stored* weights, u32 outputs, u32 columns) {
@@ -115,7 +121,8 @@ KERNEL matmul(PARAMETERS) {
   auto source = [=](u32 step) {
     return [=](int i) -> Copy {
       u32 line = i * (THREADS / 8);
-      if (line < TILE_ROWS) return {my_input + input_rows[i] * columns + 64 * step, copied_line(i) < count, false};
+      bool exists = !IS_SORTED || copied_line(i) < count;
+      if (line < TILE_ROWS) return {my_input + input_rows[i] * columns + 64 * step, exists, false};
       line -= TILE_ROWS;
       return {my_weights + line * columns + 64 * step, share.first_output + line / 64 * 64 < outputs, true};
     };
@@ -174,15 +181,15 @@ KERNEL matmul(PARAMETERS) {
   }
 #endif
 
+  Share::Target targets[DOWN][LANE_ROWS];
   UNROLL for (int d = 0; d < DOWN; d++)
-  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-    auto store = share.storing(top + 16 * d + tile_row(r), output, bias, outputs);
-    UNROLL for (int p = 0; p < PANELS; p++)
-    UNROLL for (int tile = 0; tile < 4; tile++)
-    UNROLL for (int i = 0; i < SUMS; i += 2) {
-      if (row_of(i) != r) continue;
-      store(leftmost + 64 * p + 16 * tile + tile_column(i), {sums[p][d][tile][i], sums[p][d][tile][i + 1]});
-    }
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) targets[d][r] = share.target(top + 16 * d + tile_row(r));
+  UNROLL for (int p = 0; p < PANELS; p++)
+  UNROLL for (int d = 0; d < DOWN; d++)
+  UNROLL for (int tile = 0; tile < 4; tile++)
+  UNROLL for (int i = 0; i < SUMS; i += 2) {
+    Pair sum = {sums[p][d][tile][i], sums[p][d][tile][i + 1]};
+    share.store(output, bias, outputs, targets[d][row_of(i)], leftmost + 64 * p + 16 * tile + tile_column(i), sum);
   }
 }
 
@@ -236,8 +243,10 @@ KERNEL matmul(PARAMETERS) {
     }
   }
   UNROLL for (int r = 0; r < 4; r++) {
-    auto store = share.storing(top + r, output, bias, outputs);
-    UNROLL for (int n = 0; n < 4; n += 2) store(leftmost + n, {sums[r][n], sums[r][n + 1]});
+    Share::Target target = share.target(top + r);
+    UNROLL for (int n = 0; n < 4; n += 2) {
+      share.store(output, bias, outputs, target, leftmost + n, {sums[r][n], sums[r][n + 1]});
+    }
   }
 }
 

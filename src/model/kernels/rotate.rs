@@ -59,6 +59,8 @@ impl Rotation {
     pub(super) fn source(self, sizes: Sizes) -> KernelSource {
         let recipe = Recipe {
             threads: THREADS,
+            // Or the gains take a few registers too many. Only a huge head needs more.
+            resident: if self.heads.size <= 256 { 4 } else { 1 },
             defines: [self.defines(), vec![("LANES", self.lanes())]].concat(),
             ..Recipe::new("rotate", "attention/rotate.hip", PARAMETERS)
         };
