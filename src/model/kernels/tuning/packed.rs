@@ -3,6 +3,7 @@
 use super::Target;
 use super::products::{HOPPER_MULTIPROCESSORS, SHARED_BYTES};
 use crate::model::kernels::fused_linear::{Method, Tiling};
+use crate::model::kernels::route::MOST_EXPERTS;
 use crate::model::kernels::structs::Unit;
 use crate::model::quant::packing::{Packing, SPAN, STRIP};
 
@@ -30,11 +31,13 @@ impl Target {
         let strips = 1 + usize::from(takes_two && packing.is_aligned_to(2));
         let teams = if packing.apart { 2 } else { 1 };
         let (most_threads, mut depth, registers) = match rows {
-            1 if self.unit == Some(Unit::Mma) => one_row_on_nvidia(outputs, bits),
+            1 if self.unit == Some(Unit::Mma) => one_row_on_nvidia(outputs, spans, bits),
             _ if outputs >= LONG => (128, 2, 128),
             _ => (if outputs > 2048 { 256 } else { 512 }, 2, 128),
         };
-        if bits > 8 || rows > 16 || unit == Some(Unit::Wmma3) {
+        // A router has so few blocks that its time is that of one wave's turns.
+        let is_router = rows == 1 && outputs <= MOST_EXPERTS && unit == Some(Unit::Mma);
+        if (bits > 8 && !is_router) || rows > 16 || unit == Some(Unit::Wmma3) {
             depth = 1;
         }
 
@@ -63,8 +66,11 @@ impl Target {
 
 /// The most threads in a block, its depth, and a thread's registers. A matrix that is not long has
 /// all its blocks on the device at once, so that it is on its way before the kernel ahead ends.
-fn one_row_on_nvidia(outputs: usize, bits: usize) -> (usize, usize, usize) {
+fn one_row_on_nvidia(outputs: usize, spans: usize, bits: usize) -> (usize, usize, usize) {
     match (outputs / STRIP).div_ceil(HOPPER_MULTIPROCESSORS) {
+        // In these two, a deeper block holds all its weights before the kernel ahead ends.
+        2 if bits == 4 && spans <= 48 => (256, 6, 128),
+        3..=7 if bits == 4 && (17..=24).contains(&spans) => (256, 3, 64),
         _ if outputs >= LONG => (128, 2, if bits == 4 { 64 } else { 80 }),
         1 => (512, 2, 128),
         2 => (256, 4, 128),
