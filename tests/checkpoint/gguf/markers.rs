@@ -155,7 +155,12 @@ fn the_end_of_a_message_does_not_end_a_reply_of_several() {
 
 #[test]
 fn gemma_4_writes_the_html_tag_that_ends_other_models() {
-    let file = Edited::of("gemma4/gemma4-Q4_0.gguf");
-    assert_eq!(treatment(&file, "</s>", USER_DEFINED), SHOWN);
-    assert_eq!(treatment(&file, "<|tool_response>", USER_DEFINED), END);
+    for (spelling, is_end) in [("</s>", false), ("<|tool_response>", true)] {
+        let file = Edited::of("gemma4/gemma4-Q4_0.gguf").respell(&[(SPARE, spelling)]);
+        let checkpoint = open(&file.retype(SPARE, USER_DEFINED)).unwrap();
+        assert_eq!(
+            checkpoint.config().end_tokens.contains(&(SPARE as u32)),
+            is_end
+        );
+    }
 }

@@ -189,3 +189,27 @@ fn types_that_would_share_a_strip_become_f16() {
     assert_eq!(ragged(b), Packing::uniform(Layout::F16));
     assert_eq!(ragged(a), Packing::uniform(a));
 }
+
+#[test]
+fn mxfp4_scales_are_exact_within_their_range_and_not_finite_above_it() {
+    // Every code is 6, and the groups' scales are 2^-22, 2^-21, 2^10 and 2^11.
+    let blocks = [105, 106, 137, 138].map(|exponent| [&[exponent][..], &[0x77; 16]].concat());
+    let (layout, format, bytes) = (
+        Layout::Blocks(MXFP4),
+        Format::Blocks(MXFP4),
+        &blocks.concat(),
+    );
+    let mut strip = vec![0; layout.strip_bytes(SPAN)];
+    pack_row(layout, SPAN, 0, Tensor { format, bytes }, &mut strip);
+    let packed = Packed {
+        packing: Packing::uniform(layout),
+        shape: [STRIP, SPAN],
+        bytes: &strip,
+    };
+    let row = packed.row(0);
+    assert_eq!(
+        [row[0], row[32], row[64]],
+        [0.0, 6.0 / 2f32.powi(21), 6144.0]
+    );
+    assert!(!row[96].is_finite());
+}
