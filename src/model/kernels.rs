@@ -7,6 +7,7 @@ mod arguments;
 pub(super) mod attention;
 pub(super) mod cap;
 mod catalog;
+pub(super) mod choose;
 mod cpu;
 pub(super) mod embed;
 pub(super) mod epilogue;

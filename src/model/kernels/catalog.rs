@@ -6,15 +6,15 @@ use rayon::prelude::*;
 
 use super::add_norm::AddNorm;
 use super::attention::Attention;
+use super::choose::Router;
 use super::embed::Embed;
 use super::fused_linear::FusedLinear;
 use super::gate::Gate;
 use super::gather::Gather;
 use super::rotate::Rotation;
-use super::route::Router;
 use super::source::KernelSource;
 use super::tiled_linear::TiledLinear;
-use super::{Sizes, cap, fold, random, sample, top_logprobs};
+use super::{Sizes, cap, fold, random, route, sample, top_logprobs};
 use crate::{Arg, Backend, Device, Dim3, Kernel, Launch, Program, Result, Stream};
 
 /// A kernel, with everything that is fixed when it is compiled but the model's [`Sizes`].
@@ -49,7 +49,7 @@ impl Spec {
             Self::AddNorm(it) => it.source(sizes),
             Self::Gate(it) => it.source(sizes),
             Self::Gather(it) => it.source(sizes),
-            Self::Route(it) => it.source(sizes),
+            Self::Route(it) => route::source(it, sizes),
             Self::Fold => fold::source(sizes),
             Self::Cap(it) => cap::source(it, sizes),
             Self::Cutoff => sample::cutoff_source(sizes),

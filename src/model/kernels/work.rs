@@ -1,6 +1,6 @@
 //! `kernels/experts/work.hip`: which matrix a product reads, and for which rows.
 
-use super::route::Router;
+use super::choose::Router;
 use super::structs::{ExpertTile, Member};
 use crate::cpu::Call;
 

@@ -6,12 +6,11 @@ use super::builder::{Builder, Emit};
 use super::launch::Operand;
 use super::mlp::Activation;
 use super::needs::{Linear, Needs, Obstacle, Routing};
-use super::weights::{Joined, Name, Order, Stacking};
-pub(crate) use crate::model::kernels::route::{MOST_CHOSEN, MOST_EXPERTS, Router};
+use super::weights::{GGUF_ROUTER, Joined, Name, Order, Stacking};
+pub(crate) use crate::model::kernels::choose::{MOST_CHOSEN, MOST_EXPERTS, Router};
 
 const GATE: Name = Name("mlp.experts.gate_proj", "ffn_gate_exps");
 const UP: Name = Name("mlp.experts.up_proj", "ffn_up_exps");
-pub(super) const GGUF_ROUTER: &str = "ffn_gate_inp";
 pub(super) const GGUF_DOWN: &str = "ffn_down_exps";
 
 #[derive(Clone, Copy, Debug, PartialEq)]

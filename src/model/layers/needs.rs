@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::launch::Operand;
 use super::weights::{Joined, Matrix, Name, Order, Piece, Vector};
-use crate::model::kernels::route::Router;
+use crate::model::kernels::choose::Router;
 use crate::model::kernels::{MOST_GROUPS, Sizes};
 use crate::model::quant::DType;
 use crate::model::quant::blocks::BlockType;

@@ -3,11 +3,11 @@
 //! The MLP reads the block's own norm of the residual. The router and the experts each have another.
 
 use super::builder::{Builder, Emit};
-use super::experts::{self, Experts, GGUF_DOWN, GGUF_ROUTER};
+use super::experts::{self, Experts, GGUF_DOWN};
 use super::launch::Operand;
 use super::mlp::{self, Mlp};
 use super::needs::{Linear, Needs, Obstacle};
-use super::weights::{Joined, Name, Order};
+use super::weights::{GGUF_ROUTER, Joined, Name, Order};
 
 const ROUTER_NORM: Name = Name("router", GGUF_ROUTER);
 const EXPERT_SCALES: Name = Name("router.per_expert", GGUF_DOWN);

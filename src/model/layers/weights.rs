@@ -3,8 +3,9 @@
 use std::iter::repeat;
 use std::ops::Range;
 
-use super::experts::GGUF_ROUTER;
 use crate::model::quant::packing::Packing;
+
+pub(super) const GGUF_ROUTER: &str = "ffn_gate_inp";
 
 /// A tensor's name in safetensors and in GGUF, without its layer, and without `.weight` or `.bias`.
 #[derive(Clone, Copy, Debug, PartialEq)]

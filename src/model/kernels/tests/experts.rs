@@ -8,10 +8,11 @@ use super::rig::{
 };
 use super::{rows, sizes};
 use crate::Device;
+use crate::model::kernels::choose::Router;
 use crate::model::kernels::cpu::tests::{LAYOUTS, mixes, random_matrix};
 use crate::model::kernels::epilogue::{self, Epilogue, gating, plain, residual};
 use crate::model::kernels::gate::Activation;
-use crate::model::kernels::route::{self, Router};
+use crate::model::kernels::route;
 use crate::model::kernels::structs::{ExpertReads, ExpertTile, Member};
 use crate::model::kernels::work::Routed;
 use crate::model::kernels::{Arguments, Sizes, Spec, Target, tiled_linear};
@@ -68,7 +69,7 @@ fn sort(device: &Device, router: Router, count: usize, tile_rows: usize, bias: &
         most_tiles: Value::Scalar(most_tiles as u32),
         reads: given(&[ExpertReads::zeroed()]),
     };
-    let grid = Router::grid(count, device.info().wave_size.max(32) as usize);
+    let grid = route::grid(count, device.info().wave_size.max(32) as usize);
     let results = launch(device, sizes, Spec::Route(router), grid, &args.into_list());
     assert!(results[route::AT.counts].iter().all(|it| *it == 0));
     Sorted {

@@ -3,10 +3,10 @@
 use super::Target;
 use super::packed::LONG;
 use crate::model::kernels::Sizes;
+use crate::model::kernels::choose::Router;
 use crate::model::kernels::epilogue::Epilogue;
 use crate::model::kernels::fused_linear::FusedLinear;
 use crate::model::kernels::gate::Activation;
-use crate::model::kernels::route::Router;
 use crate::model::kernels::structs::Unit;
 use crate::model::kernels::tiled_linear::TiledLinear;
 use crate::model::kernels::work::Routed;

@@ -2,8 +2,8 @@
 
 use super::Target;
 use super::products::{HOPPER_MULTIPROCESSORS, SHARED_BYTES};
+use crate::model::kernels::choose::MOST_EXPERTS;
 use crate::model::kernels::fused_linear::{Method, Tiling};
-use crate::model::kernels::route::MOST_EXPERTS;
 use crate::model::kernels::structs::Unit;
 use crate::model::quant::packing::{Packing, SPAN, STRIP};
 

@@ -2,8 +2,9 @@
 
 use super::Builder;
 use crate::model::kernels::Spec;
+use crate::model::kernels::choose::Router;
 use crate::model::kernels::epilogue::Epilogue;
-use crate::model::kernels::route::{self, Router};
+use crate::model::kernels::route;
 use crate::model::kernels::work::Routed;
 use crate::model::layers::builder::Pass;
 use crate::model::layers::launch::Operand::{self, Null, Number};
@@ -81,7 +82,7 @@ impl Builder<'_> {
                 most_tiles: Number(most_tiles as u32),
                 reads,
             };
-            let grid = Router::grid(self.rows, self.target.wave);
+            let grid = route::grid(self.rows, self.target.wave);
             self.launch(Spec::Route(routing.router), grid, args);
             self.routes = Routes {
                 tiles,
