@@ -3,15 +3,16 @@
 
 use half::bf16;
 use hipgraph::Device;
-use hipgraph::model::{Checkpoint, Config, Error, Quantization, Request, Source};
+use hipgraph::model::{Checkpoint, Config, Error, Quantization, Source};
 use serde_json::json;
 
 use crate::gguf::in_batches;
 use crate::harness::{Case, Outcome, cases};
-use crate::references::{Reference, answers_in_both_modes};
+use crate::quantizing::mean_error;
+use crate::references::answers_in_both_modes;
 use crate::scheduling::request;
 use crate::scratch::Scratch;
-use crate::{answers, load, tiny};
+use crate::{answers, load};
 
 pub const CASES: &[Case] = cases![
     Everywhere:
@@ -51,16 +52,7 @@ fn dense_gemma4_matches_in_batches(device: &Device) -> Outcome {
 /// gpt-oss keeps its MXFP4.
 fn experts_quantised_at_load_stay_close(device: &Device) -> Outcome {
     for name in ["qwen3_moe", "gemma4", "gpt_oss"] {
-        let (checkpoint, references) =
-            (tiny(name)?, Reference::all(&format!("{name}/batch.json"))?);
-        let first_token = |it: &Reference| Request::new(it.prompt_tokens.clone(), 1);
-        let requests = Vec::from_iter(references.iter().take(16).map(first_token));
-        let source = Source::Quantized(&Source::Checkpoint(&checkpoint), Quantization::Q8_0);
-        let mut decoder = load(device, source, |options| options.max_batch = 8)?;
-        let answers = answers_in_both_modes(&mut decoder, &requests)?;
-        let errors = (answers.iter().zip(&references))
-            .map(|(tokens, it)| (tokens[0].logprob - it.logprobs[0]).abs());
-        let mean = errors.sum::<f32>() / requests.len() as f32;
+        let mean = mean_error(device, name, 16, Quantization::Q8_0)?;
         assert!(mean <= 0.05, "{name}: {mean}");
     }
     Ok(())

@@ -15,23 +15,28 @@ pub const CASES: &[Case] = cases![
         nothing_is_quantised_twice;
 ];
 
+/// The mean error in the first log-probability of a fixture's first so many `prompts`.
+pub fn mean_error(
+    device: &Device,
+    name: &str,
+    prompts: usize,
+    quantization: Quantization,
+) -> Outcome<f32> {
+    let (checkpoint, references) = (tiny(name)?, Reference::all(&format!("{name}/batch.json"))?);
+    let first_token = |it: &Reference| Request::new(it.prompt_tokens.clone(), 1);
+    let requests = Vec::from_iter(references.iter().take(prompts).map(first_token));
+    let source = Source::Quantized(&Source::Checkpoint(&checkpoint), quantization);
+    let mut decoder = load(device, source, |options| options.max_batch = 8)?;
+    let answers = answers_in_both_modes(&mut decoder, &requests)?;
+    let errors = (answers.iter().zip(&references))
+        .map(|(tokens, it)| (tokens[0].logprob - it.logprobs[0]).abs());
+    Ok(errors.sum::<f32>() / requests.len() as f32)
+}
+
 /// The model has biases, and sizes that are no whole number of blocks.
 fn more_bits_stay_closer_to_the_unquantised_model(device: &Device) -> Outcome {
-    let (checkpoint, references) = (tiny("qwen2")?, Reference::all("qwen2/batch.json")?);
-    let first_token = |it: &Reference| Request::new(it.prompt_tokens.clone(), 1);
-    let requests = Vec::from_iter(references.iter().take(32).map(first_token));
-    let mean_error = |quantization| -> Outcome<f32> {
-        let source = Source::Quantized(&Source::Checkpoint(&checkpoint), quantization);
-        let mut decoder = load(device, source, |options| options.max_batch = 8)?;
-        let answers = answers_in_both_modes(&mut decoder, &requests)?;
-        let errors = (answers.iter().zip(&references))
-            .map(|(tokens, it)| (tokens[0].logprob - it.logprobs[0]).abs());
-        Ok(errors.sum::<f32>() / requests.len() as f32)
-    };
-    let (fine, coarse) = (
-        mean_error(Quantization::Q8_0)?,
-        mean_error(Quantization::Q4_0)?,
-    );
+    let fine = mean_error(device, "qwen2", 32, Quantization::Q8_0)?;
+    let coarse = mean_error(device, "qwen2", 32, Quantization::Q4_0)?;
     println!("the mean error is {fine:.4} in Q8_0, and {coarse:.4} in Q4_0");
     // Four bits fewer make each weight's error sixteen times as large.
     assert!(fine <= 0.05 && (4.0 * fine..32.0 * fine).contains(&coarse));
