@@ -68,6 +68,9 @@ device_structs! {
         token: u32,
         /// Those that hold this position or, in a decode row, the furthest that it may reach.
         pages: Pages,
+        /// [`NONE`], or a slot past the batch's that gets a copy of the recurrent state as it is after
+        /// this row. Only a row that ends a page has one.
+        snapshot: u32,
     }
 
     /// One row of a step. Live rows come first. Only `embed` and `gather` write rows and page
@@ -152,6 +155,7 @@ impl RowRequest {
             position: NONE,
             token: entry,
             pages,
+            snapshot: NONE,
         }
     }
 }

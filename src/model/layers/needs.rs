@@ -75,6 +75,8 @@ pub(crate) struct Needs {
     /// For each KV cache, its group and the bytes of a token.
     pub caches: Vec<(usize, usize)>,
     pub groups: Vec<Group>,
+    /// What a sequence's recurrent state takes in all layers together.
+    pub slot_bytes: usize,
     pub(super) storage: Storage,
     /// What is added to the stored gains of norms.
     pub(super) gain_offset: f32,
@@ -93,6 +95,7 @@ impl Needs {
             ropes: Vec::new(),
             caches: Vec::new(),
             groups: Vec::new(),
+            slot_bytes: 0,
             storage,
             gain_offset: 0.0,
             layer: None,

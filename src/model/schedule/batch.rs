@@ -29,6 +29,8 @@ pub(crate) struct Admission {
     pub reused_pages: usize,
     /// For each group of layers, the last of those pages: as many as it will attend to.
     pub shared_pages: [Vec<u32>; MOST_GROUPS],
+    /// The snapshot that its recurrent state starts as. Without one, that starts at zero.
+    pub snapshot: Option<u32>,
     /// If it has penalties: its prompt, and what it had chosen before it was preempted.
     pub history: Option<(Vec<u32>, Vec<u32>)>,
 }

@@ -15,7 +15,7 @@ use super::options::Limits;
 use super::pages::Prefixes;
 use super::state::{Held, State};
 use crate::model::error::Error;
-use crate::model::kernels::{Choice, PAGE_TOKENS, RowRequest};
+use crate::model::kernels::{Choice, NONE, PAGE_TOKENS, RowRequest};
 use crate::model::request::{Finish, Request, Token, Update};
 
 /// A request that has not ended. Its prompt grows by each token that is accepted.
@@ -74,6 +74,7 @@ impl Running {
             sequence,
             reused_pages: self.prefilled / PAGE_TOKENS,
             shared_pages: self.held.pages_before(self.prefilled),
+            snapshot: None,
             history: (sequence.has_penalties()).then(|| (prompt.to_vec(), chosen.to_vec())),
         }
     }
@@ -97,6 +98,7 @@ impl Running {
                 position: position as u32,
                 token: prompt[position],
                 pages: self.held.pages_of(position),
+                snapshot: NONE,
             }));
         self.prefilled = end;
         if end == prompt.len() {

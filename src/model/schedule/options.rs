@@ -65,6 +65,10 @@ pub(crate) struct Limits {
     pub context: usize,
     /// One for each group of layers.
     pub pools: Vec<Pool>,
+    /// The recurrent state of a sequence, if the model has any. There is a slot of it for each of the
+    /// `batch`, and after those one for each of the `snapshots`.
+    pub slot_bytes: usize,
+    pub snapshots: usize,
     /// At least `batch`.
     pub step_tokens: usize,
     /// The most tokens that a step chooses for a sequence. The queued steps' must fit one page.
@@ -178,6 +182,8 @@ impl Limits {
             batch,
             context,
             pools,
+            slot_bytes: 0,
+            snapshots: 0,
             step_tokens: step_tokens.min(batch * context),
             step_yield: 1,
         })

@@ -119,6 +119,7 @@ mod tests {
             [(1, 1, 1), (256, 1, 256), (1, 4096, 4096), (3, 9999, 6)]
         {
             let admission = Admission {
+                snapshot: None,
                 slot: usize::MAX,
                 sequence: bytemuck::cast([u32::MAX; 12]),
                 reused_pages: usize::MAX,
@@ -138,6 +139,8 @@ mod tests {
                 batch: Cow::Owned(longest),
             };
             let limits = Limits {
+                slot_bytes: 0,
+                snapshots: 0,
                 batch,
                 context,
                 pools: Vec::new(),

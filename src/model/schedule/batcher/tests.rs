@@ -171,6 +171,8 @@ fn grouped(
     };
     let pools = Vec::from_iter(groups.iter().map(pool));
     Limits {
+        slot_bytes: 0,
+        snapshots: 0,
         batch,
         context: pools.iter().map(Pool::context).fold(context, usize::min),
         pools,
