@@ -133,11 +133,13 @@ KERNEL attention(PARAMETERS) {
     }
     if (SINKS && blockIdx.y == 0) mix.add(sinks[first_head + h], 1, 0);
     if (splits == 1) {
-      output[item] = Input::narrow(mix.sum / mix.total);
+      output[item] = Input::narrow(mix.sum / mix.total * output_gate(joined, index, first_head + h, i));
     } else {
       mine.sums(h, blockIdx.y)[i] = mix.sum;
       if (i == 0) mine.scale(h, blockIdx.y) = {mix.peak, mix.total};
     }
   }
-  if (splits > 1 && arrives_last(arrivals + index * HEADS + first_head, splits)) mine.merge(splits, output);
+  if (splits > 1 && arrives_last(arrivals + index * HEADS + first_head, splits)) {
+    mine.merge(splits, joined, index, first_head, output);
+  }
 }

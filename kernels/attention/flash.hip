@@ -157,6 +157,13 @@ KERNEL attention(PARAMETERS) {
   }
 
   u32 splits = MERGES ? CEIL_DIV(length, share) : 1;
+  // Among the stores, each of these loads would wait for the one before.
+  UNROLL for (int t = 0; IS_GATED && splits == 1 && t < 4 * VALUE_PANELS && t < HEAD_STEPS; t++)
+  UNROLL for (int i = 0; i < SUMS; i++) {
+    u32 r = row_of(i), element = first_value + 16 * t + tile_column(i);
+    if (HEAD_SIZE % 16 || VALUE_PARTS > 1) element = min(element, HEAD_SIZE - 1u);
+    sums[t / 4][0][t % 4][i] *= output_gate(joined, tile.first + token[r], first_head + head[r], element);
+  }
   Partials mine = {partials + (tile.first * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
   output += tile.first * ATTENDED_PITCH + first_head * HEAD_SIZE;
   UNROLL for (int r = 0; r < LANE_ROWS; r++) {
@@ -174,5 +181,7 @@ KERNEL attention(PARAMETERS) {
       else Input::store(to, {sum.a * scale, sum.b * scale});
     }
   }
-  if (splits > 1 && arrives_last(arrivals + tile.first * HEADS + first_head, splits)) mine.merge(splits, output);
+  if (splits > 1 && arrives_last(arrivals + tile.first * HEADS + first_head, splits)) {
+    mine.merge(splits, joined, tile.first, first_head, output);
+  }
 }

@@ -32,7 +32,7 @@ template <int TEAM> struct Head {
                     u16* cache) {
 #pragma unroll 4
     for (u32 split = 0; split < splits; split++) {
-      const float* from = sums + (u64)(split * count + index) * JOINED_PITCH + head * HEAD_SIZE;
+      const float* from = sums + (u64)(split * count + index) * JOINED_PITCH + joined_column(head);
       UNROLL for (int p = 0; p < PAIRS; p++) {
         Pair part = exists(p) ? *(const Pair*)(from + element(p)) : Pair{};
         x[p] = {x[p].a + part.a, x[p].b + part.b};

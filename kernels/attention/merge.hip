@@ -4,13 +4,18 @@
 //
 // With SINKS, each head has one more score, whose value is zero. The first split takes it.
 #pragma once
-#include "common/numbers.hip"
+#include "attention/cache.hip"
 
 #define PARTIAL_PITCH (HEAD_PITCH + 2)  // the sums, then their peak and total
 
 // The first position that a row of this length attends to. A WINDOW of 0 is none. The page table
 // holds nothing of use before that position's page.
 INLINE u32 window_start(u32 length) { return WINDOW && length > WINDOW ? length - WINDOW : 0; }
+
+// What element `i` of a row's output for a head is multiplied by.
+INLINE float output_gate(const float* joined, u32 row, u32 head, u32 i) {
+  return IS_GATED ? sigmoid(joined[(u64)row * JOINED_PITCH + joined_column(head) + HEAD_SIZE + i]) : 1;
+}
 
 // One element of a softmax-weighted sum: `sum` and `total` are relative to exp(peak).
 struct Mix {
@@ -31,9 +36,10 @@ struct Partials {
   INLINE float* sums(u32 h, u32 split) { return first + (h * gridDim.y + split) * PARTIAL_PITCH; }
   INLINE Pair& scale(u32 h, u32 split) { return *(Pair*)(sums(h, split) + HEAD_PITCH); }
 
-  INLINE void merge(u32 splits, Input::Stored* output) {
+  INLINE void merge(u32 splits, const float* joined, u32 row, u32 first_head, Input::Stored* output) {
     for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
       u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
+      float gate = output_gate(joined, row, first_head + h, i);
       Mix mix;
       // Loading a batch before using any of it pays the cache's latency once for the batch.
       constexpr int BATCH = 18;
@@ -49,7 +55,7 @@ struct Partials {
           if (start + s < splits) mix.add(scales[s].a, scales[s].b, parts[s]);
         }
       }
-      output[item] = Input::narrow(mix.sum / mix.total);
+      output[item] = Input::narrow(mix.sum / mix.total * gate);
     }
   }
 };

@@ -44,6 +44,16 @@ typedef Number<F16> Cached;
 // those are stored this many times smaller, so that a large residual still fits.
 constexpr float HEADROOM = INPUT_TYPE == F16 ? 16 : 1;
 
+struct __attribute__((aligned(16))) Quad {
+  float a, b, c, d;
+  INLINE void add(Quad other) { a += other.a, b += other.b, c += other.c, d += other.d; }
+  INLINE Quad times(float s, Quad other = {1, 1, 1, 1}) {
+    return {a * s * other.a, b * s * other.b, c * s * other.c, d * s * other.d};
+  }
+  INLINE float dot(Quad other) { return a * other.a + b * other.b + c * other.c + d * other.d; }
+};
+
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 INLINE float norm_scale(float sum_of_squares) { return rsqrtf(sum_of_squares * (1.f / HIDDEN) + EPSILON); }
 
 // activation(gate) x up. SiLU is x sigmoid(x), and GELU's tanh form is x sigmoid(a cubic in x).

@@ -1,6 +1,8 @@
 // Chooses the CHOSEN experts that have a row's largest router logits, and weighs them by a softmax.
-// With RENORMALISES that is over those alone, and otherwise over all EXPERTS.
+// With RENORMALISES that is over those alone, and otherwise over all EXPERTS. A shared expert is the
+// only one of a mixture of its own, in which a sigmoid weighs it.
 #pragma once
+#include "common/numbers.hip"
 #include "common/reduce.hip"
 
 struct Route { u32 expert; float weight; };
@@ -17,6 +19,7 @@ INLINE float logit_of(u32 key) { return __uint_as_float((key >> 31 ? key << 1 >>
 // A whole wave calls this, and lane `k` gets choice `k`. Each expert's weight is multiplied by its
 // entry of `expert_scales`, unless that is null.
 template <class Logit> INLINE Route choose(Logit logit, const float* expert_scales) {
+  if (IS_SHARED) return {0, sigmoid(logit(0))};
   constexpr int HELD = CEIL_DIV(EXPERTS, WAVE);
   u32 lane = threadIdx.x % WAVE, keys[HELD], mine = 0;
   float logits[HELD], best, total = 0;

@@ -15,7 +15,7 @@ KERNEL route(PARAMETERS) {
     auto logit = [&](u32 expert) {
       float sum = bias ? bias[expert] : 0;
 #pragma unroll 8
-      for (u32 split = 0; split < splits; split++) sum += sums[(split * count + index) * EXPERTS_PITCH + expert];
+      for (u32 split = 0; split < splits; split++) sum += sums[(split * count + index) * pitch + first_logit + expert];
       return sum;
     };
     Route route = choose(logit, expert_scales);

@@ -83,7 +83,7 @@ struct Work {
     }
     __syncthreads();
     routes = chosen, expert = IS_DOWN ? 0 : chosen[blockIdx.y].expert;
-    if (!IS_DOWN && blockIdx.x + blockIdx.y + threadIdx.x == 0) {
+    if (!IS_DOWN && !IS_SHARED && blockIdx.x + blockIdx.y + threadIdx.x == 0) {
       atomicAdd(&reads->layers, 1ull), atomicAdd(&reads->experts, (u64)CHOSEN);
     }
   }

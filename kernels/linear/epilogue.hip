@@ -8,6 +8,7 @@
 //
 // TARGETS are the parameters that depend on which of these is defined:
 //   PLAIN     stores f32
+//   ADD       adds to f32
 //   ROTATE    applies rope, stores queries, and appends keys and values to the cache
 //   GATE      takes pairs of gate and up, and stores glu(gate, up)
 //   RESIDUAL  multiplies by OUTPUT_SCALE, and adds to the residual
@@ -75,6 +76,8 @@ struct Epilogue {
   INLINE void load(TARGETS) {
 #ifdef RESIDUAL
     before = *(const Pair*)(residual + index * OUTPUTS + n);
+#elif defined(ADD)
+    before = *(const Pair*)(output + index * OUTPUTS + n);
 #endif
   }
 
@@ -84,6 +87,8 @@ struct Epilogue {
     Pair y = {sum.a * scale + offset.a, sum.b * scale + offset.b};
 #ifdef PLAIN
     if (active) *(Pair*)(output + (u64)index * OUTPUTS + n) = y;
+#elif defined(ADD)
+    if (active) *(Pair*)(output + index * OUTPUTS + n) = {before.a + y.a, before.b + y.b};
 #elif defined(ROTATE)
     if (active) rotate_and_store(y, factor, n / HEAD_SIZE, n % HEAD_SIZE, index, row, queries, cache);
 #elif defined(GATE)

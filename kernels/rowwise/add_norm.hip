@@ -12,13 +12,6 @@
 #define IS_PLAIN (!POST_NORM && !BESIDE && OUTPUT_SCALE == 1)
 #define QUADS CEIL_DIV(HIDDEN_PITCH / 4, THREADS)
 
-struct __attribute__((aligned(16))) Quad {
-  float a, b, c, d;
-  INLINE void add(Quad other) { a += other.a, b += other.b, c += other.c, d += other.d; }
-  INLINE Quad times(float s, Quad other) { return {a * s * other.a, b * s * other.b, c * s * other.c, d * s * other.d}; }
-  INLINE float square() { return a * a + b * b + c * c + d * d; }
-};
-
 KERNEL add_norm(PARAMETERS) {
   __shared__ float shared[THREADS / WAVE];
   hipgraph_release();
@@ -48,7 +41,7 @@ KERNEL add_norm(PARAMETERS) {
   };
   auto scale_of_norm = [&](Quad* of) {
     float square = 0;
-    UNROLL for (int q = 0; q < QUADS; q++) square += of[q].square();
+    UNROLL for (int q = 0; q < QUADS; q++) square += of[q].dot(of[q]);
     return norm_scale(block_reduce<false>(square, shared));
   };
   add_splits(x, sums, splits);
@@ -63,7 +56,7 @@ KERNEL add_norm(PARAMETERS) {
     float scale = POST_NORM ? scale_of_norm(x) * OUTPUT_SCALE : OUTPUT_SCALE;
     UNROLL for (int q = 0; q < QUADS; q++) x[q] = x[q].times(scale, post_gains[q]), x[q].add(before[q]);
   }
-  UNROLL for (int q = 0; q < QUADS; q++) x[q] = x[q].times(kept, {1, 1, 1, 1});
+  UNROLL for (int q = 0; q < QUADS; q++) x[q] = x[q].times(kept);
   float scale = scale_of_norm(x);
   UNROLL for (int q = 0; q < QUADS; q++) {
     if (!exists(q)) continue;

@@ -5,6 +5,7 @@
 // rows. Sum `i` is in the lane's row number row_of(i), and in the tile's column tile_column(i).
 // Step `k` of a product covers 16 terms of each sum.
 #pragma once
+#include "common/numbers.hip"
 #include "common/reduce.hip"
 #include "units/pipeline.hip"
 
@@ -97,7 +98,8 @@ template <bool TRANSPOSED> INLINE Operand load_right(const Chunk* panel, int til
 INLINE Operand as_left(const Sums& sums) {
   Operand left;
   UNROLL for (int i = 0; i < SUMS / 2; i++) {
-    u32 mine = round_to_f16(sums[2 * i]) | (u32)round_to_f16(sums[2 * i + 1]) << 16;
+    auto rounded = [](float x) -> u32 { return UNIT_TYPE == F16 ? round_to_f16(x) : Number<BF16>::narrow(x); };
+    u32 mine = rounded(sums[2 * i]) | rounded(sums[2 * i + 1]) << 16;
 #if UNIT == WMMA3
     u32 theirs = __shfl_xor(mine, 16);
     left.words[i] = lane_id() < 16 ? mine : theirs;

@@ -19,6 +19,7 @@ use super::layers::attention::Biases;
 
 pub(crate) const MOST_LAYERS: usize = 1 << 10;
 pub(crate) const MOST_HEAD_SIZE: usize = 512;
+pub(crate) const CAUSAL: &str = "use a model with causal attention";
 const MOST_WIDTH: usize = 1 << 18;
 /// Past this, an f32 no longer tells one position from the next.
 const MOST_CONTEXT: usize = 1 << 24;

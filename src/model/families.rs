@@ -9,6 +9,8 @@ mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
 mod shapes;
 mod smollm3;
@@ -28,8 +30,10 @@ pub(super) const FAMILIES: &[&Family] = &[
     &granitemoe::FAMILY,
     &gpt_oss::FAMILY,
     &gemma4::FAMILY,
+    &qwen3_5::FAMILY,
+    &qwen3_5_moe::FAMILY,
 ];
 
 /// The cure for any other.
-pub(super) const KNOWN: &str = "use a llama, mistral, qwen2, qwen3, qwen3_moe, smollm3, granite, granitemoe, \
-     gemma3, gemma4 or gpt_oss model";
+pub(super) const KNOWN: &str = "use a llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, \
+     smollm3, granite, granitemoe, gemma3, gemma4 or gpt_oss model";

@@ -9,6 +9,7 @@ pub(super) mod cap;
 mod catalog;
 pub(super) mod choose;
 mod cpu;
+pub(super) mod delta;
 pub(super) mod embed;
 pub(super) mod epilogue;
 pub(super) mod fold;

@@ -7,6 +7,7 @@
 mod architecture;
 pub(super) mod attention;
 mod builder;
+pub(super) mod delta_net;
 pub(super) mod embedding;
 pub(super) mod experts;
 pub(super) mod head;

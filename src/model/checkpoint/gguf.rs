@@ -29,6 +29,12 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
     let mut stored = Stored::of(&files)?;
     let (_, table) = stored.find(&embedding::TABLE.spelt(None, "weight")[1])?;
     let mut config = settings.read(trimmed(&table.shape).first().copied().unwrap_or(0))?;
+    // A draft head is stored as further layers.
+    let drafts = config.optional_size("mtp_num_hidden_layers")?.unwrap_or(0);
+    for layer in config.layers..config.layers + drafts {
+        let prefix = format!("blk.{layer}.");
+        stored.tensors.retain(|name, _| !name.starts_with(&prefix));
+    }
     let has = |name: &str| stored.tensors.contains_key(name);
     config.tied_head = !has(&head::TABLE.spelt(None, "weight")[1]);
     config.stored_biases = Some(Biases::in_gguf(has));
@@ -163,7 +169,7 @@ impl<'a> Stored<'a> {
     }
 }
 
-/// A shape without its outer dimensions of 1, which a file may write or leave out.
-fn trimmed(shape: &[usize]) -> &[usize] {
-    &shape[shape.iter().take_while(|&&size| size == 1).count()..]
+/// A shape without its dimensions of 1, which a file may write or leave out.
+fn trimmed(shape: &[usize]) -> Vec<usize> {
+    shape.iter().copied().filter(|it| *it != 1).collect()
 }

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::json_config::{CAUSAL, DENSE, PLAIN, is_on};
-use crate::model::config::{Config, Family, MOST_LAYERS, rope};
+use super::json_config::{DENSE, PLAIN, is_on};
+use crate::model::config::{CAUSAL, Config, Family, MOST_LAYERS, rope};
 use crate::model::error::Result;
 use crate::model::families::{FAMILIES, KNOWN};
 use crate::model::formats::files;
@@ -65,6 +65,11 @@ impl<'a> GgufConfig<'a> {
         if settings.get(type_key).is_some_and(|kind| kind != "model") {
             let cure = "use the file of a language model, with any adapter merged into it";
             return Err(settings.unsupported(&[type_key], cure));
+        }
+        // Such a file's weights are in another basis.
+        let rotated = "prism.hadamard.version";
+        if settings.get(rotated).is_some() {
+            return Err(settings.unsupported(&[rotated], PLAIN));
         }
         let written = settings.get(key).and_then(Value::as_str);
         let family = FAMILIES.iter().find(|it| Some(it.gguf_name) == written);
@@ -157,7 +162,10 @@ impl<'a> GgufConfig<'a> {
                 "use a model whose keys and values are equally wide",
             ),
             ("rope.dimension_count", rope::WHOLE_HEAD),
-        ] {
+        ]
+        .into_iter()
+        .filter(|it| !self.is_own(it.0))
+        {
             // Layers with a window may have sizes of their own.
             for kind in ["", "_swa"] {
                 let head_size = self.size(&format!("attention.key_length{kind}"))?;

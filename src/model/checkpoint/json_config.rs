@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::end_tokens;
-use crate::model::config::{Config, Family};
+use crate::model::config::{CAUSAL, Config, Family};
 use crate::model::error::{Error, Result};
 use crate::model::families::{FAMILIES, KNOWN};
 use crate::model::formats::files;
@@ -15,9 +15,8 @@ use crate::model::formats::json::Settings;
 
 const UNQUANTISED: &str = "use the model's unquantised bf16, f16 or f32 weights";
 pub(super) const DENSE: &str =
-    "use a dense model, or a qwen3_moe, granitemoe, gemma4 or gpt_oss one";
+    "use a dense model, or a qwen3_moe, qwen3_5_moe, granitemoe, gemma4 or gpt_oss one";
 pub(super) const PLAIN: &str = "use a model without it";
-pub(super) const CAUSAL: &str = "use a model with causal attention";
 
 /// Keys that turn on something unimplemented when they are true, non-zero or non-empty.
 const REFUSED: [(&str, &str); 14] = [
@@ -69,7 +68,7 @@ fn family_of(json: &Settings) -> Result<&'static Family> {
 
     // Early conversions spell it `LLaMAForCausalLM`. A bare `LlamaModel` works if it is tied.
     let is_decoder = |class: &String| {
-        let class = class.to_ascii_lowercase();
+        let class = class.to_ascii_lowercase().replace('_', "");
         matches!(
             class.strip_prefix(&model_type.trim_end_matches("_text").replace('_', "")),
             Some("forcausallm" | "forconditionalgeneration" | "model" | "textmodel")

@@ -6,7 +6,7 @@ use super::{Config, MOST_CONTEXT, MOST_WIDTH};
 use crate::model::error::Result;
 use crate::model::formats::json::Positive;
 use crate::model::layers::attention::{Attention, Biases};
-use crate::model::layers::experts::{Experts, MOST_CHOSEN, MOST_EXPERTS, Names, Router};
+use crate::model::layers::experts::{Experts, MOST_CHOSEN, MOST_EXPERTS, Names, Router, Weighing};
 use crate::model::layers::rope::Rope;
 use crate::model::layers::{Activation, Architecture, Block, Mlp};
 
@@ -42,6 +42,7 @@ impl Config {
             norms_values: false,
             keys_are_values: false,
             has_sinks: false,
+            is_gated: false,
             rope,
             scale: (self.head_size as f32).sqrt().recip(),
             window: None,
@@ -73,34 +74,40 @@ impl Config {
         })
     }
 
-    /// The keys say how many a row chooses, and how wide each is. Their weights add up to 1.
+    /// A size from 1 to `most`.
+    pub(crate) fn count(&self, key: &str, most: usize) -> Result<usize> {
+        let (size, expected) = (self.size(key)?, format!("a number from 1 to {most}"));
+        match (1..=most).contains(&size) {
+            true => Ok(size),
+            false => Err(self.settings().impossible(key, size, &expected)),
+        }
+    }
+
+    /// That of an MLP or an expert.
+    pub(crate) fn width(&self, key: &str) -> Result<usize> {
+        self.count(key, MOST_WIDTH)
+    }
+
+    /// The key says how many a row chooses. Their weights add up to 1.
     pub(crate) fn experts(
         &self,
         chosen_key: &str,
-        width_key: &str,
+        width: usize,
         activation: Activation,
     ) -> Result<Experts> {
-        let within = |key: &str, most: usize| match self.size(key)? {
-            size if (1..=most).contains(&size) => Ok(size),
-            size => {
-                Err((self.settings()).impossible(key, size, &format!("a number from 1 to {most}")))
-            }
-        };
         // transformers takes either name, in a family that has both.
         let names = ["num_experts", "num_local_experts"].into_iter();
         let names = Vec::from_iter(names.filter(|it| self.settings[1].has(it)));
         let written = names.iter().find(|it| self.settings().get(it).is_some());
-        let experts = within(written.unwrap_or(&names[0]), MOST_EXPERTS)?;
+        let experts = self.count(written.unwrap_or(&names[0]), MOST_EXPERTS)?;
         Ok(Experts {
             router: Router {
                 experts,
-                chosen: within(chosen_key, experts.min(MOST_CHOSEN))?,
-                renormalises: true,
+                chosen: self.count(chosen_key, experts.min(MOST_CHOSEN))?,
+                weighing: Weighing::SoftmaxOfChosen,
             },
-            width: match width_key {
-                "intermediate_size" => self.intermediate_size,
-                _ => within(width_key, MOST_WIDTH)?,
-            },
+            width,
+            shared_width: None,
             activation,
             has_biases: false,
             names: Names::USUAL,

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 
 use super::Config;
 use crate::model::error::Result;
-use crate::model::formats::json::{Positive, Settings};
+use crate::model::formats::json::Positive;
 use crate::model::layers::rope::{Rope, Scaling};
 
 pub(crate) const KNOWN: &str =
@@ -83,14 +83,37 @@ impl Config {
     /// The rope that the object at `keys` describes. If that has no theta, it is at `theta_key`.
     fn rope_at(&self, keys: &[&str], theta_key: &str) -> Result<Rope> {
         let json = self.settings();
-        refuse_partial_rotation(json, &[PARTIAL], json.parse_key(PARTIAL)?)?;
         let Positive(theta) = self.required(theta_key)?;
         let settings = json.parse_at::<RopeSettings>(keys)?;
         Ok(Rope {
             theta: (settings.as_ref().and_then(|it| it.rope_theta)).map_or(theta, |it| it.0),
+            share: self.paired_share(keys, settings.as_ref())?,
             scaling: settings.map_or(Ok(Scaling::None), |it| self.scaling(keys, &it))?,
             divisors: self.rope_divisors.clone(),
         })
+    }
+
+    /// It must be 1, unless the family has a default for it.
+    fn paired_share(&self, keys: &[&str], rope: Option<&RopeSettings>) -> Result<f64> {
+        let (json, is_allowed) = (self.settings(), self.settings[1].has(PARTIAL));
+        // That type has pairs over the whole head, and reads the same key for itself.
+        let kind = rope.and_then(|it| it.rope_type.as_ref().or(it.r#type.as_ref()));
+        let is_proportional = kind.is_some_and(|it| it == "proportional");
+        let inner = rope.and_then(|it| it.partial_rotary_factor.filter(|_| !is_proportional));
+        let outer: Option<Positive> = self.optional(PARTIAL)?;
+        let at_inner = [keys, &[PARTIAL]].concat();
+        for (keys, share) in [(&[PARTIAL][..], outer), (&at_inner, inner)] {
+            if share.is_some_and(|it| it.0 != 1.0) && (!is_allowed || is_proportional) {
+                return Err(json.unsupported(keys, WHOLE_HEAD));
+            }
+        }
+        let share = inner.or(outer).map_or(1.0, |it| it.0);
+        let paired = (self.head_size as f64 * share) as usize;
+        if share > 1.0 || paired == 0 || paired % 2 == 1 {
+            let keys = inner.map_or(&[PARTIAL][..], |_| &at_inner);
+            return Err(json.invalid(keys, "a share of the head that makes whole pairs"));
+        }
+        Ok(share)
     }
 
     fn scaling(&self, keys: &[&str], rope: &RopeSettings) -> Result<Scaling> {
@@ -116,9 +139,6 @@ impl Config {
             Some(name) => ("rope_type", Some(name.as_str())),
             None => ("type", rope.r#type.as_deref()),
         };
-        if rope_type != Some("proportional") {
-            refuse_partial_rotation(json, &at(PARTIAL), rope.partial_rotary_factor)?;
-        }
         Ok(match rope_type {
             Some("proportional") => Scaling::Proportional {
                 share: match rope.partial_rotary_factor.map_or(1.0, |it| it.0) {
@@ -168,11 +188,4 @@ impl Config {
             Some(_) => return Err(json.unsupported(&at(type_key), KNOWN)),
         })
     }
-}
-
-fn refuse_partial_rotation(json: &Settings, keys: &[&str], share: Option<Positive>) -> Result<()> {
-    if share.is_some_and(|Positive(share)| share != 1.0) {
-        return Err(json.unsupported(keys, WHOLE_HEAD));
-    }
-    Ok(())
 }

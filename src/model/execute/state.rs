@@ -31,6 +31,9 @@ pub(super) struct State {
     pub prefill_requests: ParamArray<RowRequest>,
     pub tiles: ParamArray<Tile>,
     tile_tokens: usize,
+    /// Its rows by sequence, and those cut at the ends of pages. Only recurrent layers read these.
+    pub runs: ParamArray<Tile>,
+    pub chunks: ParamArray<Tile>,
     /// The rows of a prefill step that choose a token.
     pub sampled: ParamArray<u32>,
     /// By slot, as are the penalties' counts and the page tables.
@@ -41,6 +44,9 @@ pub(super) struct State {
     pub tables: Vec<Buffer<u32>>,
     pub table_pitch: u32,
     pub caches: Vec<Buffer<u8>>,
+    /// The recurrent state of each sequence, and then of each snapshot.
+    pub slots: Buffer<u8>,
+    slot_bytes: usize,
     pub choices: Buffer<Choice>,
     pub likeliest: Buffer<Choice>,
     pub expert_reads: Buffer<ExpertReads>,
@@ -55,7 +61,10 @@ impl State {
     ) -> Result<Self> {
         let (stream, rows) = (engine.stream(), plan.decode_rows);
         let all = (stream.zeros_unpooled(limits.cache_bytes())?).labelled("KV cache");
-        let mut end = 0;
+        // The slots come first, and the pages after them.
+        let mut end = (limits.batch + limits.snapshots) * limits.slot_bytes;
+        let slots = all.view(..end)?;
+        let [runs, chunks] = plan.resources.most_runs.unwrap_or([1; 2]);
         let cache = |&(group, token_bytes): &(usize, usize)| {
             let start = end;
             end += limits.pools[group].pages * PAGE_TOKENS * token_bytes;
@@ -70,6 +79,8 @@ impl State {
             prefill_requests: engine.param_array(plan.prefill_rows, RowRequest::PAD)?,
             tiles: engine.param_array(plan.resources.most_tiles, Tile::zeroed())?,
             tile_tokens: plan.resources.tile_tokens,
+            runs: engine.param_array(runs, Tile::zeroed())?,
+            chunks: engine.param_array(chunks, Tile::zeroed())?,
             sampled: engine.param_array(rows, NONE)?,
             sequences: stream.zeros(limits.batch)?.labelled("sequences"),
             counts: (stream.zeros_unpooled(limits.batch * vocab_pitch)?).labelled("token counts"),
@@ -79,6 +90,8 @@ impl State {
                 .collect::<Result<_>>()?,
             table_pitch: (groups * entries) as u32,
             caches: needs.caches.iter().map(cache).collect::<Result<_>>()?,
+            slots,
+            slot_bytes: limits.slot_bytes,
             choices: stream.zeros(choices)?.labelled("choices"),
             likeliest: stream.zeros(choices * MOST_LISTED)?.labelled("likeliest"),
             expert_reads: stream.zeros(1)?.labelled("expert reads"),
@@ -106,7 +119,7 @@ impl State {
         })
     }
 
-    /// Queues the settings, shared pages and counts of the sequences that join with `batch`.
+    /// Queues the settings, shared pages, recurrent state and counts of the sequences that join with `batch`.
     fn admit(&self, stream: &Stream, batch: &Batch) -> Result<()> {
         for run in batch.admitted.chunk_by(|a, b| a.slot + 1 == b.slot) {
             let sequences = Vec::from_iter(run.iter().map(|it| it.sequence));
@@ -119,6 +132,13 @@ impl State {
             for (tables, pages) in each.filter(|(_, pages)| !pages.is_empty()) {
                 stream.write(&tables.view(end - pages.len()..end)?, pages)?;
             }
+            let slot =
+                |at: usize| (self.slots).view(at * self.slot_bytes..(at + 1) * self.slot_bytes);
+            match it.snapshot {
+                Some(snapshot) => stream.copy(&slot(it.slot)?, &slot(snapshot as usize)?)?,
+                None if self.slot_bytes > 0 => stream.fill(&slot(it.slot)?, 0)?,
+                None => {}
+            }
             if let Some((prompt, chosen)) = &it.history {
                 let place = (self.counts)
                     .view(it.slot * self.vocab_pitch..(it.slot + 1) * self.vocab_pitch)?;
@@ -129,17 +149,28 @@ impl State {
     }
 
     fn describe_prefill(&self, batch: &Batch) -> Result<()> {
-        let (mut tiles, mut first) = (Vec::new(), 0);
-        let sequences = batch.rows.chunk_by(|a, b| a.slot == b.slot);
-        for rows in sequences.flat_map(|rows| rows.chunks(self.tile_tokens)) {
-            let count = rows.len() as u32;
-            tiles.push(Tile { first, count });
-            first += count;
+        let runs = batch.rows.chunk_by(|a, b| a.slot == b.slot);
+        if self.slot_bytes > 0 {
+            let ends_page = |it: &RowRequest| it.position as usize % PAGE_TOKENS == PAGE_TOKENS - 1;
+            let chunks = runs.clone().flat_map(|it| it.split_inclusive(ends_page));
+            self.chunks.set(&tiles_of(chunks))?;
+            self.runs.set(&tiles_of(runs.clone()))?;
         }
+        let mut tiles = tiles_of(runs.flat_map(|it| it.chunks(self.tile_tokens)));
         // The tiles with the most keys start first, so that all end at about the same time.
         tiles.sort_by_key(|tile| Reverse(batch.rows[tile.first as usize].position));
         self.tiles.set(&tiles)?;
         self.sampled.set(&batch.sampled_rows)?;
         self.prefill_requests.set(&batch.rows)
     }
+}
+
+/// A tile for each of the `parts` of a step's rows.
+fn tiles_of<'a>(parts: impl Iterator<Item = &'a [RowRequest]>) -> Vec<Tile> {
+    let tile = |end: &mut u32, rows: &[RowRequest]| {
+        let (first, count) = (*end, rows.len() as u32);
+        *end += count;
+        Some(Tile { first, count })
+    };
+    parts.scan(0, tile).collect()
 }

@@ -6,7 +6,7 @@ mod heads;
 use serde_json::json;
 
 use super::{gemma3, llama};
-use crate::model::config::{Config, Family};
+use crate::model::config::{CAUSAL, Config, Family};
 use crate::model::error::Result;
 use crate::model::formats::json::Positive;
 use crate::model::layers::experts::Names;
@@ -101,8 +101,11 @@ fn describe(config: &Config) -> Result<Architecture> {
 
     let (mlp, mut parallel) = (config.mlp("hidden_activation")?, None);
     if config.optional("enable_moe_block")? == Some(true) {
-        let mut experts =
-            config.experts("top_k_experts", "moe_intermediate_size", mlp.activation)?;
+        let mut experts = config.experts(
+            "top_k_experts",
+            config.width("moe_intermediate_size")?,
+            mlp.activation,
+        )?;
         experts.names = NAMES;
         parallel = Some(Operation::Parallel(Parallel { mlp, experts }));
     }
@@ -124,7 +127,7 @@ fn refuse_unimplemented(config: &Config) -> Result<()> {
     }
     let key = "use_bidirectional_attention";
     if json.get(key).is_some_and(|it| it != "vision") {
-        return Err(json.unsupported(&[key], "use a model with causal attention"));
+        return Err(json.unsupported(&[key], CAUSAL));
     }
     Ok(())
 }

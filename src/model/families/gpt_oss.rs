@@ -72,7 +72,8 @@ fn describe(config: &Config) -> Result<Architecture> {
         slope: number("swiglu_alpha")?,
         limit: number("swiglu_limit")?,
     };
-    let mut experts = config.experts("num_experts_per_tok", "intermediate_size", activation)?;
+    let mut experts =
+        config.experts("num_experts_per_tok", config.intermediate_size, activation)?;
     (experts.has_biases, experts.is_interleaved) = (true, true);
     experts.names.router = "mlp.router";
     config.stack(|layer| {

@@ -38,7 +38,8 @@ pub(super) const FAMILY: Family = Family {
 fn describe(config: &Config) -> Result<Architecture> {
     let mut model = (granite::FAMILY.describe)(config)?;
     let activation = config.mlp("hidden_act")?.activation;
-    let mut experts = config.experts("num_experts_per_tok", "intermediate_size", activation)?;
+    let mut experts =
+        config.experts("num_experts_per_tok", config.intermediate_size, activation)?;
     experts.names = NAMES;
     for layer in &mut model.layers {
         layer[1].operation = Operation::Experts(experts);

@@ -8,6 +8,7 @@ use super::{llama, qwen3};
 use crate::model::config::{Config, Family};
 use crate::model::error::Result;
 use crate::model::formats::json::Size;
+use crate::model::layers::experts::Weighing;
 use crate::model::layers::{Architecture, Operation};
 
 pub(super) const FAMILY: Family = Family {
@@ -41,8 +42,14 @@ fn describe(config: &Config) -> Result<Architecture> {
         .map(|it| it.filter(|_| slides));
     let mut model = qwen3::with_windows(config, &Vec::from_iter(windows))?;
     let activation = config.mlp("hidden_act")?.activation;
-    let mut experts = config.experts("num_experts_per_tok", "moe_intermediate_size", activation)?;
-    experts.router.renormalises = config.optional("norm_topk_prob")? == Some(true);
+    let mut experts = config.experts(
+        "num_experts_per_tok",
+        config.width("moe_intermediate_size")?,
+        activation,
+    )?;
+    if config.optional("norm_topk_prob")? != Some(true) {
+        experts.router.weighing = Weighing::SoftmaxOfAll;
+    }
     let dense: Vec<Size> = config.optional("mlp_only_layers")?.unwrap_or_default();
     let dense = BTreeSet::from_iter(dense.into_iter().map(|Size(layer)| layer));
     let step = config.size("decoder_sparse_step")?;

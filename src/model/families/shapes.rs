@@ -4,20 +4,22 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{gemma4, gpt_oss, llama, qwen3_moe};
+use super::{gemma4, gpt_oss, llama, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::formats::json::Settings;
 
 impl Config {
     /// The names that [`Config::shape`] knows.
-    pub const SHAPES: [&str; 6] = [
+    pub const SHAPES: [&str; 8] = [
         "smollm2-135m",
         "llama-3.2-1b",
         "llama-3.1-8b",
         "qwen3-30b-a3b",
         "gemma4-26b-a4b",
         "gpt-oss-20b",
+        "qwen3.8-27b",
+        "qwen3.6-35b-a3b",
     ];
 
     /// The configuration of a well-known model, with no end tokens, for timing random weights.
@@ -84,6 +86,18 @@ impl Config {
                     "num_hidden_layers": 24, "num_local_experts": 32,
                     "quantization_config": {"quant_method": "mxfp4"},
                 }),
+            ),
+            "qwen3.8-27b" => (
+                &qwen3_5::FAMILY,
+                json!({
+                    "hidden_size": 5120, "intermediate_size": 17_408, "num_hidden_layers": 64,
+                    "num_attention_heads": 24, "linear_num_value_heads": 48,
+                    "max_position_embeddings": 262_144, "rope_theta": 1e7,
+                }),
+            ),
+            "qwen3.6-35b-a3b" => (
+                &qwen3_5_moe::FAMILY,
+                json!({"max_position_embeddings": 262_144, "rope_theta": 1e7}),
             ),
             _ => {
                 let (name, known) = (name.into(), &Self::SHAPES);

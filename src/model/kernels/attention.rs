@@ -5,6 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::arguments::{arguments, optional};
+use super::gate::sigmoid;
 use super::rotate::Rotation;
 use super::source::{KernelSource, Pipeline, Recipe, float};
 use super::{Heads, PAGE_TOKENS, Row, Sizes};
@@ -18,8 +19,9 @@ arguments! {
     tiles: "const Tile*",
     tables: "const u32*",
     table_pitch: "u32",
-    /// These four are null unless it rotates. The first is the product that `rotate` calls its sums.
+    /// The product that `rotate` calls its sums, in one split. Null unless it rotates or gates.
     joined: "const float*",
+    /// These three are null unless it rotates.
     bias: "const float*",
     gains: "const float*",
     rope: "const Pair*",
@@ -174,9 +176,10 @@ impl Attention {
             unsafe { rotation.apply(sizes, call, at, count, 1) };
         }
         // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
-        let (rows, queries, sinks, output) = unsafe {
+        let (rows, joined, queries, sinks, output) = unsafe {
             (
                 Row::live(call.slice(AT.rows, count)),
+                optional(call, AT.joined, count * heads.joined_pitch).filter(|_| heads.is_gated),
                 call.slice::<f32>(AT.queries, count * heads.queries * pitch),
                 optional(call, AT.sinks, heads.queries),
                 call.slice_mut::<I>(AT.output, count * heads.attended_pitch),
@@ -222,9 +225,12 @@ impl Attention {
                     mix.add(query, scale, entries);
                 }
             }
-            for (output, mix) in output.chunks_mut(heads.size).zip(mixes) {
-                for (to, sum) in output.iter_mut().zip(mix.sums) {
-                    *to = I::narrow(sum / mix.total);
+            for (head, (output, mix)) in
+                (kv_head * group..).zip(output.chunks_mut(heads.size).zip(mixes))
+            {
+                let gates = index * heads.joined_pitch + heads.joined_column(head) + heads.size;
+                for (at, (to, sum)) in (gates..).zip(output.iter_mut().zip(mix.sums)) {
+                    *to = I::narrow(sum / mix.total * joined.map_or(1.0, |it| sigmoid(it[at])));
                 }
             }
         };

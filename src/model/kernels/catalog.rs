@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::add_norm::AddNorm;
 use super::attention::Attention;
 use super::choose::Router;
+use super::delta::Delta;
 use super::embed::Embed;
 use super::fused_linear::FusedLinear;
 use super::gate::Gate;
@@ -25,6 +26,7 @@ pub(crate) enum Spec {
     TiledLinear(TiledLinear),
     Rotate(Rotation),
     Attention(Attention),
+    Delta(Delta),
     AddNorm(AddNorm),
     Gate(Gate),
     Gather(Gather),
@@ -46,6 +48,7 @@ impl Spec {
             Self::TiledLinear(it) => it.source(sizes),
             Self::Rotate(it) => it.source(sizes),
             Self::Attention(it) => it.source(sizes),
+            Self::Delta(it) => it.source(sizes),
             Self::AddNorm(it) => it.source(sizes),
             Self::Gate(it) => it.source(sizes),
             Self::Gather(it) => it.source(sizes),

@@ -1,5 +1,7 @@
 //! `kernels/experts/choose.hip`.
 
+use super::gate::sigmoid;
+
 pub(crate) const MOST_EXPERTS: usize = 1 << 10;
 /// The number of a choice is a `u16`.
 pub(crate) const MOST_CHOSEN: usize = 16;
@@ -9,11 +11,25 @@ pub(crate) const MOST_CHOSEN: usize = 16;
 pub(crate) struct Router {
     pub experts: usize,
     pub chosen: usize,
-    /// Whether the softmax is over the chosen experts alone.
-    pub renormalises: bool,
+    pub weighing: Weighing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Weighing {
+    SoftmaxOfChosen,
+    SoftmaxOfAll,
+    /// For a shared expert.
+    Sigmoid,
 }
 
 impl Router {
+    /// A shared expert is the only one of a mixture of its own.
+    pub const SHARED: Self = Self {
+        experts: 1,
+        chosen: 1,
+        weighing: Weighing::Sigmoid,
+    };
+
     /// How many tiles of `tile_rows` the choices of so many `rows` can make.
     pub fn most_tiles(self, rows: usize, tile_rows: usize) -> usize {
         let choices = rows * self.chosen;
@@ -30,20 +46,27 @@ impl Router {
         vec![
             ("EXPERTS", self.experts),
             ("CHOSEN", self.chosen),
-            ("RENORMALISES", self.renormalises.into()),
+            (
+                "RENORMALISES",
+                (self.weighing == Weighing::SoftmaxOfChosen).into(),
+            ),
+            ("IS_SHARED", (self == Self::SHARED).into()),
             ("EXPERT_MASK", self.mask()),
         ]
     }
 
     /// Each choice's expert and weight.
     pub(super) fn choose(self, logits: &[f32], scales: Option<&[f32]>) -> Vec<(usize, f32)> {
+        if self == Self::SHARED {
+            return vec![(0, sigmoid(logits[0]))];
+        }
         let rounded = |logit: &f32| match logit.is_nan() {
             true => f32::NAN.abs(),
             false => f32::from_bits(logit.max(-1e30).to_bits() & !(self.mask() as u32)),
         };
         let mut ranked = Vec::from_iter(logits[..self.experts].iter().map(rounded).enumerate());
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        if self.renormalises {
+        if self.weighing == Weighing::SoftmaxOfChosen {
             ranked.truncate(self.chosen);
         }
         let share = |logit: f32| (logit - ranked[0].1).exp();

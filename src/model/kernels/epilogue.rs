@@ -64,6 +64,8 @@ pub(crate) mod residual {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Epilogue {
     Plain,
+    /// Adds to what `Plain` would overwrite.
+    Add,
     Rotate(Rotation),
     Gate(Activation),
     /// With what the product is multiplied by.
@@ -75,6 +77,7 @@ impl Epilogue {
     pub(super) fn declaration(self) -> (&'static str, Parameters) {
         match self {
             Self::Plain => ("PLAIN", plain::PARAMETERS),
+            Self::Add => ("ADD", plain::PARAMETERS),
             Self::Rotate(_) => ("ROTATE", rotation::PARAMETERS),
             Self::Gate(_) => ("GATE", gating::PARAMETERS),
             Self::Residual(_) => ("RESIDUAL", residual::PARAMETERS),
@@ -111,6 +114,11 @@ pub(super) unsafe fn store<I: Number>(
     match epilogue {
         // SAFETY: the caller vouches for the output.
         Epilogue::Plain => unsafe { target(call, plain::AT.output, index, len) }.copy_from_slice(y),
+        Epilogue::Add => {
+            // SAFETY: the caller vouches for the output.
+            let output = unsafe { target::<f32>(call, plain::AT.output, index, len) };
+            output.iter_mut().zip(y).for_each(|(to, y)| *to += y);
+        }
         Epilogue::Rotate(it) => {
             let at = [rotation::AT.rope, rotation::AT.queries, rotation::AT.cache];
             // SAFETY: the caller vouches for the rows and the targets, which are those that this needs.

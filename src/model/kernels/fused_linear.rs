@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::arguments::optional;
+use super::choose::Router;
 use super::cpu::Matrix;
 use super::epilogue::{self, AT, Epilogue, PARAMETERS};
 use super::source::{KernelSource, Recipe, float};
@@ -103,7 +104,7 @@ impl FusedLinear {
         }
         let mut macros = Vec::new();
         match self.epilogue {
-            Epilogue::Plain => {}
+            Epilogue::Plain | Epilogue::Add => {}
             Epilogue::Rotate(rotation) => defines.extend(rotation.defines()),
             Epilogue::Gate(activation) => macros = activation.macros(),
             Epilogue::Residual(scale) => macros.push(("OUTPUT_SCALE", float(scale))),
@@ -153,7 +154,7 @@ impl FusedLinear {
                 None => Work::dense(Row::live(call.slice(AT.rows, self.rows)).len()),
                 Some(routed) if routed.is_sorted => routed.sorted(call, AT.tiles, AT.members),
                 Some(routed @ Routed { router, .. }) => {
-                    if !routed.is_down {
+                    if !routed.is_down && router != Router::SHARED {
                         (*call.pointer::<ExpertReads>(AT.reads)).add_layer(router.chosen);
                     }
                     let scales = optional(call, AT.expert_scales, router.experts);

@@ -101,6 +101,10 @@ impl Rotation {
         for (index, &row) in rows.iter().enumerate() {
             let mut joined = vec![0.0; pitch];
             add_splits(&mut joined, bias, sums, index, count);
+            for head in 0..heads.joined() {
+                let column = heads.joined_column(head);
+                joined.copy_within(column..column + size, head * size);
+            }
             if let Some(gains) = gains {
                 let each = joined
                     .chunks_mut(size)

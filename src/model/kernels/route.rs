@@ -17,6 +17,9 @@ arguments! {
     count: "u32",
     sums: "const float*",
     splits: "u32",
+    /// Of a row of the sums, and where in it this router's logits begin.
+    pitch: "u32",
+    first_logit: "u32",
     /// May be null, as may the scales.
     bias: "const float*",
     expert_scales: "const float*",
@@ -35,16 +38,16 @@ pub(crate) fn grid(rows: usize, wave: usize) -> [usize; 3] {
 }
 
 pub(super) fn source(router: Router, sizes: Sizes) -> KernelSource {
-    let pitch = sizes.pitch(router.experts);
     let recipe = Recipe {
         threads: THREADS,
-        defines: [router.defines(), vec![("EXPERTS_PITCH", pitch)]].concat(),
+        defines: router.defines(),
         ..Recipe::new("route", "experts/route.hip", PARAMETERS)
     };
-    recipe.build(sizes, move |call| twin(router, pitch, call))
+    recipe.build(sizes, move |call| twin(router, call))
 }
 
-fn twin(router: Router, pitch: usize, call: &Call) {
+fn twin(router: Router, call: &Call) {
+    let [pitch, first] = [AT.pitch, AT.first_logit].map(|at| call.value::<u32>(at) as usize);
     let [count, splits, tile_rows, most_tiles] =
         [AT.count, AT.splits, AT.tile_rows, AT.most_tiles].map(|at| call.value::<u32>(at) as usize);
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
@@ -63,7 +66,11 @@ fn twin(router: Router, pitch: usize, call: &Call) {
     for index in 0..rows.len() {
         let mut logits = vec![0.0; pitch];
         add_splits(&mut logits, bias, sums, index, count);
-        for (k, (expert, weight)) in router.choose(&logits, scales).into_iter().enumerate() {
+        for (k, (expert, weight)) in router
+            .choose(&logits[first..], scales)
+            .into_iter()
+            .enumerate()
+        {
             members[expert * count + sizes[expert]] = Member {
                 row: index as u16,
                 choice: (k * count + index) as u16,

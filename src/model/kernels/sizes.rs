@@ -68,6 +68,8 @@ pub(crate) struct Heads {
     pub kv: usize,
     pub size: usize,
     pub pitch: usize,
+    /// Whether each query is followed by a gate for its output.
+    pub is_gated: bool,
     /// Of the query, key and value heads side by side.
     pub joined_pitch: usize,
     /// Of attention's output.
@@ -75,13 +77,14 @@ pub(crate) struct Heads {
 }
 
 impl Heads {
-    pub fn new(sizes: Sizes, queries: usize, kv: usize, size: usize) -> Self {
+    pub fn new(sizes: Sizes, queries: usize, kv: usize, size: usize, is_gated: bool) -> Self {
         Self {
             queries,
             kv,
             size,
             pitch: size.next_multiple_of(8),
-            joined_pitch: sizes.pitch((queries + 2 * kv) * size),
+            is_gated,
+            joined_pitch: sizes.pitch(((1 + usize::from(is_gated)) * queries + 2 * kv) * size),
             attended_pitch: sizes.pitch(queries * size),
         }
     }
@@ -89,6 +92,11 @@ impl Heads {
     /// The query, key and value heads together.
     pub fn joined(&self) -> usize {
         self.queries + 2 * self.kv
+    }
+
+    /// Where one of those begins in a row of their product.
+    pub(super) fn joined_column(&self, head: usize) -> usize {
+        (head + usize::from(self.is_gated) * head.min(self.queries)) * self.size
     }
 
     /// Where a key is in a layer's cache. Its value follows it.
@@ -102,6 +110,7 @@ impl Heads {
             ("KV_HEADS", self.kv),
             ("HEAD_SIZE", self.size),
             ("HEAD_PITCH", self.pitch),
+            ("IS_GATED", self.is_gated.into()),
             ("JOINED_PITCH", self.joined_pitch),
             ("ATTENDED_PITCH", self.attended_pitch),
         ]

@@ -22,6 +22,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files! {
     "attention": "attention", "cache", "flash", "head", "merge", "rotate";
     "common": "numbers", "packed", "prelude", "random", "reduce";
+    "delta": "chunks", "finish", "heads", "recurrent", "scan", "solve";
     "experts": "choose", "route", "work";
     "linear": "epilogue", "gemm", "gemv", "matmul", "packed_product";
     "rowwise": "add_norm", "embed", "fold", "gate", "gather", "randomise";

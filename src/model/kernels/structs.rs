@@ -86,7 +86,7 @@ device_structs! {
         settled: u32,
     }
 
-    /// Consecutive rows of one sequence, which flash attention takes together. A pad tile has none.
+    /// Consecutive rows of one sequence, which a kernel takes together. A pad tile has none.
     Tile, aligned to 8 {
         first: u32,
         count: u32,

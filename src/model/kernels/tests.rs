@@ -2,6 +2,7 @@
 //! `HIPGRAPH_TEST_BACKEND=hip cargo test --lib -- --ignored`.
 
 mod attending;
+mod delta;
 mod experts;
 mod packed;
 mod products;
@@ -26,7 +27,7 @@ fn sizes(weight_type: impl Into<Option<DType>>) -> Sizes {
 }
 
 fn rotation(sizes: Sizes, head_size: usize) -> super::rotate::Rotation {
-    let heads = Heads::new(sizes, 4, 1, head_size);
+    let heads = Heads::new(sizes, 4, 1, head_size, false);
     super::rotate::Rotation {
         heads,
         first_pair: 2,

@@ -4,6 +4,7 @@
 //! wave size, registers and shared memory; they have not been timed.
 
 mod attention;
+mod delta;
 mod experts;
 mod packed;
 mod products;

@@ -1,6 +1,7 @@
 //! What a model computes, as plain data. It names no kernel and no buffer.
 
 use super::attention::Attention;
+use super::delta_net::DeltaNet;
 use super::experts::Experts;
 use super::mlp::Mlp;
 use super::parallel::Parallel;
@@ -40,6 +41,7 @@ pub(crate) struct Block {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Operation {
     Attention(Attention),
+    DeltaNet(DeltaNet),
     Mlp(Mlp),
     Experts(Experts),
     Parallel(Parallel),

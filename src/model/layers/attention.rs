@@ -39,6 +39,9 @@ pub(crate) struct Attention {
     pub keys_are_values: bool,
     /// Whether each head has a learnt score that attends to nothing.
     pub has_sinks: bool,
+    /// Whether the queries' matrix also makes a gate for each output. That needs head norms and no
+    /// biases, and so does a rope on part of the head.
+    pub is_gated: bool,
     pub rope: Rope,
     /// What the product of a query and a key is multiplied by.
     pub scale: f32,
@@ -100,34 +103,50 @@ impl Attention {
             ));
         }
         let (queries, keys) = (needs.part_of(heads), needs.part_of(kv_heads));
-        let held = Heads::new(needs.sizes, queries.len(), keys.len(), size);
-        let piece =
-            |name, all, held: &Range<usize>| (name, all * size, held.start * size..held.end * size);
-        let order = Order::Paired(if needs.storage.pairs_are_adjacent {
-            1
-        } else {
-            size / 2
-        });
+        let held = Heads::new(needs.sizes, queries.len(), keys.len(), size, self.is_gated);
+        let (query_rows, paired) = (size << u8::from(self.is_gated), self.rope.paired(size));
+        let piece = |name, all, held: &Range<usize>, rows| {
+            (name, all * rows, held.start * rows..held.end * rows)
+        };
+        let order = Order::Paired {
+            distance: if needs.storage.pairs_are_adjacent {
+                1
+            } else {
+                paired / 2
+            },
+            head_rows: [query_rows, size],
+        };
 
         let pieces = [
-            piece(QUERY, heads, &queries),
-            piece(KEY, kv_heads, &keys),
+            piece(QUERY, heads, &queries, query_rows),
+            piece(KEY, kv_heads, &keys, size),
             piece(
                 if self.keys_are_values { KEY } else { VALUE },
                 kv_heads,
                 &keys,
+                size,
             ),
         ];
         let mut qkv = needs.join(pieces, order);
-        qkv.gguf_whole = Some(GGUF_QKV).filter(|_| !self.keys_are_values);
+        if !self.keys_are_values {
+            qkv.gguf_whole = |_| Some(GGUF_QKV);
+        }
         let sinks = needs.join([(SINKS, heads, queries)], Order::Stacked);
         let gains = needs.join([QUERY_NORM, KEY_NORM].map(|it| (it, size, 0..size)), order);
+        let gains = match self.head_norms {
+            true => needs.vector(gains, 2 * size, needs.gain_offset, 1.0),
+            false => Operand::Null,
+        };
+        // Rope multiplies the pairs of both the query and the key by its magnitude. The scores' scale
+        // does that for the whole head, and the query's gains undo it for the rest.
+        let square = self.rope.magnitude().powi(2);
+        needs.adjust(gains, move |at, gain| match (paired..size).contains(&at) {
+            true => gain / square,
+            false => gain,
+        });
         Ok(Declared {
             qkv: needs.input_matrix(qkv, held.joined_pitch, self.biases.qkv),
-            gains: match self.head_norms {
-                true => needs.vector(gains, 2 * size, needs.gain_offset, 1.0),
-                false => Operand::Null,
-            },
+            gains,
             sinks: match self.has_sinks {
                 true => needs.vector(sinks, held.queries, 0.0, 1.0),
                 false => Operand::Null,
@@ -140,8 +159,7 @@ impl Attention {
             },
             scores: Scores {
                 heads: held,
-                // Rope multiplies both the query and the key by its magnitude.
-                scale: self.scale * self.rope.magnitude().powi(2),
+                scale: self.scale * square,
                 window: self.window,
                 has_sinks: self.has_sinks,
             },
@@ -177,8 +195,9 @@ impl Emit for Declared {
                 [joined, self.qkv.bias, self.gains, builder.rope()]
             }
             None => {
-                builder.rotate(self.qkv, self.rotation, self.gains, queries, self.cache);
-                [Operand::Null; 4]
+                let joined =
+                    builder.rotate(self.qkv, self.rotation, self.gains, queries, self.cache);
+                [joined, Operand::Null, Operand::Null, Operand::Null]
             }
         };
         let partials = if splits > 1 && matches!(builder.pass, Pass::Decode { .. }) {

@@ -10,8 +10,12 @@ mod routing;
 pub(super) use self::routing::Routes;
 use super::launch::{Launch, Operand, Scratch, Workspace};
 use super::needs::{Linear, Needs};
-use crate::model::kernels::{Arguments, Catalog, GROUP_ROWS, Row, Sizes, Spec, Target};
+use crate::model::kernels::{
+    Arguments, Catalog, GROUP_ROWS, PAGE_TOKENS, Row, Sizes, Spec, Target,
+};
 use crate::model::quant::DType;
+
+const WORD: usize = size_of::<f32>();
 
 /// An operation whose weights and state have been declared.
 pub(super) trait Emit: Send + Sync {
@@ -43,6 +47,8 @@ pub(crate) struct Resources {
     /// The rows in a whole tile of prefill attention, and the most tiles in a step.
     pub tile_tokens: usize,
     pub most_tiles: usize,
+    /// The most sequences in a step and the most chunks, if a kernel takes lists of those.
+    pub most_runs: Option<[usize; 2]>,
 }
 
 /// What the rows of a step are.
@@ -70,6 +76,8 @@ pub(super) struct Builder<'a> {
     pub routes: Routes,
     /// A product that waits for the block's own: its sums, their splits, and the gains of both.
     pub beside: Option<[Operand; 3]>,
+    /// Whether a shared expert has made one more split of the sums of the block's own product.
+    pub has_shared_split: bool,
 }
 
 impl Builder<'_> {
@@ -81,6 +89,14 @@ impl Builder<'_> {
     /// The type in which products read these rows.
     pub fn input_type(&self) -> DType {
         self.target.input(self.sizes, self.rows)
+    }
+
+    /// What the host asks of each row.
+    pub fn requests(&self) -> Operand {
+        match self.pass {
+            Pass::Decode { .. } => Operand::DecodeRequests,
+            Pass::Prefill { .. } => Operand::PrefillRequests,
+        }
     }
 
     /// The description of each row, with its place in the caches of a `group` of layers.
@@ -122,6 +138,13 @@ impl Builder<'_> {
         let tiles = self.rows.min(self.rows / resources.tile_tokens + batch);
         resources.most_tiles = resources.most_tiles.max(tiles);
         (resources.tile_tokens, tiles)
+    }
+
+    /// How many sequences a step can have, of a `batch`, and how many parts of pages.
+    pub fn runs_and_chunks(&mut self, batch: usize) -> [usize; 2] {
+        let most = [batch, self.rows / PAGE_TOKENS + 2 * batch].map(|it| it.min(self.rows));
+        self.resources.most_runs = self.resources.most_runs.max(Some(most));
+        most
     }
 
     /// Each row's cosines and sines.

@@ -1,7 +1,7 @@
 //! The start of a step: its rows, their ropes, and their tokens' embeddings. A rank has a slice of
 //! the vocabulary.
 
-use super::builder::{Builder, Pass};
+use super::builder::Builder;
 use super::launch::Operand;
 use super::needs::{Linear, Needs};
 use super::weights::{Name, Order};
@@ -44,10 +44,7 @@ pub(super) fn emit(builder: &mut Builder, table: Linear, scale: f32, gain: Opera
     };
     let first_token = (builder.needs.rank * kernel.vocab_share).min(builder.sizes.vocab);
     let args = embed::Named {
-        requests: match builder.pass {
-            Pass::Decode { .. } => Operand::DecodeRequests,
-            Pass::Prefill { .. } => Operand::PrefillRequests,
-        },
+        requests: builder.requests(),
         sequences: Operand::Sequences,
         embedding: table.weights,
         first_token: Operand::Number(first_token as u32),

@@ -44,11 +44,15 @@ pub(crate) enum Operand {
     /// The page tables of a group of layers. Those of the first group are the start of all.
     Tables(usize),
     TablePitch,
+    /// The recurrent state of every sequence and snapshot.
+    Slots,
     Frequencies,
     // The host writes or reads the rest.
     DecodeRequests,
     PrefillRequests,
     Tiles,
+    Runs,
+    Chunks,
     SampledRows,
     Sequences,
     Counts,

@@ -113,7 +113,8 @@ impl Needs {
             pieces: pieces.into(),
             order,
             suffix: "weight",
-            gguf_whole: None,
+            row_shape: &[],
+            gguf_whole: |_| None,
             stacking: None,
         }
     }
@@ -231,8 +232,20 @@ impl Needs {
             parts,
             pitch,
             offset,
+            adjustment: None,
         });
         Operand::Vector(self.vectors.len() - 1)
+    }
+
+    /// Has each value of a `vector` replaced as it loads, given its position.
+    pub(super) fn adjust(
+        &mut self,
+        vector: Operand,
+        with: impl Fn(usize, f32) -> f32 + Send + Sync + 'static,
+    ) {
+        if let Operand::Vector(index) = vector {
+            self.vectors[index].adjustment = Some(Box::new(with));
+        }
     }
 
     /// How many gains there are in what [`norms`](Self::norms) returned.
@@ -252,6 +265,12 @@ impl Needs {
             self.ropes.push(frequencies);
         }
         first_pair
+    }
+
+    /// Recurrent state for this layer. Returns where it begins in a slot.
+    pub(super) fn slot(&mut self, bytes: usize) -> usize {
+        self.slot_bytes += bytes;
+        self.slot_bytes - bytes
     }
 
     /// Pages of keys and values for this layer. Returns them and their group.

@@ -83,6 +83,7 @@ impl Plan {
             scratch: Vec::new(),
             tile_tokens: 1,
             most_tiles: 1,
+            most_runs: None,
         };
         let mut lower = |has_blas| {
             let builder = Builder {
@@ -97,6 +98,7 @@ impl Plan {
                 squares: None,
                 routes: Routes::NONE,
                 beside: None,
+                has_shared_split: false,
             };
             lower(share, builder, ladders, bounds)
         };

@@ -4,6 +4,7 @@
 //! difference in a frequency.
 
 use std::f32::consts::TAU;
+use std::iter::repeat;
 
 /// What each frequency is divided by. GGUF's converter writes Llama 3's scaling as this tensor.
 pub(crate) const GGUF_DIVISORS: &str = "rope_freqs.weight";
@@ -11,6 +12,8 @@ pub(crate) const GGUF_DIVISORS: &str = "rope_freqs.weight";
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
     pub theta: f64,
+    /// How much of a head is in pairs. The rest, which follows them, is left as it is.
+    pub share: f64,
     pub scaling: Scaling,
     /// What each frequency is divided by after scaling. Only a GGUF file has any.
     pub divisors: Vec<f32>,
@@ -50,19 +53,24 @@ pub(crate) enum Scaling {
 }
 
 impl Rope {
-    /// The angle, in radians per position, by which each of a head's pairs turns.
-    pub fn frequencies(&self, head_size: usize) -> Vec<f32> {
-        (0..head_size / 2)
-            .map(|pair| {
-                let exponent = (2 * pair) as f32 / head_size as f32;
-                // Rounded from f64, so that the result does not depend on the platform's `powf`.
-                let period = self.theta.powf(exponent.into()) as f32;
-                self.scaled(period, pair, head_size) / self.divisors.get(pair).unwrap_or(&1.0)
-            })
-            .collect()
+    /// How many of a head's elements are in pairs.
+    pub fn paired(&self, head_size: usize) -> usize {
+        (head_size as f64 * self.share) as usize
     }
 
-    /// What queries and keys are multiplied by.
+    /// The angle, in radians per position, by which each two of a head's elements turn.
+    pub fn frequencies(&self, head_size: usize) -> Vec<f32> {
+        let size = self.paired(head_size);
+        let turning = (0..size / 2).map(|pair| {
+            let exponent = (2 * pair) as f32 / size as f32;
+            // Rounded from f64, so that the result does not depend on the platform's `powf`.
+            let period = self.theta.powf(exponent.into()) as f32;
+            self.scaled(period, pair, size) / self.divisors.get(pair).unwrap_or(&1.0)
+        });
+        turning.chain(repeat(0.0)).take(head_size / 2).collect()
+    }
+
+    /// What the pairs of queries and keys are multiplied by.
     pub fn magnitude(&self) -> f32 {
         match self.scaling {
             Scaling::Yarn { magnitude, .. } => magnitude as f32,

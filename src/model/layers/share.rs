@@ -51,7 +51,7 @@ impl Share {
         let vectors = needs.vectors.iter().flat_map(|it| &it.parts);
         let vectors = vectors.flat_map(|(it, _)| it.stored(None));
         let mut tensors = Vec::from_iter(matrices.chain(vectors));
-        // Keys may serve as values too.
+        // Several pieces may be of one tensor.
         tensors.dedup_by(|a, b| a.name == b.name);
         Ok(tensors)
     }
@@ -78,7 +78,7 @@ impl Share {
         for (index, layer) in model.layers.iter().enumerate() {
             needs.layer = Some(index);
             for block in layer {
-                let caches = needs.caches.len();
+                let state = (needs.caches.len(), needs.slot_bytes);
                 let mut norms = vec![(needs.gain(block.norm), 1.0)];
                 if matches!(block.operation, Operation::Parallel(_)) {
                     norms.extend(Parallel::more_norms(&needs));
@@ -86,6 +86,7 @@ impl Share {
                 gains.push(needs.norms(norms));
                 let operation: Box<dyn Emit> = match &block.operation {
                     Operation::Attention(it) => Box::new(it.declare(&mut needs)?),
+                    Operation::DeltaNet(it) => Box::new(it.declare(&mut needs)?),
                     Operation::Mlp(it) => Box::new(it.declare(&mut needs)?),
                     Operation::Experts(it) => Box::new(it.declare(&mut needs, Operand::Null)?),
                     Operation::Parallel(it) => Box::new(it.declare(&mut needs)?),
@@ -100,7 +101,7 @@ impl Share {
                     }),
                 };
                 blocks.push((operation, addition));
-                if needs.caches.len() > caches {
+                if (needs.caches.len(), needs.slot_bytes) != state {
                     last_stateful = blocks.len() - 1;
                 }
             }

@@ -15,12 +15,13 @@ impl Name {
     /// The two whole names, in `layer` or outside the layers.
     pub fn spelt(self, layer: Option<usize>, suffix: &str) -> [String; 2] {
         let Self(name, gguf) = self;
+        let dot = if suffix.is_empty() { "" } else { "." };
         match layer {
             Some(layer) => [
-                format!("model.layers.{layer}.{name}.{suffix}"),
-                format!("blk.{layer}.{gguf}.{suffix}"),
+                format!("model.layers.{layer}.{name}{dot}{suffix}"),
+                format!("blk.{layer}.{gguf}{dot}{suffix}"),
             ],
-            None => [name, gguf].map(|it| format!("{it}.{suffix}")),
+            None => [name, gguf].map(|it| format!("{it}{dot}{suffix}")),
         }
     }
 }
@@ -32,9 +33,13 @@ pub(super) type Piece = (Name, usize, Range<usize>);
 #[derive(Clone, Copy)]
 pub(super) enum Order {
     Stacked,
-    /// Stacked, with the rows of each rope pair of the first two tensors side by side. In the
-    /// tensors they are this far apart.
-    Paired(usize),
+    /// Stacked, with the rows of each rope pair of the first two tensors side by side.
+    Paired {
+        /// How far apart they are in the tensors. A head's pairs are its first rows.
+        distance: usize,
+        /// The rows of a head in each tensor.
+        head_rows: [usize; 2],
+    },
     /// Two tensors take turns.
     Alternating,
 }
@@ -46,8 +51,10 @@ pub(crate) struct Joined {
     pub(super) pieces: Vec<Piece>,
     pub(super) order: Order,
     pub(super) suffix: &'static str,
-    /// The name under which a GGUF file may store all the pieces as one tensor.
-    pub(super) gguf_whole: Option<&'static str>,
+    /// In a vector, that of a stored row. Most have one value.
+    pub(super) row_shape: &'static [usize],
+    /// The name under which a GGUF file may store a tensor together with its neighbours.
+    pub(super) gguf_whole: fn(Name) -> Option<&'static str>,
     pub(super) stacking: Option<Stacking>,
 }
 
@@ -125,8 +132,16 @@ impl Joined {
         while let Some(rest) = row.checked_sub(self.pieces[piece].2.len()) {
             (piece, row) = (piece + 1, rest);
         }
-        if let (Order::Paired(distance), 0 | 1) = (self.order, piece) {
-            let within = row % (2 * distance);
+        if let (
+            Order::Paired {
+                distance,
+                head_rows,
+            },
+            0 | 1,
+        ) = (self.order, piece)
+            && let within = row % head_rows[piece]
+            && within < 2 * distance
+        {
             row = row - within + within / 2 + within % 2 * distance;
         }
         (piece, self.pieces[piece].2.start + row)
@@ -137,13 +152,14 @@ impl Joined {
             .iter()
             .enumerate()
             .map(move |(piece, &(name, rows, _))| {
-                let [name, gguf_name] = name.spelt(self.layer, self.suffix);
                 let whole = |it| Name("", it).spelt(self.layer, self.suffix);
+                let gguf_whole = (self.gguf_whole)(name).map(whole).map(|[_, gguf]| gguf);
+                let [name, gguf_name] = name.spelt(self.layer, self.suffix);
                 Stored {
                     name,
                     gguf_name,
-                    gguf_whole: self.gguf_whole.map(whole).map(|[_, gguf]| gguf),
-                    shape: [rows].into_iter().chain(columns).collect(),
+                    gguf_whole,
+                    shape: [&[rows], self.row_shape, columns.as_slice()].concat(),
                     experts: self.stacking.map(|it| StoredExperts {
                         count: it.experts,
                         pair: (it.pair).map(|it| (it.spelt(self.layer, self.suffix), piece)),
@@ -172,6 +188,8 @@ pub(crate) struct Vector {
     pub pitch: usize,
     /// What is added to each stored value before that.
     pub(super) offset: f32,
+    /// What is done to each after that, given its position.
+    pub(super) adjustment: Option<Box<dyn Fn(usize, f32) -> f32 + Send + Sync>>,
 }
 
 impl Vector {
@@ -182,10 +200,15 @@ impl Vector {
         (joined, scale): &(Joined, f32),
         tensors: Option<Vec<Vec<f32>>>,
     ) -> Vec<f32> {
+        let width: usize = joined.row_shape.iter().product();
         let origins = (0..joined.rows()).map(|row| joined.origin(row));
+        let origins =
+            origins.flat_map(|(at, row)| (0..width).map(move |it| (at, row * width + it)));
         let stored = |(at, row): (usize, usize)| Some(tensors.as_ref()?[at][row] + self.offset);
         let values =
             origins.map(|it| stored(it).unwrap_or(f32::from(joined.suffix != "bias")) * scale);
+        let adjusted = |(at, value)| self.adjustment.as_ref().map_or(value, |it| it(at, value));
+        let values = values.enumerate().map(adjusted);
         values.chain(repeat(0.0)).take(self.pitch).collect()
     }
 }

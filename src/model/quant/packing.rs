@@ -106,7 +106,7 @@ impl Layout {
     }
 }
 
-/// The layouts of a matrix that joins up to three tensors. It has a run of strips for each.
+/// The layouts of a matrix that joins several tensors. It has a run of strips for each, up to three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Packing {
     /// The runs before the last, with their strips.
@@ -125,18 +125,22 @@ impl Packing {
         }
     }
 
-    /// Tensors of so many rows, one below the other. If a strip would hold two types, all are f16.
+    /// Tensors of so many rows, one below the other. From the first that would share a strip with
+    /// another type, or leave more than three runs, they are f16.
     pub fn stacked(tensors: &[(Layout, usize)]) -> Self {
-        let runs = tensors.chunk_by(|a, b| a.0 == b.0);
-        let runs = Vec::from_iter(runs.map(|run| (run[0].0, run.iter().map(|it| it.1).sum())));
-        let leading: &[(Layout, usize)] = &runs[..runs.len() - 1];
-        if leading.iter().any(|(_, rows)| rows % STRIP != 0) {
-            return Self::uniform(Layout::F16);
+        let mut packing = Self::uniform(Layout::F16);
+        let mut runs = tensors.chunk_by(|a, b| a.0 == b.0).enumerate().peekable();
+        while let Some((at, run)) = runs.next() {
+            let rows: usize = run.iter().map(|it| it.1).sum();
+            match packing.leading.get_mut(at) {
+                _ if runs.peek().is_none() => packing.last = run[0].0,
+                Some(place) if rows.is_multiple_of(STRIP) => {
+                    *place = Some((run[0].0, rows / STRIP))
+                }
+                _ => break,
+            }
         }
-        Self {
-            leading: [0, 1].map(|at| leading.get(at).map(|&(it, rows)| (it, rows / STRIP))),
-            ..Self::uniform(runs[leading.len()].0)
-        }
+        packing
     }
 
     /// Two tensors that take turns at `outputs` outputs.

@@ -9,12 +9,13 @@ use super::rig::{
 use super::{rotation, sizes};
 use crate::Device;
 use crate::model::kernels::attention::{self, Attention, Scores};
+use crate::model::kernels::rotate::Rotation;
 use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Sizes, Spec, Target, Tile};
 use crate::model::quant::DType;
 
 fn scores([queries, kv, size]: [usize; 3]) -> Scores {
     Scores {
-        heads: Heads::new(sizes(DType::Bf16), queries, kv, size),
+        heads: Heads::new(sizes(DType::Bf16), queries, kv, size, false),
         scale: (size as f32).sqrt().recip(),
         window: None,
         has_sinks: false,
@@ -170,6 +171,30 @@ fn flash_attention_matches_its_twin_on_decode_rows() {
     ] {
         let kernel = target.decode_attention(scores([4, 1, head_size]), dtype, 64, context);
         check(&device, kernel, splits, &[(length, 1), (3, 1)]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_kernel_gates_its_output() {
+    let (device, targets) = with_and_without_units();
+    let heads = Heads::new(sizes(DType::Bf16), 6, 2, 256, true);
+    let scores = Scores {
+        heads,
+        ..scores([6, 2, 256])
+    };
+    for target in targets {
+        for (rows, splits) in [(1, 1), (1, 2), (64, 2)] {
+            let mut kernel = target.decode_attention(scores, DType::Bf16, rows, 2048);
+            let rotation = Rotation {
+                heads,
+                ..rotation(sizes(DType::Bf16), 256)
+            };
+            kernel.rotation = kernel.can_rotate().then_some(rotation);
+            check(&device, kernel, splits, &[(600, 1), (3, 1)]);
+        }
+        let kernel = target.prefill_attention(scores, DType::Bf16);
+        check(&device, kernel, 1, &[(90, 50), (33, 1)]);
     }
 }
 

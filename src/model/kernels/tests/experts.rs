@@ -8,7 +8,7 @@ use super::rig::{
 };
 use super::{rows, sizes};
 use crate::Device;
-use crate::model::kernels::choose::Router;
+use crate::model::kernels::choose::{Router, Weighing};
 use crate::model::kernels::cpu::tests::{LAYOUTS, mixes, random_matrix};
 use crate::model::kernels::epilogue::{self, Epilogue, gating, plain, residual};
 use crate::model::kernels::gate::Activation;
@@ -22,7 +22,7 @@ use crate::model::quant::packing::Packing;
 const ROUTER: Router = Router {
     experts: 6,
     chosen: 3,
-    renormalises: true,
+    weighing: Weighing::SoftmaxOfChosen,
 };
 const CLAMPED: Activation = Activation::Clamped {
     slope: 1.7,
@@ -60,8 +60,10 @@ fn sort(device: &Device, router: Router, count: usize, tile_rows: usize, bias: &
         count: Value::Scalar(count as u32),
         sums: input(F32, 2 * count * pitch),
         splits: Value::Scalar(2),
+        pitch: Value::Scalar(pitch as u32),
+        first_logit: Value::Scalar(if router == Router::SHARED { 5 } else { 0 }),
         bias: given(&bias),
-        expert_scales: input(F32, pitch).only_if(!router.renormalises),
+        expert_scales: input(F32, pitch).only_if(router.weighing == Weighing::SoftmaxOfAll),
         counts: given(&vec![0u32; router.experts + 1]),
         members: input(F32, 2 * router.experts * count),
         tiles: input(F32, 2 * most_tiles),
@@ -83,7 +85,7 @@ fn sort(device: &Device, router: Router, count: usize, tile_rows: usize, bias: &
 fn the_twin_takes_the_largest_logits_and_the_earlier_of_a_tie() {
     let logits = [0.0, 2f32.ln(), -1.0, 0.0, f32::NEG_INFINITY, 0.0];
     let all = Router {
-        renormalises: false,
+        weighing: Weighing::SoftmaxOfAll,
         ..ROUTER
     };
     for (router, total) in [(ROUTER, 4.0), (all, 5.0 + (-1f32).exp())] {
@@ -104,6 +106,7 @@ fn route_matches_its_twin() {
     for (experts, chosen, count, tile_rows, bias) in [
         (128, 8, 64, 8, &[][..]),
         (300, 16, 8, 16, &[]),
+        (1, 1, 64, 16, &[]),
         // Every row chooses the same expert, and nobody the others.
         (5, 1, 256, 64, &[0.0, 50.0]),
         (40, 4, 16, 8, &[f32::NEG_INFINITY, -f32::NAN]),
@@ -111,7 +114,11 @@ fn route_matches_its_twin() {
         let router = Router {
             experts,
             chosen,
-            renormalises: chosen < 16,
+            weighing: match (experts, chosen) {
+                (1, _) => Weighing::Sigmoid,
+                (_, 16) => Weighing::SoftmaxOfAll,
+                _ => Weighing::SoftmaxOfChosen,
+            },
         };
         let [ours, twin] =
             [&device, &Device::cpu()].map(|it| sort(it, router, count, tile_rows, bias));

@@ -69,7 +69,7 @@ pub(super) fn compare_product(
     let per_row = |dtype, len: usize| output(dtype, count * len, live * len);
     let mut values = shared.into_list();
     values.extend(match epilogue {
-        Epilogue::Plain => plain::Named {
+        Epilogue::Plain | Epilogue::Add => plain::Named {
             output: per_row(DType::F32, outputs),
         }
         .into_list(),
@@ -106,6 +106,7 @@ fn gemv_matches_its_twin() {
         check_product(DType::Bf16, 1, epilogue, [64, columns]);
     }
     check_product(DType::F16, 1, Epilogue::Residual(0.22), [64, 192]);
+    check_product(DType::Bf16, 1, Epilogue::Add, [64, 192]);
     check_product(DType::F16, 1, Epilogue::Gate(Activation::Gelu), [64, 192]);
 }
 

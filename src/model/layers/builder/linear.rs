@@ -5,10 +5,10 @@
 //! follows. So does one wherever an epilogue would not see enough: a whole head, a whole row to
 //! normalise, the sums of several experts' tiles, or all ranks' sums.
 
-use super::{Addition, Builder};
+use super::{Addition, Builder, WORD};
 use crate::Rect;
 use crate::model::kernels::add_norm::{self, AddNorm};
-use crate::model::kernels::epilogue::{Epilogue, gating, residual, rotation};
+use crate::model::kernels::epilogue::{Epilogue, gating, plain, residual, rotation};
 use crate::model::kernels::gate::{self, Activation, Gate};
 use crate::model::kernels::rotate::{self, Rotation};
 use crate::model::kernels::{Spec, fold};
@@ -16,11 +16,9 @@ use crate::model::layers::launch::Operand::{Null, Number};
 use crate::model::layers::launch::{Launch, Operand};
 use crate::model::layers::needs::Linear;
 
-const WORD: usize = size_of::<f32>();
-
 impl Builder<'_> {
     /// Makes the joined heads, normalises those that have `gains`, and applies rope. It stores the
-    /// queries, and appends the keys and values to the cache.
+    /// queries, and appends the keys and values to the cache. Returns their product, if that has gates.
     pub fn rotate(
         &mut self,
         qkv: Linear,
@@ -28,7 +26,8 @@ impl Builder<'_> {
         gains: Operand,
         queries: Operand,
         (cache, group): (Operand, usize),
-    ) {
+    ) -> Operand {
+        let is_gated = rotation.heads.is_gated;
         let (rows, input, rope) = (self.row_list(group), self.normed(), self.rope());
         if self.is_fused_with(qkv) && gains == Null {
             let targets = rotation::Named {
@@ -36,13 +35,14 @@ impl Builder<'_> {
                 queries,
                 cache,
             };
-            return self.fused(qkv, Epilogue::Rotate(rotation), rows, input, targets);
+            self.fused(qkv, Epilogue::Rotate(rotation), rows, input, targets);
+            return Null;
         }
-        let (sums, splits) = self.sums("sums", qkv, input, true);
+        let (sums, splits) = self.sums("sums", qkv, input, !is_gated);
         let args = rotate::Named {
             rows,
             sums,
-            splits,
+            splits: Number(splits),
             bias: qkv.bias,
             gains,
             rope,
@@ -50,12 +50,18 @@ impl Builder<'_> {
             cache,
         };
         self.launch(Spec::Rotate(rotation), rotation.grid(self.rows), args);
+        if is_gated { sums } else { Null }
     }
 
     /// Makes the joined heads for attention to finish, if that saves the kernel that their norms need.
     pub fn joined_heads(&mut self, qkv: Linear, gains: Operand) -> Option<Operand> {
+        (self.is_fused_with(qkv) && gains != Null).then(|| self.unsplit_sums(qkv))
+    }
+
+    /// The product of the normalised residual, without its bias.
+    pub fn unsplit_sums(&mut self, matrix: Linear) -> Operand {
         let input = self.normed();
-        (self.is_fused_with(qkv) && gains != Null).then(|| self.sums("sums", qkv, input, false).0)
+        self.sums("sums", matrix, input, false).0
     }
 
     /// Makes pairs of gate and up, and stores what each gives.
@@ -128,6 +134,21 @@ impl Builder<'_> {
         self.beside = Some([sums, splits, gains]);
     }
 
+    /// Makes a shared expert's product, which joins that of the block's own matrix, `routed`. Such a
+    /// block adds its product to the residual as it is.
+    pub fn add_shared(&mut self, matrix: Linear, input: Operand, routed: Linear) {
+        if self.rows == 1 && self.needs.ranks == 1 {
+            let (rows, output) = (self.row_list(0), self.residual());
+            return self.fused(matrix, Epilogue::Add, rows, input, plain::Named { output });
+        }
+        let earlier = if self.rows > 1 { routed.choices() } else { 1 };
+        let sums = self.words("sums", (earlier + 1) * matrix.shape[0]);
+        let bytes = self.rows * matrix.shape[0] * WORD;
+        let split = self.view(sums, earlier * bytes..(earlier + 1) * bytes);
+        self.plain(matrix, 1, input, split);
+        self.has_shared_split = true;
+    }
+
     /// How many sums of squares [`add`](Self::add) leaves for a row, or 0 if it normalises.
     pub fn parts_after(&self, addition: Addition) -> usize {
         let matrix = addition.matrix;
@@ -194,6 +215,7 @@ impl Builder<'_> {
     ) -> (Operand, Operand) {
         // Each split would cross to the other ranks.
         let (sums, splits) = self.sums(label, matrix, input, self.needs.ranks == 1);
+        let splits = Number(splits + u32::from(std::mem::take(&mut self.has_shared_split)));
         if self.needs.ranks == 1 {
             return (sums, splits);
         }

@@ -33,7 +33,7 @@ impl Builder<'_> {
         mut matrix: Linear,
         input: Operand,
         may_split: bool,
-    ) -> (Operand, Operand) {
+    ) -> (Operand, u32) {
         let mut splits = 1;
         if matrix.routing.is_none() {
             matrix.bias = Null;
@@ -45,7 +45,7 @@ impl Builder<'_> {
         let parts = splits * if self.rows > 1 { matrix.choices() } else { 1 };
         let sums = self.words(label, parts * matrix.shape[0]);
         self.plain(matrix, splits, input, sums);
-        (sums, Number(parts as u32))
+        (sums, parts as u32)
     }
 
     pub(super) fn plain(&mut self, matrix: Linear, splits: usize, input: Operand, output: Operand) {

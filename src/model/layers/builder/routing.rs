@@ -1,6 +1,6 @@
 //! Tells the products with experts which to read. `kernels/experts/work.hip` explains how.
 
-use super::Builder;
+use super::{Builder, WORD};
 use crate::model::kernels::Spec;
 use crate::model::kernels::choose::Router;
 use crate::model::kernels::epilogue::Epilogue;
@@ -33,65 +33,88 @@ impl Routes {
     };
 }
 
+/// A router's product.
+#[derive(Clone, Copy)]
+pub(in crate::model::layers) struct Logits {
+    router: Linear,
+    sums: Operand,
+    splits: u32,
+}
+
 impl Builder<'_> {
-    /// Multiplies by the router, and sorts the rows for `gate_up` and the down that follows it.
-    pub fn route(&mut self, router: Linear, input: Operand, gate_up: Linear) {
-        let routing = gate_up.routing.expect("it has experts");
-        let reads = match self.pass {
-            Pass::Decode { .. } => Operand::ExpertReads,
-            Pass::Prefill { .. } => Null,
-        };
-        // The experts need the norm too.
-        let squares = self.squares;
+    pub fn router_logits(&mut self, router: Linear, input: Operand) -> Logits {
         self.routes = Routes::NONE;
+        // The experts need the norm too.
+        let (squares, label) = (self.squares, "router logits");
+        let (sums, splits) = match self.rows {
+            1 => {
+                let logits = self.words(label, router.shape[0]);
+                self.plain(router, 1, input, logits);
+                (logits, 1)
+            }
+            _ => self.sums(label, router, input, true),
+        };
+        (self.squares, self.routes.are_settled) = (squares, false);
+        Logits {
+            router,
+            sums,
+            splits,
+        }
+    }
+
+    /// Sorts the rows for `gate_up` and the down that follows it, by the logits from `first` on.
+    pub fn route(&mut self, logits: Logits, first: usize, gate_up: Linear) {
+        let routing = gate_up.routing.expect("it has experts");
+        let pitch = logits.router.shape[0];
+        let reads = match self.pass {
+            Pass::Decode { .. } if routing.router != Router::SHARED => Operand::ExpertReads,
+            _ => Null,
+        };
         if self.rows == 1 {
-            let logits = self.words("router logits", router.shape[0]);
-            self.plain(router, 1, input, logits);
             self.routes = Routes {
-                logits,
+                logits: self.view(logits.sums, first * WORD..pitch * WORD),
                 scales: routing.scales,
                 reads,
-                are_settled: false,
-                ..Routes::NONE
+                ..self.routes
             };
-        } else {
-            let (sums, splits) = self.sums("sums", router, input, true);
-            let tile_rows = match self.is_fused_with(gate_up) {
-                true => self.fused_kernel(gate_up, Epilogue::Plain).rows,
-                false => self.tiled_kernel(gate_up, None).tile_rows,
-            };
-            let most_tiles = routing.router.most_tiles(self.rows, tile_rows);
-            let Router {
-                experts, chosen, ..
-            } = routing.router;
-            let (tiles, members) = (
-                self.words("tiles", 2 * chosen),
-                self.words("members", 2 * experts),
-            );
-            let args = route::Named {
-                rows: self.row_list(0),
-                count: Number(self.rows as u32),
-                sums,
-                splits,
-                bias: router.bias,
-                expert_scales: routing.scales,
-                counts: self.words("expert counts", (experts + 1).div_ceil(self.rows)),
-                members,
-                tiles,
-                tile_rows: Number(tile_rows as u32),
-                most_tiles: Number(most_tiles as u32),
-                reads,
-            };
-            let grid = route::grid(self.rows, self.target.wave);
-            self.launch(Spec::Route(routing.router), grid, args);
-            self.routes = Routes {
-                tiles,
-                members,
-                are_settled: false,
-                ..Routes::NONE
-            };
+            return;
         }
-        self.squares = squares;
+        let tile_rows = match self.is_fused_with(gate_up) {
+            true => self.fused_kernel(gate_up, Epilogue::Plain).rows,
+            false => self.tiled_kernel(gate_up, None).tile_rows,
+        };
+        let most_tiles = routing.router.most_tiles(self.rows, tile_rows);
+        let Router {
+            experts, chosen, ..
+        } = routing.router;
+        let (tiles, members) = (
+            self.words("tiles", 2 * chosen),
+            self.words("members", 2 * experts),
+        );
+        let args = route::Named {
+            rows: self.row_list(0),
+            count: Number(self.rows as u32),
+            sums: logits.sums,
+            splits: Number(logits.splits),
+            pitch: Number(pitch as u32),
+            first_logit: Number(first as u32),
+            bias: logits.router.bias,
+            expert_scales: routing.scales,
+            counts: self.words("expert counts", (experts + 1).div_ceil(self.rows)),
+            members,
+            tiles,
+            tile_rows: Number(tile_rows as u32),
+            most_tiles: Number(most_tiles as u32),
+            reads,
+        };
+        let grid = route::grid(self.rows, self.target.wave);
+        self.launch(Spec::Route(routing.router), grid, args);
+        self.routes = Routes {
+            tiles,
+            members,
+            are_settled: false,
+            ..Routes::NONE
+        };
     }
 
     pub(super) fn routed(&self, matrix: Linear) -> Option<Routed> {

@@ -23,6 +23,10 @@ const QWEN_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const QWEN35_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const TEKKEN_WORDS: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
@@ -70,6 +74,10 @@ impl Splitting {
                 composes: true,
                 ..plain(&[QWEN_WORDS])
             },
+            "qwen35" => Self {
+                composes: true,
+                ..plain(&[QWEN35_WORDS])
+            },
             "smollm" | "starcoder" | "refact" => plain(&[r"\p{N}", GPT2_WORDS]),
             "gpt-2" => plain(&[GPT2_WORDS]),
             "default" | "" => plain(&[r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}"]),
@@ -93,8 +101,8 @@ pub(super) fn build(metadata: &Metadata, pieces: &[Piece]) -> Result<Splitter> {
     // Files from before llama.cpp had this key lack it.
     let name: String = settings.parse_key(key)?.unwrap_or_default();
     let splitting = Splitting::named(&name).ok_or_else(|| {
-        let cure = "use a model that splits text as llama-bpe, tekken, qwen2, smollm, gpt-4o or \
-                    gpt-2 do, or give token ids";
+        let cure = "use a model that splits text as llama-bpe, tekken, qwen2, qwen35, smollm, gpt-4o \
+                    or gpt-2 do, or give token ids";
         settings.unsupported(&[key], cure)
     })?;
     let ids = ids(pieces);
