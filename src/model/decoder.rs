@@ -131,6 +131,18 @@ impl Decoder {
         self.model().limits.context
     }
 
+    /// How many sequences decode together: [`DecoderOptions::max_batch`], or fewer if their recurrent
+    /// state would leave the KV cache too few pages.
+    pub fn max_batch(&self) -> usize {
+        self.model().limits.batch
+    }
+
+    /// The size of one sequence's recurrent state, which is 0 in most models. In a split model, it is
+    /// one rank's.
+    pub fn recurrent_state_bytes(&self) -> usize {
+        self.model().limits.slot_bytes
+    }
+
     /// The tokens that the KV cache has room for, over all sequences. Layers that have a window
     /// need room for fewer, and do not count unless all have one.
     pub fn kv_cache_tokens(&self) -> usize {
@@ -138,8 +150,8 @@ impl Decoder {
         pools.map(|it| it.pages).max().unwrap_or(0) * PAGE_TOKENS
     }
 
-    /// The size of the KV cache, or in a split model that of one rank's. On the CPU, only the part
-    /// that has been used takes memory.
+    /// The size of the KV cache with any recurrent state and its snapshots, or in a split model that
+    /// of one rank's. On the CPU, only the part that has been used takes memory.
     pub fn kv_cache_bytes(&self) -> usize {
         self.model().limits.cache_bytes()
     }
@@ -195,6 +207,7 @@ impl Decoder {
     /// The bytes of weights and KV cache that a step must read, when its sequences have
     /// `context_tokens` tokens between them. In a split model, these are one rank's. Experts are
     /// left out, since which are read depends on the tokens: see [`expert_use`](Self::expert_use).
+    /// So is each sequence's [recurrent state](Self::recurrent_state_bytes).
     pub fn step_bytes(&self, context_tokens: usize) -> usize {
         let Model {
             limits,

@@ -31,7 +31,7 @@ pub enum Error {
     TooLarge {
         /// The size of the weights.
         weight_bytes: usize,
-        /// The size of the KV cache for the batch and context asked for.
+        /// The size of the KV cache for the batch and context asked for, with any recurrent state.
         cache_bytes: usize,
         /// What the device has left.
         free_bytes: usize,

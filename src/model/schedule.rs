@@ -3,8 +3,12 @@
 mod batch;
 mod batcher;
 mod checker;
+mod job;
+mod limits;
 mod options;
 mod pages;
+mod slots;
+mod snapshots;
 mod state;
 
 #[cfg(test)]
@@ -13,5 +17,5 @@ pub(super) use self::batch::Batch;
 pub(super) use self::batcher::Batcher;
 pub use self::batcher::Usage;
 pub(super) use self::checker::{Checker, below};
+pub(super) use self::limits::{Limits, MOST_BATCH, STEPS_IN_FLIGHT};
 pub use self::options::DecoderOptions;
-pub(super) use self::options::{Limits, MOST_BATCH, STEPS_IN_FLIGHT};

@@ -16,6 +16,7 @@ use crate::tiny;
 const STEP: u32 = 0;
 const CAPTURE: u32 = 1;
 const FAR: u32 = 1 << 30;
+const NONE: u32 = u32::MAX;
 
 macro_rules! damaged_orders {
     ($($case:ident: $order:expr => $wanted:literal;)*) => {
@@ -26,9 +27,10 @@ macro_rules! damaged_orders {
     };
 }
 damaged_orders! {
-    split_follower_refuses_a_slot_past_the_batch: step([FAR, 0, 5, 0, 0]) => "slot is 1073741824";
-    split_follower_refuses_a_position_past_the_context: step([0, FAR, 5, 0, 0]) => "position is 1073741824";
-    split_follower_refuses_a_page_past_the_cache: step([0, 0, 5, FAR, 0]) => "page is 1073741824";
+    split_follower_refuses_a_slot_past_the_batch: step([FAR, 0, 5, 0, 0, NONE]) => "slot is 1073741824";
+    split_follower_refuses_a_position_past_the_context: step([0, FAR, 5, 0, 0, NONE]) => "position is 1073741824";
+    split_follower_refuses_a_page_past_the_cache: step([0, 0, 5, FAR, 0, NONE]) => "page is 1073741824";
+    split_follower_refuses_a_snapshot_past_the_slots: step([0, 0, 5, 0, 0, FAR]) => "snapshot's slot is 1073741824";
     split_follower_refuses_an_unknown_bucket: message((CAPTURE, FAR)) => "graph is 1073741824";
     split_follower_refuses_an_unknown_order: message(FAR) => "rank 0 sent";
     split_follower_refuses_an_endless_message: u64::MAX.to_le_bytes() => "length is 18446744073709551615";
@@ -40,10 +42,16 @@ fn message(body: impl Serialize) -> Vec<u8> {
 }
 
 /// An eager step that admits a greedy sequence to slot 0, and samples one `row`: a slot, a position,
-/// a token and two pages.
-fn step(row: [u32; 5]) -> Vec<u8> {
+/// a token, two pages and a snapshot.
+fn step(row: [u32; 6]) -> Vec<u8> {
     let sequence = ([0u32; 3], [0f32, 1.0], [0u32; 2], [1f32, 0.0, 0.0], 0u32);
-    let admission = (0usize, sequence, 0usize, [&[0u32; 0][..]; 2], None::<()>);
+    let admission = (
+        0usize,
+        sequence,
+        0usize,
+        [&[0u32; 0][..]; 2],
+        [None::<()>; 2],
+    );
     let sampled = (vec![0u32], vec![0usize]);
     let batch = (vec![admission], vec![row], sampled, 1usize, [false; 2]);
     message((STEP, true, batch))

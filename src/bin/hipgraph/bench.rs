@@ -123,6 +123,7 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
             (used.experts - used_before.experts) as f64 / (used.layers - used_before.layers) as f64
         });
         let step_bytes = decoder.step_bytes(batch * (args.context + args.tokens / 2)) as f64
+            + (batch * decoder.recurrent_state_bytes()) as f64
             + experts_per_layer.unwrap_or(0.0) * used.bytes_each as f64;
         let device_bytes = free_at_start.saturating_sub(device.memory()?.free_bytes);
         let modes = [(Mode::Eager, report.eager), (Mode::Graph, report.replay)];

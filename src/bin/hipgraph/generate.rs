@@ -56,7 +56,7 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     )?;
     decoder.set_mode(args.mode.into());
 
-    let info = device.info();
+    let (info, batch) = (device.info(), decoder.max_batch());
     let mut transcript = Transcript::new(args, &requests, tokenizer.as_ref(), info.backend);
     let mut count = 0;
     let mut first = None;
@@ -87,7 +87,7 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
         notice!("The model's context{or_cache} filled up before --max-tokens was reached.");
     }
     // The first step's tokens come before the clock starts.
-    let rate = match count - options.max_batch.min(count) {
+    let rate = match count - batch.min(count) {
         0 => String::new(),
         timed => format!(
             ", {:.1} tokens/s",

@@ -69,6 +69,13 @@ pub fn decoder(
     if let Some(fault) = decoder.blas_fault() {
         notice!("Using hipgraph's own kernel in place of the installed BLAS: {fault}.");
     }
+    if decoder.max_batch() < options.max_batch {
+        notice!(
+            "The batch is cut to {}, since each request's recurrent state takes {:.1} MiB of the KV cache.",
+            decoder.max_batch(),
+            decoder.recurrent_state_bytes() as f64 / f64::from(1 << 20)
+        );
+    }
     Ok(decoder)
 }
 

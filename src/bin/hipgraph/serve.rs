@@ -111,6 +111,7 @@ fn decode(
     let info = device.info();
     let batch = batch.unwrap_or(if info.backend == Backend::Cpu { 8 } else { 64 });
     let mut decoder = open::resident_decoder(device, ranks, &checkpoint, choice, batch)?;
+    let batch = decoder.max_batch();
     let start = Instant::now();
     decoder.capture_all(console::graph_bar())?;
     let (graphs, seconds) = (

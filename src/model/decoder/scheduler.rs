@@ -21,7 +21,8 @@ struct InFlight {
 ///
 /// Each step has a row for every running request, and fills the rest with chunks of prompts. A
 /// prompt that starts as an earlier request did, answer included, reuses its pages of the KV cache.
-/// When pages run out, the youngest request gives up its own and is read again later.
+/// When pages run out, the youngest request gives up its own and is read again later. A model with
+/// recurrent state reuses pages only as far as it has kept a snapshot of that state.
 ///
 /// ```
 /// use hipgraph::Device;

@@ -47,12 +47,16 @@ impl Loader<'_> {
     /// The limits within which the model fits `free_bytes`.
     pub fn limits(&self, free_bytes: usize) -> Result<Limits> {
         let (info, weight_bytes) = (self.device.info(), self.share.bytes());
-        let (groups, context) = (
-            &self.share.needs.groups,
-            self.source.config().context_limit().1,
-        );
+        let (needs, context) = (&self.share.needs, self.source.config().context_limit().1);
         let room_bytes = free_bytes.saturating_sub(weight_bytes);
-        let limits = Limits::new(self.options, groups, context, room_bytes, info.backend)?;
+        let limits = Limits::new(
+            self.options,
+            &needs.groups,
+            needs.slot_bytes,
+            context,
+            room_bytes,
+            info.backend,
+        )?;
 
         let cache_bytes = limits.cache_bytes();
         if weight_bytes.saturating_add(cache_bytes) > free_bytes {

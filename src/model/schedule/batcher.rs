@@ -6,116 +6,19 @@
 //! step wrote past the tokens that it yielded is overwritten later.
 //!
 //! After an end token or a cancellation one more step may already be queued. It writes only to pages
-//! that were that sequence's own, before any later step does, and its tokens are dropped.
+//! that were that sequence's own, before any later step does, and its tokens are dropped. The
+//! same goes for its slot of recurrent state and its unpublished snapshots.
 
 use std::collections::BTreeMap;
 
-use super::batch::{Admission, Batch};
-use super::options::Limits;
+use super::batch::Batch;
+use super::job::{Job, Running};
+use super::limits::Limits;
 use super::pages::Prefixes;
-use super::state::{Held, State};
+use super::state::{Lengths, State};
 use crate::model::error::Error;
-use crate::model::kernels::{Choice, NONE, PAGE_TOKENS, RowRequest};
+use crate::model::kernels::Choice;
 use crate::model::request::{Finish, Request, Token, Update};
-
-/// A request that has not ended. Its prompt grows by each token that is accepted.
-struct Job {
-    request: Request,
-    /// How long the prompt may grow, and why.
-    end: (usize, Finish),
-    prefixes: Prefixes,
-    /// The queued steps that choose tokens for it.
-    in_flight: usize,
-    /// The length of the prompt as it was submitted.
-    prompt_tokens: usize,
-    /// How many of those it found in the cache when it first took a slot.
-    reused_tokens: Option<usize>,
-}
-
-/// A job that has a slot and state.
-struct Running {
-    job: Job,
-    slot: u32,
-    held: Held,
-    /// How much of its prompt is in the cache, or will be once the queued steps have run.
-    prefilled: usize,
-    /// Whether that is all, so that the device knows the next token.
-    is_decoding: bool,
-}
-
-impl Running {
-    /// How far it has surely come: no later row is before this position.
-    fn settled(&self) -> usize {
-        match self.is_decoding {
-            true => self.job.request.prompt.len() - 1,
-            false => self.prefilled,
-        }
-    }
-
-    /// Whether the queued steps may leave it short of its last token.
-    fn wants_rows(&self) -> bool {
-        self.job.request.prompt.len() + self.job.in_flight < self.job.end.0
-    }
-
-    /// How many positions it can have written after its next step, if that has room for them.
-    fn reach(&self, step_yield: usize) -> usize {
-        let (job, tokens) = (&self.job, self.job.request.prompt.len());
-        match self.is_decoding {
-            true => (tokens - 1 + (job.in_flight + 1) * step_yield).min(job.end.0 - 1),
-            false => tokens,
-        }
-    }
-
-    fn admission(&self) -> Admission {
-        let sequence = self.job.request.sequence();
-        let (prompt, chosen) = self.job.request.prompt.split_at(self.job.prompt_tokens);
-        Admission {
-            slot: self.slot as usize,
-            sequence,
-            reused_pages: self.prefilled / PAGE_TOKENS,
-            shared_pages: self.held.pages_before(self.prefilled),
-            snapshot: None,
-            history: (sequence.has_penalties()).then(|| (prompt.to_vec(), chosen.to_vec())),
-        }
-    }
-
-    fn add_decode_row(&mut self, id: usize, batch: &mut Batch, step_yield: usize) {
-        let reach = self.reach(step_yield);
-        let (entry, pages) = ((reach - 1) / PAGE_TOKENS, self.held.pages_of(reach - 1));
-        (batch.rows).push(RowRequest::decode(self.slot, entry as u32, pages));
-        self.sample_last_row(id, batch, reach);
-    }
-
-    /// Adds as much of the prompt as there is room for, in its pages and in a step of `step_tokens`.
-    fn add_prompt_rows(&mut self, id: usize, batch: &mut Batch, step_tokens: usize) {
-        let prompt = &self.job.request.prompt;
-        let end = self.prefilled + step_tokens - batch.rows.len();
-        let end = end.min(prompt.len()).min(self.held.room());
-        batch
-            .rows
-            .extend((self.prefilled..end).map(|position| RowRequest {
-                slot: self.slot,
-                position: position as u32,
-                token: prompt[position],
-                pages: self.held.pages_of(position),
-                snapshot: NONE,
-            }));
-        self.prefilled = end;
-        if end == prompt.len() {
-            self.is_decoding = true;
-            self.sample_last_row(id, batch, end);
-        }
-    }
-
-    fn sample_last_row(&mut self, id: usize, batch: &mut Batch, length: usize) {
-        self.job.in_flight += 1;
-        batch.sampled_rows.push(batch.rows.len() as u32 - 1);
-        batch.sampled_requests.push(id);
-        batch.context = batch.context.max(length);
-        batch.cutoff |= self.job.request.has_cutoff();
-        batch.top_logprobs |= self.job.request.top_logprobs > 0;
-    }
-}
 
 /// What a scheduler holds now, and what it has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -217,18 +120,18 @@ impl Batcher {
         let (mut batch, step_tokens) = (Batch::default(), self.limits.step_tokens);
         for (&id, running) in &mut self.running {
             if running.is_decoding && running.wants_rows() {
-                running.add_decode_row(id, &mut batch, self.limits.step_yield);
+                running.add_decode_row(id, &mut batch, &mut self.state, self.limits.step_yield);
             }
         }
         let decode_rows = batch.rows.len();
         for (&id, running) in self.running.iter_mut().filter(|it| !it.1.is_decoding) {
-            running.add_prompt_rows(id, &mut batch, step_tokens);
+            running.add_prompt_rows(id, &mut batch, &mut self.state, step_tokens);
         }
         while batch.rows.len() < step_tokens
             && let Some((id, mut running)) = self.admit()
         {
             batch.admitted.push(running.admission());
-            running.add_prompt_rows(id, &mut batch, step_tokens);
+            running.add_prompt_rows(id, &mut batch, &mut self.state, step_tokens);
             self.running.insert(id, running);
         }
         self.totals.read_tokens += (batch.rows.len() - decode_rows) as u64;
@@ -251,7 +154,7 @@ impl Batcher {
         }
         let job = match self.running.get_mut(&id) {
             Some(Running { job, held, .. }) => {
-                // A finite logit shows that the keys and values that led to it are sound.
+                // A finite logit shows that the keys, values and states that led to it are sound.
                 job.prefixes.extend(&job.request.prompt);
                 self.state.publish(held, &job.prefixes);
                 job
@@ -318,11 +221,13 @@ impl Batcher {
             return None;
         }
         let others = self.running.values().map(|it| (&it.held, it.job.end.0 - 1));
-        let Job {
-            prefixes, request, ..
-        } = oldest.get_mut();
-        prefixes.extend(&request.prompt);
-        let (held, reused) = self.state.admit(prefixes, request.prompt.len(), others)?;
+        let job = oldest.get_mut();
+        job.prefixes.extend(&job.request.prompt);
+        let lengths = Lengths {
+            submitted: job.prompt_tokens,
+            now: job.request.prompt.len(),
+        };
+        let (held, reused) = self.state.admit(&job.prefixes, lengths, others)?;
         let (id, mut job) = oldest.remove_entry();
         self.free_slots.pop();
         job.reused_tokens.get_or_insert(reused);
@@ -348,4 +253,8 @@ impl Batcher {
 #[cfg(test)]
 mod mock;
 #[cfg(test)]
-pub(super) mod tests;
+mod reuse_tests;
+#[cfg(test)]
+pub(super) mod rig;
+#[cfg(test)]
+mod tests;

@@ -4,7 +4,7 @@
 //! device does. It vouches for memory, not for results: a batch may name any page of the cache.
 
 use super::batch::{Admission, Batch};
-use super::options::Limits;
+use super::limits::Limits;
 use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::kernels::{NONE, PAGE_TOKENS, RowRequest};
 use crate::model::request::Request;
@@ -17,6 +17,8 @@ pub(crate) struct Checker {
     vocab_size: usize,
     /// `None` until a sequence has been admitted there.
     slots: Vec<Option<Slot>>,
+    /// How many tokens each has seen, or `None` until it has been written.
+    snapshots: Vec<Option<usize>>,
 }
 
 #[derive(Clone, Copy)]
@@ -31,6 +33,7 @@ impl Checker {
     pub fn new(limits: Limits, vocab_size: usize) -> Self {
         Self {
             slots: vec![None; limits.batch],
+            snapshots: vec![None; limits.snapshots],
             limits,
             vocab_size,
         }
@@ -50,6 +53,7 @@ impl Checker {
 
         let mut sampled = batch.sampled_rows.iter().peekable();
         let mut has_rows = vec![false; slots];
+        let mut is_written = vec![false; self.snapshots.len()];
         let (mut end, mut context) = (0, 0);
         for rows in batch.rows.chunk_by(|a, b| a.slot == b.slot) {
             let slot = rows[0].slot as usize;
@@ -59,6 +63,14 @@ impl Checker {
             end += rows.len();
             let is_decoding = sampled.next_if(|row| **row as usize == end - 1).is_some();
             let length = self.length_after(slot, rows)?;
+            let seen = (length + 1 - rows.len()..).zip(rows);
+            for (tokens, row) in seen.filter(|it| it.1.snapshot != NONE) {
+                let index = self.snapshot_index(row.snapshot)?;
+                let ends_page = tokens.is_multiple_of(PAGE_TOKENS);
+                ensure(ends_page, "a snapshot's row does not end a page")?;
+                ensure(!is_written[index], "a step writes a snapshot twice")?;
+                (is_written[index], self.snapshots[index]) = (true, Some(tokens));
+            }
             self.slots[slot] = Some(Slot {
                 length,
                 is_decoding,
@@ -95,6 +107,15 @@ impl Checker {
             )?;
             (pages.iter()).try_for_each(|&it| below("a shared page", it as usize, pool.pages))?;
         }
+        let seen = match admission.snapshot {
+            Some(slot) => self.snapshots[self.snapshot_index(slot)?],
+            None if limits.slot_bytes > 0 => Some(0),
+            None => Some(length),
+        };
+        ensure(
+            seen == Some(length),
+            "an admitted sequence's recurrent state is not that of its shared prefix",
+        )?;
         if let Some((prompt, chosen)) = &admission.history {
             let tokens = prompt.len() + chosen.len();
             at_most("a history's length", tokens, limits.context)?;
@@ -118,6 +139,14 @@ impl Checker {
             is_decoding: false,
         });
         Ok(())
+    }
+
+    fn snapshot_index(&self, slot: u32) -> Checked<usize> {
+        let (first, count) = (self.limits.batch, self.snapshots.len());
+        let index = (slot as usize).checked_sub(first).filter(|&it| it < count);
+        index.ok_or_else(|| {
+            format!("a snapshot's slot is {slot}, and there are {count} from {first}")
+        })
     }
 
     /// Checks the rows of one sequence, and returns its length with them.
@@ -162,74 +191,4 @@ fn ensure(holds: bool, problem: &str) -> Checked {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::schedule::batcher::Batcher;
-    use crate::model::schedule::batcher::tests::limits;
-
-    const VOCAB_SIZE: usize = 100;
-
-    /// The first step reads 3 rows of slot 0, which it samples, and 37 of slot 1. The second has a
-    /// decode row of slot 0, and the last 27 rows of slot 1, which fill its context.
-    fn check_damaged(damage: impl FnOnce(&mut [Batch; 3])) -> Checked {
-        // A batcher never reads its context's last position, which the cache has room for.
-        let mut batcher = Batcher::new(limits(2, 65, 4, 40), Vec::new());
-        batcher.submit(Request::new([1; 3], 9));
-        batcher.submit(Request::new([2; 64], 9));
-        let mut steps = [(); 3].map(|()| batcher.next_batch().unwrap());
-        damage(&mut steps);
-        let mut checker = Checker::new(limits(2, 64, 4, 40), VOCAB_SIZE);
-        steps.iter().try_for_each(|step| checker.check(step))
-    }
-
-    #[test]
-    fn each_way_to_leave_the_limits_is_refused_by_name() {
-        #[track_caller]
-        fn refused(wanted: &str, damage: impl FnOnce(&mut [Batch; 3])) {
-            let problem = check_damaged(damage).unwrap_err();
-            assert!(problem.contains(wanted), "{problem}");
-        }
-        let admitted = |wanted, damage: fn(&mut Admission)| {
-            refused(wanted, |steps| damage(&mut steps[0].admitted[0]));
-        };
-        let decode_row = |slot| RowRequest::decode(slot, 2 * slot, [0; _]);
-        assert_eq!(check_damaged(|_| ()), Ok(()));
-
-        admitted("slot is 2", |it| it.slot = 2);
-        admitted("length is 64", |it| it.reused_pages = 2);
-        admitted("pages is 1", |it| it.shared_pages[0] = vec![0]);
-        admitted("page is 4", |it| {
-            (it.reused_pages, it.shared_pages[0]) = (1, vec![4])
-        });
-        admitted("is 65", |it| it.history = Some((vec![0; 64], vec![0])));
-        admitted("is 100", |it| it.history = Some((vec![0], vec![100])));
-        admitted("is 21", |it| it.sequence.top_logprobs = 21);
-        admitted("temperature", |it| it.sequence.temperature = f32::NAN);
-        refused("admissions is 4", |it| {
-            it[0].admitted.extend_from_within(..)
-        });
-        refused("no sequence", |it| it[0].admitted.clear());
-
-        refused("no rows", |it| it[0].rows.clear());
-        refused("rows is 41", |it| it[0].rows.push(decode_row(0)));
-        refused("slot is 2", |it| it[0].rows[0].slot = 2);
-        refused("token is 100", |it| it[0].rows[0].token = 100);
-        refused("page is 4", |it| it[0].rows[0].pages[0] = 4);
-        refused("another position", |it| it[1].rows[0].token = 1);
-        refused("position is 2, not 1", |it| it[0].rows[1].position = 2);
-        refused("position is 64", |it| it[2].rows[0] = decode_row(1));
-        refused("not adjacent", |it| it[1].rows.push(decode_row(0)));
-        refused("decode row", |it| it[1].rows = vec![decode_row(1)]);
-        refused("decode row", |it| it[2].rows.push(decode_row(0)));
-
-        for rows in [vec![1], vec![2, 2], vec![39, 2], vec![40]] {
-            refused("sampled rows", |it| it[0].sampled_rows = rows);
-        }
-        refused("context", |it| it[2].context = 65);
-        refused("context", |it| it[2].context = 1);
-        refused("samples no row", |[.., last]| {
-            last.sampled_rows.clear();
-            (last.context, last.top_logprobs) = (0, true);
-        });
-    }
-}
+mod tests;

@@ -1,36 +1,34 @@
-//! A decoder's settings, and the limits that follow from them.
+//! A decoder's settings.
 
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Backend;
 use crate::model::error::Result;
 use crate::model::kernels::PAGE_TOKENS;
-use crate::model::layers::{DECODE_LADDER, Group, PREFILL_LADDER};
-use crate::model::request::{Request, require};
+use crate::model::request::require;
 
-const ORIGIN: &str = "the `DecoderOptions`";
-/// A place in the KV cache is a `u32`.
-const MOST_PAGES: usize = u32::MAX as usize / PAGE_TOKENS;
-const MOST_STEP_TOKENS: usize = PREFILL_LADDER[PREFILL_LADDER.len() - 1];
-pub(crate) const MOST_BATCH: usize = DECODE_LADDER[DECODE_LADDER.len() - 1];
-/// How many steps are queued on the device at a time.
-pub(crate) const STEPS_IN_FLIGHT: usize = 2;
+pub(super) const ORIGIN: &str = "the `DecoderOptions`";
 
 /// Settings for [`Decoder::new`](crate::model::Decoder::new). Start from `default()` and change fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DecoderOptions {
-    /// How many sequences decode together: 1, the default, to 256.
+    /// How many sequences decode together: 1, the default, to 256. With recurrent state, it is cut
+    /// if the cache's size is given and is short: see
+    /// [`Decoder::max_batch`](crate::model::Decoder::max_batch).
     pub max_batch: usize,
     /// The most tokens in a sequence's prompt and output. It is cut to what the model allows and the
     /// KV cache holds. The default is 2,048.
     pub max_context_tokens: usize,
     /// The size of the KV cache, which all sequences share. The default, `None`, holds `max_batch`
     /// whole contexts. With less, requests take turns; more keeps more prefixes for reuse.
+    ///
+    /// A model's recurrent state comes out of it too: a slot for each of the batch, and snapshots for
+    /// reusing prefixes. There are 4 of those by default, and up to `2 * max_batch + 2` within this
+    /// size or the share below.
     pub kv_cache_bytes: Option<usize>,
-    /// Cuts that default to a share of the memory that the weights leave free: above 0, and at
+    /// Keeps that default within a share of the memory that the weights leave free: above 0, and at
     /// most 1. The default, `None`, cuts nothing.
     pub max_kv_cache_share: Option<f64>,
     /// The most tokens in a step that reads prompts, up to 4,096. Fewer make prompts slower and hold
@@ -57,175 +55,46 @@ impl Default for DecoderOptions {
     }
 }
 
-/// What no step and no sequence of a decoder exceeds.
-#[derive(Clone, Debug)]
-pub(crate) struct Limits {
-    pub batch: usize,
-    /// Every pool holds one sequence of this length at least.
-    pub context: usize,
-    /// One for each group of layers.
-    pub pools: Vec<Pool>,
-    /// The recurrent state of a sequence, if the model has any. There is a slot of it for each of the
-    /// `batch`, and after those one for each of the `snapshots`.
-    pub slot_bytes: usize,
-    pub snapshots: usize,
-    /// At least `batch`.
-    pub step_tokens: usize,
-    /// The most tokens that a step chooses for a sequence. The queued steps' must fit one page.
-    pub step_yield: usize,
-}
-
-/// The pages of a group of layers.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pool {
-    pub pages: usize,
-    pub page_bytes: usize,
-    /// How many positions a row attends to, and the most pages that a sequence holds as it decodes.
-    /// Both are `usize::MAX` without a window.
-    pub window: usize,
-    pub window_pages: usize,
-}
-
-impl Pool {
-    /// With no pages yet.
-    pub fn new(group: &Group) -> Self {
-        // The window before a page, that page, and one that the queued steps may open.
-        let span = |window: usize| (window - 1).div_ceil(PAGE_TOKENS) + 2;
-        Self {
-            pages: 0,
-            page_bytes: PAGE_TOKENS * group.token_bytes,
-            window: group.window.unwrap_or(usize::MAX),
-            window_pages: group.window.map_or(usize::MAX, span),
-        }
-    }
-
-    /// The longest sequence that it holds.
-    pub fn context(&self) -> usize {
-        match self.pages >= self.window_pages {
-            true => usize::MAX,
-            false => self.pages * PAGE_TOKENS,
-        }
-    }
-}
-
-/// Shares `bytes` out. Each pool gets as many pages as the others, except that one with a window
-/// leaves to the rest what `needs` says that it cannot use, and what is over half of the bytes.
-fn divide(pools: &mut [Pool], bytes: usize, needs: impl Fn(&Pool) -> [usize; 2]) {
-    let even = bytes / pools.iter().map(|it| it.page_bytes).sum::<usize>();
-    pools.iter_mut().for_each(|pool| pool.pages = even);
-    let Some(full) = pools.iter().position(|it| it.window == usize::MAX) else {
-        return;
-    };
-    let mut left = bytes;
-    for pool in pools.iter_mut().filter(|it| it.window < usize::MAX) {
-        let [one, all] = needs(pool);
-        pool.pages = (bytes / 2 / pool.page_bytes).clamp(one, all).min(even);
-        left -= pool.pages * pool.page_bytes;
-    }
-    pools[full].pages = left / pools[full].page_bytes;
-}
-
-impl Limits {
-    /// The model has `groups` and allows `model_context`, and its weights leave `room_bytes`.
-    pub fn new(
-        options: &DecoderOptions,
-        groups: &[Group],
-        model_context: usize,
+impl DecoderOptions {
+    /// The most that the cache may take, if that is given. It needs a page of each group, which take
+    /// `page_bytes` together, and a slot.
+    pub(super) fn budget(
+        &self,
+        page_bytes: usize,
+        slot_bytes: usize,
         room_bytes: usize,
-        backend: Backend,
-    ) -> Result<Self> {
-        let count = |key, value: usize, most: usize| {
-            let expected = format_args!("a number from 1 to {most}");
-            require((1..=most).contains(&value), ORIGIN, key, value, expected).map(|()| value)
+    ) -> Result<Option<usize>> {
+        let least = page_bytes + slot_bytes;
+        let state = if slot_bytes > 0 {
+            " and one sequence's recurrent state"
+        } else {
+            ""
         };
-        let usual_step = if backend == Backend::Cpu { 128 } else { 2048 };
-        let step_tokens = options.max_step_tokens.unwrap_or(usual_step);
-        let step_tokens = count("max_step_tokens", step_tokens, MOST_STEP_TOKENS)?;
-        let batch = count("max_batch", options.max_batch, MOST_BATCH)?;
-        let context = count("max_context_tokens", options.max_context_tokens, usize::MAX)?;
-        count("max_graphs", options.max_graphs, usize::MAX)?;
-
-        let context = context.min(model_context);
-        let step_tokens = step_tokens.max(2 * batch);
-        // The pages for one sequence and for a whole batch, with a chunk of a prompt in flight.
-        let needs = |pool: &Pool| {
-            let (whole, chunk) = (
-                context.div_ceil(PAGE_TOKENS),
-                step_tokens.div_ceil(PAGE_TOKENS),
-            );
-            [1, batch]
-                .map(|count| (count * whole).min(count * pool.window_pages.min(whole) + chunk))
-        };
-        let mut pools = Vec::from_iter(groups.iter().map(Pool::new));
-        pools.iter_mut().for_each(|it| it.pages = needs(it)[1]);
-        if let Some(share) = options.max_kv_cache_share {
-            let (holds, expected) = (
-                share > 0.0 && share <= 1.0,
-                "a number above 0 and at most 1",
-            );
-            require(holds, ORIGIN, "max_kv_cache_share", share, expected)?;
-            let bytes = (room_bytes as f64 * share) as usize;
-            if bytes < Self::bytes_of(&pools) {
-                divide(&mut pools, bytes, needs);
-                (pools.iter_mut()).for_each(|it| it.pages = it.pages.clamp(1, needs(it)[1]));
-            }
-        }
-        if let Some(bytes) = options.kv_cache_bytes {
-            let least: usize = pools.iter().map(|it| it.page_bytes).sum();
-            let expected = format_args!("at least {least}, which holds {PAGE_TOKENS} tokens");
-            require(bytes >= least, ORIGIN, "kv_cache_bytes", bytes, expected)?;
-            divide(&mut pools, bytes, needs);
-        }
-        (pools.iter_mut()).for_each(|it| it.pages = it.pages.min(MOST_PAGES));
-        let context = pools.iter().map(Pool::context).fold(context, usize::min);
-        Ok(Self {
-            batch,
-            context,
-            pools,
-            slot_bytes: 0,
-            snapshots: 0,
-            step_tokens: step_tokens.min(batch * context),
-            step_yield: 1,
-        })
-    }
-
-    /// The size of the KV cache.
-    pub fn cache_bytes(&self) -> usize {
-        Self::bytes_of(&self.pools)
-    }
-
-    fn bytes_of(pools: &[Pool]) -> usize {
-        let each = pools
-            .iter()
-            .map(|it| it.pages.saturating_mul(it.page_bytes));
-        each.fold(0, usize::saturating_add)
-    }
-
-    /// Cuts the steps to the largest rung of at most `rows`, but not below what the batch needs.
-    pub fn with_room_for(mut self, rows: usize) -> Self {
-        let rung = PREFILL_LADDER.into_iter().rfind(|rung| *rung <= rows);
-        let most = rung.unwrap_or(PREFILL_LADDER[0]).max(2 * self.batch);
-        self.step_tokens = self.step_tokens.min(most);
-        self
-    }
-
-    /// Refuses a prompt that leaves no room for a token, naming the option to raise.
-    pub fn check_prompt(&self, request: &Request, options: &DecoderOptions) -> Result<()> {
-        let tokens = request.prompt.len();
-        let (key, value): (_, &dyn Display) =
-            match (&options.kv_cache_bytes, &options.max_kv_cache_share) {
-                (Some(bytes), _) if tokens < options.max_context_tokens => {
-                    ("kv_cache_bytes", bytes)
-                }
-                (_, Some(share)) if tokens < options.max_context_tokens => {
-                    ("max_kv_cache_share", share)
-                }
-                _ => ("max_context_tokens", &options.max_context_tokens),
+        let mut budget = None;
+        if let Some(share) = self.max_kv_cache_share {
+            let check = |holds, expected: &dyn Display| {
+                require(holds, ORIGIN, "max_kv_cache_share", share, expected)
             };
-        let expected = format_args!(
-            "enough for the prompt's {tokens} tokens and a reply, since the context holds {} in all",
-            self.context
-        );
-        require(tokens < self.context, ORIGIN, key, value, expected)
+            check(
+                share > 0.0 && share <= 1.0,
+                &"a number above 0 and at most 1",
+            )?;
+            let bytes = (room_bytes as f64 * share) as usize;
+            // If no share would do, it is the model that is too large.
+            if slot_bytes > 0 && self.kv_cache_bytes.is_none() && least <= room_bytes {
+                let expected = format_args!(
+                    "enough for {least} of the {room_bytes} free bytes, which hold {PAGE_TOKENS} \
+                     tokens{state}"
+                );
+                check(bytes >= least, &expected)?;
+            }
+            budget = Some(bytes);
+        }
+        if let Some(bytes) = self.kv_cache_bytes {
+            let expected =
+                format_args!("at least {least}, which holds {PAGE_TOKENS} tokens{state}");
+            require(bytes >= least, ORIGIN, "kv_cache_bytes", bytes, expected)?;
+        }
+        Ok(self.kv_cache_bytes.or(budget))
     }
 }

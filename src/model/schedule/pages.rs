@@ -10,12 +10,12 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use sha2::{Digest, Sha256};
 
-use super::options::Pool;
+use super::limits::Pool;
 use crate::model::kernels::PAGE_TOKENS;
 
 /// A hash of a request's salt and of its tokens up to the end of a page. So a page is found only
 /// under the salt that wrote it.
-type Prefix = [u8; 32];
+pub(super) type Prefix = [u8; 32];
 
 /// A sequence's salt, and then the prefix that each of its whole pages ends.
 pub(super) struct Prefixes(Vec<Prefix>);
@@ -39,8 +39,8 @@ impl Prefixes {
         }
     }
 
-    pub fn first(&self, pages: usize) -> &[Prefix] {
-        &self.0[1..=pages]
+    pub fn all(&self) -> &[Prefix] {
+        &self.0[1..]
     }
 }
 
@@ -181,13 +181,23 @@ impl PagePool {
     }
 
     pub fn publish(&mut self, table: &mut PageTable, prefixes: &Prefixes) {
-        let prefixes = &prefixes.0[1..];
+        let prefixes = prefixes.all();
         for (entry, &prefix) in prefixes
             .iter()
             .enumerate()
             .skip(table.known.max(table.first))
         {
-            // If another page has the same tokens, this one stays private.
+            // A page that was read again for want of a snapshot replaces its idle twin, which would
+            // be evicted first and leave a gap.
+            if let Some(&twin) = self.published.get(&prefix)
+                && let page @ Page { holders: 0, .. } = &mut self.pages[twin as usize]
+            {
+                page.published_as = None;
+                self.idle.remove(&page.idle_since);
+                self.published.remove(&prefix);
+                self.free.push(twin);
+            }
+            // If a page that is held has the same tokens, this one stays private.
             self.published.entry(prefix).or_insert_with(|| {
                 self.pages[table.page(entry) as usize].published_as = Some(prefix);
                 table.page(entry)

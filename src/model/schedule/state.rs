@@ -1,25 +1,39 @@
 //! The state of sequences, by group of layers. What is asked of a sequence is asked of every group,
-//! and the answer is the least.
+//! and of the snapshots if the model has recurrent state, and the answer is the least.
 
 use std::array::from_fn;
 
-use super::options::Limits;
-use super::pages::{PagePool, PageTable, Prefixes};
-use crate::model::kernels::{MOST_GROUPS, PAGE_TOKENS};
+use super::limits::Limits;
+use super::pages::{PagePool, PageTable, Prefix, Prefixes};
+use super::snapshots::{SnapshotPool, Trail};
+use crate::model::kernels::{MOST_GROUPS, NONE, PAGE_TOKENS};
 
-pub(super) struct State(pub Vec<PagePool>);
+pub(super) struct State {
+    pub pools: Vec<PagePool>,
+    /// Only with recurrent state, and then even if it has no slots.
+    pub snapshots: Option<SnapshotPool>,
+}
 
-/// What one sequence holds in each group.
-pub(super) struct Held(pub Vec<PageTable>);
+/// What one sequence holds in each group, and among the snapshots.
+pub(super) struct Held {
+    pub tables: Vec<PageTable>,
+    pub trail: Option<Trail>,
+}
+
+/// Of a prompt, in tokens. One that was preempted has grown by its reply.
+pub(super) struct Lengths {
+    pub submitted: usize,
+    pub now: usize,
+}
 
 impl Held {
     /// The positions below this have room.
     pub fn room(&self) -> usize {
-        self.0.iter().map(PageTable::end).min().unwrap_or(0) * PAGE_TOKENS
+        self.tables.iter().map(PageTable::end).min().unwrap_or(0) * PAGE_TOKENS
     }
 
     pub fn pages_of(&self, position: usize) -> [u32; MOST_GROUPS] {
-        from_fn(|group| (self.0.get(group)).map_or(0, |it| it.page(position / PAGE_TOKENS)))
+        from_fn(|group| (self.tables.get(group)).map_or(0, |it| it.page(position / PAGE_TOKENS)))
     }
 
     /// Those that it holds of the whole pages before `position`.
@@ -29,45 +43,62 @@ impl Held {
                 .map(|at| it.page(at))
                 .collect()
         };
-        from_fn(|group| self.0.get(group).map(pages).unwrap_or_default())
+        from_fn(|group| self.tables.get(group).map(pages).unwrap_or_default())
     }
 }
 
 impl State {
     pub fn new(limits: &Limits) -> Self {
         let pool = |pool| PagePool::new(pool, limits.step_tokens);
-        Self(limits.pools.iter().copied().map(pool).collect())
+        Self {
+            pools: limits.pools.iter().copied().map(pool).collect(),
+            snapshots: (limits.slot_bytes > 0).then(|| SnapshotPool::new(limits)),
+        }
     }
 
     pub fn held_pages(&self) -> usize {
-        self.0.iter().map(PagePool::held).sum()
+        self.pools.iter().map(PagePool::held).sum()
     }
 
-    /// Room for a prompt of so many `tokens`, and how many of those are in the cache already. It
+    /// Room for a prompt, and how many of its tokens are in the cache already. It
     /// leaves a page for each of the `others` that may need one to reach its length.
     pub fn admit<'a>(
         &mut self,
         prefixes: &Prefixes,
-        tokens: usize,
+        lengths: Lengths,
         others: impl Iterator<Item = (&'a Held, usize)> + Clone,
     ) -> Option<(Held, usize)> {
-        // The last token is always computed, for its logits. A window that has the end of one prefix
-        // need not have that of a shorter one, so the groups are asked until they agree.
-        let mut found = prefixes.first((tokens - 1) / PAGE_TOKENS);
-        while let Some(fewer) =
-            (self.0.iter().map(|it| it.reusable(found))).find(|&it| it < found.len())
+        let tokens = lengths.now;
+        // The last token is always computed, for its logits.
+        let cached = self.cached(&prefixes.all()[..(tokens - 1) / PAGE_TOKENS]);
+        let mut found = cached;
+        while let Some(snapshots) = &self.snapshots
+            && let fewer = snapshots.reusable(found)
+            && fewer < found.len()
         {
-            found = &found[..fewer];
+            found = self.cached(&found[..fewer]);
         }
-        for (group, pool) in self.0.iter().enumerate() {
+        for (group, pool) in self.pools.iter().enumerate() {
             let growing =
-                (others.clone()).filter(|(held, end)| pool.may_grow(&held.0[group], *end));
+                (others.clone()).filter(|(held, end)| pool.may_grow(&held.tables[group], *end));
             if !pool.can_open(found, tokens, growing.count()) {
                 return None;
             }
         }
-        let tables = self.0.iter_mut().map(|pool| pool.open(found, tokens));
-        Some((Held(tables.collect()), found.len() * PAGE_TOKENS))
+        let tables = self.pools.iter_mut().map(|pool| pool.open(found, tokens));
+        let held = Held {
+            tables: tables.collect(),
+            trail: (self.snapshots.as_mut())
+                .map(|it| it.open(found, cached.len(), lengths.submitted)),
+        };
+        Some((held, found.len() * PAGE_TOKENS))
+    }
+
+    /// The slot that gets a snapshot after the row at `position`, or [`NONE`].
+    pub fn snapshot(&mut self, held: &mut Held, prefixes: &Prefixes, position: usize) -> u32 {
+        let both = self.snapshots.as_mut().zip(held.trail.as_mut());
+        both.and_then(|(pool, trail)| pool.take(trail, prefixes, position))
+            .unwrap_or(NONE)
     }
 
     /// Makes room for up to so many `tokens`, as far as there is any.
@@ -83,13 +114,30 @@ impl State {
     /// Offers to others what `prefixes` name. That must be in the cache.
     pub fn publish(&mut self, held: &mut Held, prefixes: &Prefixes) {
         self.each(held, |pool, table| pool.publish(table, prefixes));
+        if let (Some(pool), Some(trail)) = (&mut self.snapshots, &mut held.trail) {
+            pool.publish(trail, prefixes);
+        }
     }
 
     pub fn release(&mut self, mut held: Held) {
         self.each(&mut held, PagePool::close);
+        if let (Some(pool), Some(trail)) = (&mut self.snapshots, held.trail) {
+            pool.close(trail);
+        }
+    }
+
+    /// The longest start of `prefixes` that every group has the pages for. A window that has the end
+    /// of one prefix need not have that of a shorter one, so the groups are asked until they agree.
+    fn cached<'a>(&self, mut prefixes: &'a [Prefix]) -> &'a [Prefix] {
+        while let Some(fewer) =
+            (self.pools.iter().map(|it| it.reusable(prefixes))).find(|&it| it < prefixes.len())
+        {
+            prefixes = &prefixes[..fewer];
+        }
+        prefixes
     }
 
     fn each(&mut self, held: &mut Held, work: impl Fn(&mut PagePool, &mut PageTable)) {
-        (self.0.iter_mut().zip(&mut held.0)).for_each(|(pool, table)| work(pool, table));
+        (self.pools.iter_mut().zip(&mut held.tables)).for_each(|(pool, table)| work(pool, table));
     }
 }

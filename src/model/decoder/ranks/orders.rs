@@ -9,7 +9,7 @@ use crate::model::schedule::{Batch, Limits, below};
 use crate::{Communicator, Error, Result, Stream};
 
 /// Raise it when an order, or the sequence of collectives that it leads to, changes.
-pub(super) const PROTOCOL: u32 = 3;
+pub(super) const PROTOCOL: u32 = 4;
 /// A message's first broadcast. It has room for a decode step of the largest batch.
 pub(super) const HEAD_BYTES: usize = 8 << 10;
 const LENGTH_BYTES: usize = size_of::<u64>();
@@ -119,7 +119,7 @@ mod tests {
             [(1, 1, 1), (256, 1, 256), (1, 4096, 4096), (3, 9999, 6)]
         {
             let admission = Admission {
-                snapshot: None,
+                snapshot: Some(u32::MAX),
                 slot: usize::MAX,
                 sequence: bytemuck::cast([u32::MAX; 12]),
                 reused_pages: usize::MAX,
@@ -128,7 +128,7 @@ mod tests {
             };
             let longest = Batch {
                 admitted: vec![admission; batch],
-                rows: vec![bytemuck::cast([u32::MAX; 5]); step_tokens],
+                rows: vec![bytemuck::cast([u32::MAX; 6]); step_tokens],
                 sampled_rows: vec![u32::MAX; batch],
                 sampled_requests: vec![usize::MAX; batch],
                 context: usize::MAX,

@@ -1,5 +1,6 @@
 //! A device whose caches hold a hash of each position's whole prefix. Reading any page that is not
-//! the sequence's own changes the tokens that it chooses.
+//! the sequence's own changes the tokens that it chooses. So does its recurrent state, which is a hash
+//! of every token that a slot has seen.
 
 use std::collections::HashMap;
 
@@ -33,14 +34,19 @@ impl Entry {
     }
 }
 
-/// What the model chooses after `length` positions. `cached(group, position)` gives each.
+/// What the model chooses after `length` positions. `cached(group, position)` gives each, and
+/// `state` has seen them all.
 fn choose(
     limits: &Limits,
     length: usize,
     seed: u64,
+    state: Entry,
     cached: impl Fn(usize, usize) -> Entry,
 ) -> Choice {
-    let mut sum = seed;
+    let mut sum = match limits.slot_bytes {
+        0 => seed,
+        _ => mix(seed, state.hash),
+    };
     for (group, pool) in limits.pools.iter().enumerate() {
         let window = length.saturating_sub(pool.window)..length;
         sum = window.fold(sum, |sum, at| mix(sum, cached(group, at).hash));
@@ -64,10 +70,16 @@ pub fn solo(request: &Request, limits: &Limits) -> Option<Vec<u32>> {
                 .then(tokens[position]),
         );
         if cached.len() == tokens.len() {
-            let choice = choose(limits, cached.len(), request.seed, |_, at| cached[at]);
+            let choice = choose(
+                limits,
+                cached.len(),
+                request.seed,
+                cached[position],
+                |_, at| cached[at],
+            );
             tokens.push(Some(choice).filter(|it| !it.logprob.is_nan())?.token);
             let is_last = tokens.len() == request.prompt.len() + request.max_tokens;
-            if is_last || choice.token == END_TOKEN {
+            if is_last || (request.stop_at_end_token && choice.token == END_TOKEN) {
                 break;
             }
         }
@@ -82,6 +94,8 @@ pub struct MockDevice {
     /// By slot, group and entry.
     tables: Vec<Vec<Vec<usize>>>,
     sequences: HashMap<usize, Sequence>,
+    /// By slot, with the seed of the sequence that wrote each.
+    states: Vec<(Entry, u64)>,
     /// By group and page, the seed of the sequence that last wrote there: its request's number.
     pub writers: HashMap<(usize, usize), u64>,
 }
@@ -94,9 +108,15 @@ impl MockDevice {
             caches: limits.pools.iter().map(|it| cache(it.pages)).collect(),
             tables: vec![vec![table; limits.pools.len()]; limits.batch],
             sequences: HashMap::new(),
+            states: vec![(Entry::default().then(POISON), 0); limits.batch + limits.snapshots],
             writers: HashMap::new(),
             limits,
         }
+    }
+
+    /// The seed of the sequence that wrote a snapshot.
+    pub fn writer_of(&self, snapshot: u32) -> u64 {
+        self.states[snapshot as usize].1
     }
 
     /// Gives the tokens of each sampled row.
@@ -104,6 +124,8 @@ impl MockDevice {
         assert!(batch.rows.len() <= self.limits.step_tokens);
         for it in &batch.admitted {
             self.sequences.insert(it.slot, it.sequence);
+            let start = it.snapshot.map(|slot| self.states[slot as usize].0);
+            self.states[it.slot] = (start.unwrap_or_default(), it.sequence.seed);
             for (table, pages) in self.tables[it.slot].iter_mut().zip(&it.shared_pages) {
                 let entries = table[..it.reused_pages].iter_mut().rev();
                 entries
@@ -124,6 +146,7 @@ impl MockDevice {
             for row in rows {
                 self.enter(row, row.position as usize / PAGE_TOKENS);
                 self.write(slot, row.position as usize, row.token);
+                self.advance(row, row.position as usize, row.token);
             }
             let first = rows[0].position as usize;
             if batch.sampled_rows.contains(&(end - 1)) {
@@ -163,9 +186,22 @@ impl MockDevice {
                 at,
                 self.sequences[&slot].token + u32::from(at >= kept),
             );
-            choices.extend((at < kept).then(|| self.pick(slot, at + 1)));
+            if at < kept {
+                self.advance(&row, at, self.sequences[&slot].token);
+                choices.push(self.pick(slot, at + 1));
+            }
         }
         choices
+    }
+
+    /// Shows a token to the recurrent state, and takes the row's snapshot.
+    fn advance(&mut self, row: &RowRequest, position: usize, token: u32) {
+        let state = &mut self.states[row.slot as usize];
+        state.0 = state.0.then(token);
+        if row.snapshot != NONE {
+            assert_eq!((position + 1) % PAGE_TOKENS, 0);
+            self.states[row.snapshot as usize] = *state;
+        }
     }
 
     fn enter(&mut self, row: &RowRequest, entry: usize) {
@@ -192,7 +228,8 @@ impl MockDevice {
 
     fn pick(&mut self, slot: usize, length: usize) -> Choice {
         let cached = |group, at| self.cached(slot, group, at);
-        let choice = choose(&self.limits, length, self.sequences[&slot].seed, cached);
+        let (seed, state) = (self.sequences[&slot].seed, self.states[slot].0);
+        let choice = choose(&self.limits, length, seed, state, cached);
         let sequence = self.sequences.get_mut(&slot).unwrap();
         (sequence.token, sequence.position) = (choice.token, length as u32);
         choice
