@@ -127,14 +127,14 @@ fn a_request_that_fails_or_is_cancelled_before_its_first_token_leaves_no_snapsho
 }
 
 #[test]
-fn pages_that_were_read_again_stay_as_long_as_the_rest_of_their_prompt() {
+fn a_prompt_that_was_read_again_is_evicted_from_its_end() {
     let mut rig = Rig::new(Limits {
         pools: limits(1, 8192, 12, 256).pools,
         ..hybrid(1, 8)
     });
     let [first, second] = [2, 3].map(|it| then(&[1; 64], it, 90));
-    for prompt in [&first, &second, &vec![4; 220]] {
+    for prompt in [&first, &second, &vec![4; 280]] {
         rig.turn(prompt, 1);
     }
-    assert_eq!(rig.reused_by(second, 0), 128);
+    assert_eq!(rig.reused_by(second, 0), 64);
 }
