@@ -1,5 +1,6 @@
 // Carries a head's state through a sequence's chunks. See chunks.hip.
 // Grid: (VALUE_HEADS x panels of values, sequences). A wave keeps 16 lines of the state as sums, in f32.
+// Waves past the end of the panel only copy.
 //
 // Every product is made transposed, so that the state and each result are the left side of the next.
 #include "delta/chunks.hip"
@@ -7,7 +8,18 @@
 // The panels of a stage. Rows past a chunk's last are zeros.
 enum { KEYS = 0, QUERIES = KEY_PANELS, VALUES = 2 * KEY_PANELS, T_AND_P, DECAYS, PANELS };
 constexpr int VALUE_PANELS = CEIL_DIV(VALUE_SIZE, 64);
-static_assert(THREADS == 4 * WAVE, "the waves cover a panel of values");
+
+// Left alone, the compiler loads many operands ahead, which on RDNA spill.
+INLINE void keep_order() {
+#if UNIT == WMMA3 || UNIT == WMMA4
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// How far sum `i` of tile `t` is from a lane's first. As this is a constant, their addresses share a register.
+INLINE int further(int t, int i, int row_pitch, int column_pitch) {
+  return 8 * row_of(i) * row_pitch + (16 * t + (UNIT == MMA ? i % 2 + i / 4 * 8 : i)) * column_pitch;
+}
 
 KERNEL delta(PARAMETERS) {
   hipgraph_release();
@@ -40,36 +52,49 @@ KERNEL delta(PARAMETERS) {
     };
   };
 
-  u32 top = threadIdx.x / WAVE * 16;
-  bool has_lines = VALUE_SIZE >= 64 || top < VALUE_SIZE;
-  auto place = [&](int t, int i) { return (first_value + top + tile_row(row_of(i))) * KEY_SIZE + 16 * t + tile_column(i); };
+  u32 top = threadIdx.x % THREADS / WAVE * 16;
+  bool has_lines = top < min(VALUE_SIZE, 64);
+  auto place = [&](float* state, int t, int i) {
+    state += (first_value + top + tile_row(0)) * KEY_SIZE + tile_column(0);
+    return (Pair*)(state + further(t, i, KEY_SIZE, 1));
+  };
   float* own = STATE_OF(slot, head);
   Sums state[KEY_STEPS];
   UNROLL for (int t = 0; t < KEY_STEPS; t++)
   UNROLL for (int i = 0; i < SUMS; i += 2) {
-    Pair pair = has_lines ? *(const Pair*)(own + place(t, i)) : Pair{};
+    Pair pair = has_lines ? *place(own, t, i) : Pair{};
     state[t][i] = pair.a, state[t][i + 1] = pair.b;
   }
-  // Stores the state as it is after `done` rows of the run.
-  auto save = [&](float* to, int done) {
-    UNROLL for (int t = 0; t < KEY_STEPS && has_lines; t++)
-    UNROLL for (int i = 0; i < SUMS; i += 2) *(Pair*)(to + place(t, i)) = {state[t][i], state[t][i + 1]};
+  auto save_lines = [&](float* to) {
+    UNROLL for (int t = 0; t < KEY_STEPS; t++)
+    UNROLL for (int i = 0; i < SUMS; i += 2) *place(to, t, i) = {state[t][i], state[t][i + 1]};
+  };
+  // Stores the history as it is after `done` rows of the run.
+  auto save_history = [&](float* to, int done) {
     for (u32 channel = threadIdx.x; channel < HEAD_CHANNELS && !first_value; channel += THREADS) {
       const float* inputs = sums + (u64)run.first * JOINED_PITCH + column_of(head, key_head, channel);
-      UNROLL for (int i = 0; i < 3; i++) {
-        int row = done - 3 + i;
-        const float* from = row < 0 ? own + HISTORY_AT + (row + 3) * HEAD_CHANNELS + channel : inputs + row * JOINED_PITCH;
-        to[HISTORY_AT + i * HEAD_CHANNELS + channel] = *from;
+      float last[3];
+      UNROLL for (int i = 0, row = done - 3; i < 3; i++, row++) {
+        last[i] = *(row < 0 ? own + HISTORY_AT + (row + 3) * HEAD_CHANNELS + channel : inputs + row * JOINED_PITCH);
       }
+      UNROLL for (int i = 0; i < 3; i++) to[HISTORY_AT + i * HEAD_CHANNELS + channel] = last[i];
     }
   };
+  auto snapshot_after = [&](u32 step) { return requests[run.first + min((step + 1) * PAGE - offset, run.count) - 1].snapshot; };
+  u32 next_snapshot = snapshot_after(0);
   Pipeline<PANELS * PAGE, decltype(source)> pipeline = {source, steps};
   pipeline.start();
 
   for (u32 step = 0; step < steps; step++) {
     const Chunk* stage = pipeline.acquire(step);
     Tile chunk = chunk_at(step);
-    u32 snapshot = requests[chunk.first + chunk.count - 1].snapshot;
+    u32 snapshot = next_snapshot;
+    next_snapshot = snapshot_after(step + 1);
+    if (snapshot != NONE) save_history(STATE_OF(snapshot, head), chunk.first + chunk.count - run.first);
+    if (!has_lines) {
+      pipeline.refill(step);
+      continue;
+    }
     auto decays = [&](u32 row) { return *(const Pair*)(stage + DECAYS * PANEL + swizzled(row, 0)); };
     // Adds `left` times T or P, whose steps begin at `first`. Neither has anything above its diagonal.
     auto multiply_lower = [&](Sums (&to)[2], const Sums (&left)[2], int first) {
@@ -87,8 +112,9 @@ KERNEL delta(PARAMETERS) {
         multiply_tile(errors[t], left, load_right<false>(stage + (KEYS + k / 4) * PANEL, t, k % 4));
         multiply_tile(results[t], left, load_right<false>(stage + (QUERIES + k / 4) * PANEL, t, k % 4));
       }
-      finish_products(errors), finish_products(results);
+      keep_order();
     }
+    finish_products(errors), finish_products(results);
     pipeline.refill(step);
     UNROLL for (int t = 0; t < 2; t++)
     UNROLL for (int i = 0; i < SUMS; i++) {
@@ -107,17 +133,18 @@ KERNEL delta(PARAMETERS) {
       Operand left = as_left(updates[k]);
       UNROLL for (int t = 0; t < KEY_STEPS; t++) {
         multiply_tile(state[t], left, load_right<true>(stage + (KEYS + t / 4) * PANEL, t % 4, k));
-        if (t % 2) finish_products(state);
+        keep_order();
       }
     }
+    finish_products(state);
 
-    u16* to = mixed + (u64)chunk.first * CHANNELS + values_at + top;
-    UNROLL for (int t = 0; t < 2 && has_lines; t++)
+    u16* to = mixed + (u64)(chunk.first + tile_column(0)) * CHANNELS + values_at + top + tile_row(0);
+    UNROLL for (int t = 0; t < 2; t++)
     UNROLL for (int i = 0; i < SUMS; i++) {
-      u32 row = 16 * t + tile_column(i);
-      if (row < chunk.count) to[row * CHANNELS + tile_row(row_of(i))] = Half::narrow(results[t][i]);
+      if (further(t, i, 0, 1) < (int)(chunk.count - tile_column(0))) to[further(t, i, 1, CHANNELS)] = Half::narrow(results[t][i]);
     }
-    if (snapshot != NONE) save(STATE_OF(snapshot, head), chunk.first + chunk.count - run.first);
+    if (snapshot != NONE) save_lines(STATE_OF(snapshot, head));
   }
-  save(own, run.count);
+  if (has_lines) save_lines(own);
+  save_history(own, run.count);
 }

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::arguments::arguments;
 use super::gate::{Activation, sigmoid};
 use super::source::{KernelSource, Pipeline, Recipe};
+use super::structs::Unit;
 use super::{NONE, PAGE_TOKENS, RowRequest, Sizes, Tile};
 use crate::cpu::Call;
 use crate::model::quant::DType;
@@ -98,7 +99,7 @@ impl DeltaHeads {
 pub(super) enum Stage {
     Recurrent { has_runs: bool },
     Solve(Pipeline),
-    Scan { pipeline: Pipeline, wave: usize },
+    Scan(Pipeline),
     Finish,
 }
 
@@ -124,7 +125,7 @@ impl Delta {
         match self.stage {
             Stage::Recurrent { .. } => [values, sequences, 1],
             Stage::Solve(_) => [self.heads.keys, chunks, 1],
-            Stage::Scan { .. } => [values * value_size.div_ceil(64), sequences, 1],
+            Stage::Scan(_) => [values * value_size.div_ceil(64), sequences, 1],
             Stage::Finish => [(values * value_size / 8).div_ceil(FINISH_THREADS), rows, 1],
         }
     }
@@ -154,7 +155,12 @@ impl Delta {
         match self.stage {
             Stage::Recurrent { has_runs } => {
                 let name = if has_runs { "runs" } else { "step" };
-                let mut recipe = recipe(name, "delta/recurrent.hip", 512, 1);
+                let mut recipe = recipe(
+                    name,
+                    "delta/recurrent.hip",
+                    512,
+                    if has_runs { 1 } else { 2 },
+                );
                 recipe.defines.push(("HAS_RUNS", has_runs.into()));
                 recipe.build(
                     sizes,
@@ -165,8 +171,10 @@ impl Delta {
                 let recipe = recipe("solve", "delta/solve.hip", 128, 4);
                 pipeline.build(recipe, self.operands, key_lines, sizes, no_twin)
             }
-            Stage::Scan { pipeline, wave } => {
-                let recipe = recipe("scan", "delta/scan.hip", 4 * wave, 1);
+            Stage::Scan(pipeline) => {
+                // AMD's copies pass through registers, so more threads share them.
+                let threads = if pipeline.unit == Unit::Mma { 128 } else { 256 };
+                let recipe = recipe("scan", "delta/scan.hip", threads, 1);
                 let lines = pipeline.stages * (key_lines + 3 * PAGE_TOKENS);
                 pipeline.build(recipe, self.operands, lines, sizes, no_twin)
             }

@@ -48,7 +48,8 @@ fn run(
     }
     requests.push(RowRequest::PAD);
     rows.push(Row::zeroed());
-    [&mut runs, &mut chunks].map(|it| it.push(Tile::zeroed()));
+    runs.push(Tile::zeroed());
+    chunks.push(Tile::zeroed());
 
     let (count, slot_heads) = (rows.len(), heads.values + 3);
     // From a head that forgets nearly nothing to one that forgets all.

@@ -24,12 +24,7 @@ impl Target {
                     wgmma: false,
                     stages: if unit == Unit::Mma { 3 } else { 1 },
                 };
-                let wave = self.wave;
-                vec![
-                    Stage::Solve(pipeline),
-                    Stage::Scan { pipeline, wave },
-                    Stage::Finish,
-                ]
+                vec![Stage::Solve(pipeline), Stage::Scan(pipeline), Stage::Finish]
             }
         };
         let kernel = |stage| Delta {
