@@ -43,6 +43,10 @@ files! {
     gguf_gpt_oss_matches_alone, gguf_gpt_oss_matches_in_batches: "gpt-oss";
     gguf_gemma4_matches_alone, gguf_gemma4_matches_in_batches: "gemma4";
     gguf_gemma4_dense_matches_alone, gguf_gemma4_dense_matches_in_batches: "gemma4-dense";
+    gguf_qwen35_matches_alone, gguf_qwen35_matches_in_batches: "qwen35";
+    gguf_qwen35_merged_matches_alone, gguf_qwen35_merged_matches_in_batches: "qwen35-merged";
+    gguf_qwen35moe_matches_alone, gguf_qwen35moe_matches_in_batches: "qwen35moe";
+    gguf_qwen35moe_merged_matches_alone, gguf_qwen35moe_merged_matches_in_batches: "qwen35moe-merged";
 }
 
 /// Prompts of 5 to 245 tokens, each followed by steps of one row.

@@ -12,6 +12,7 @@ mod scratch;
 mod batching;
 mod experts;
 mod gguf;
+mod hybrids;
 mod overflow;
 mod penalties;
 mod quantizing;
@@ -35,6 +36,7 @@ fn main() -> std::process::ExitCode {
         references::CASES,
         gguf::CASES,
         experts::CASES,
+        hybrids::CASES,
         quantizing::CASES,
         batching::CASES,
         scheduling::CASES,

@@ -31,7 +31,11 @@ pub const CASES: &[Case] = cases![
         gpt_oss_matches_transformers,
         gpt_oss_bf16_matches_transformers,
         gemma4_text_matches_transformers,
-        gemma4_matches_transformers;
+        gemma4_matches_transformers,
+        qwen3_5_matches_transformers,
+        qwen3_5_text_matches_transformers,
+        qwen3_5_moe_matches_transformers,
+        qwen3_5_moe_text_matches_transformers;
     Cpu:
         a_near_tie_excuses_only_its_rivals_and_the_check_goes_on;
     OnRequest:
@@ -244,7 +248,11 @@ families!(
     gpt_oss_matches_transformers: "gpt_oss",
     gpt_oss_bf16_matches_transformers: "gpt_oss_bf16",
     gemma4_text_matches_transformers: "gemma4_text",
-    gemma4_matches_transformers: "gemma4"
+    gemma4_matches_transformers: "gemma4",
+    qwen3_5_matches_transformers: "qwen3_5",
+    qwen3_5_text_matches_transformers: "qwen3_5_text",
+    qwen3_5_moe_matches_transformers: "qwen3_5_moe",
+    qwen3_5_moe_text_matches_transformers: "qwen3_5_moe_text"
 );
 
 fn published(device: &Device, owner: &str, name: &str) -> Outcome {

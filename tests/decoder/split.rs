@@ -43,6 +43,9 @@ checkpoints! {
     split_qwen3_moe_matches_on_2_ranks: "qwen3_moe", 2;
     split_gpt_oss_matches_on_2_ranks: "gpt_oss", 2;
     split_gemma4_matches_on_2_ranks: "gemma4", 2;
+    split_qwen3_5_matches_on_2_ranks: "qwen3_5", 2;
+    split_qwen3_5_moe_matches_on_2_ranks: "qwen3_5_moe", 2;
+    split_gguf_qwen35_matches_on_2_ranks: "gguf/qwen35", 2;
     split_gguf_matches_on_2_ranks: "gguf/mixed", 2;
 }
 
@@ -111,6 +114,7 @@ fn split_batches_match_their_references(device: &Device) -> Outcome {
             ("gguf/mixed", "batch", [20, 64]),
             ("gpt_oss", "batch", [5, 70]),
             ("gemma4", "batch", [5, 70]),
+            ("qwen3_5_moe_text", "batch", [5, 70]),
         ] {
             let mut references = Reference::all(&format!("{name}/{file}.json"))?;
             references.retain(|it| it.prompt_tokens.len() < 40);

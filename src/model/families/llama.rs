@@ -72,7 +72,10 @@ pub(super) fn tensor_name(stored: &str) -> Option<String> {
 /// Makes a parameter that is no module's `weight` or `bias` look like one: `sinks` becomes
 /// `sinks.weight`, and `down_proj_bias` becomes `down_proj.bias`.
 pub(super) fn with_suffix(name: String) -> String {
-    match name.rsplit_once("_proj_") {
+    match name
+        .rsplit_once("_proj_")
+        .filter(|_| name.contains(".experts."))
+    {
         Some((stem, suffix)) => format!("{stem}_proj.{suffix}"),
         None if ["_proj", ".sinks", "_scalar"]
             .iter()
