@@ -27,7 +27,7 @@ from tiny_models import (
     Tiny,
     sizes,
 )
-from tiny_tokenizers import WORD_PATTERN, write_tokenizer
+from tiny_tokenizers import MARKED_WORD_PATTERN, WORD_PATTERN, write_tokenizer
 from tiny_weights import random_model
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, trainers
 
@@ -59,6 +59,7 @@ PATTERNS = {
     "smaug-bpe": LLAMA3_PATTERN,
     "qwen2": WORD_PATTERN,
     "deepseek-r1-qwen": WORD_PATTERN,
+    "qwen35": MARKED_WORD_PATTERN,
     "tekken": TEKKEN_PATTERN,
     "gpt-4o": GPT_4O_PATTERN,
 }
@@ -79,6 +80,11 @@ class TinyGguf:
     tensors_in_a_part: int = 0
     # Whether SentencePiece itself makes the vocabulary, which gives each token a score.
     has_scores: bool = False
+    # Texts for the tokenizer to learn from and to be tested on.
+    more_texts: tuple[str, ...] = ()
+    # The converter's flags, and code to run before it.
+    converter_flags: tuple[str, ...] = ()
+    converter_patch: str = ""
 
 
 def tiny(
@@ -316,7 +322,7 @@ def add_settings(folder: Path, **settings: object) -> None:
 def write_original(spec: TinyGguf, folder: Path) -> None:
     """Writes the model in the Hugging Face format."""
     folder.mkdir()
-    corpus = "\n".join([STORY, *TEXTS[3:6] * 8])
+    corpus = "\n".join([STORY, *TEXTS[3:6] * 8, *spec.more_texts * 16])
     write_tokenizer(spec.tiny, corpus, folder)
     if spec.splitting:
         split_as(spec.tiny, spec.splitting, corpus, folder)

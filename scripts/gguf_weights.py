@@ -5,6 +5,7 @@ from typing import Any
 
 import gguf
 import torch
+from hybrid_gguf_weights import restore_hybrid
 from tiny_files import read_model
 from tiny_weights import gain_offset
 
@@ -14,6 +15,8 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "granitemoe": "granite_moe",
 }
 # For these the converter puts the two rows of each rotary pair side by side.
@@ -27,6 +30,7 @@ RENAMED = {
     "router.weight": "ffn_gate_inp.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
+    "dt_bias": "ssm_dt.bias",
     "sinks": "attn_sinks.weight",
     "layer_scalar": "layer_output_scale.weight",
 }
@@ -56,13 +60,15 @@ def unpacked_model(original: Path, file: Path) -> Any:
     }
     family = ARCHITECTURES.get(model.config.model_type, model.config.model_type)
     merge_gates(stored, interleaved=family == "gpt_oss")
+    if family.startswith("qwen35"):
+        restore_hybrid(stored, model.config)
     architecture = gguf.MODEL_ARCH[family.upper()]
-    pairs = model.model.layers[0].self_attn.head_dim // 2
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     scalars = [it for it in model.named_buffers() if it[0].endswith("layer_scalar")]
     for name, weight in [*model.named_parameters(), *scalars]:
         values = stored.pop(stored_name(name, names))
         if family in PAIRED and (".q_proj." in name or ".k_proj." in name):
+            pairs = model.model.layers[0].self_attn.head_dim // 2
             values = values.unflatten(0, (-1, pairs, 2)).transpose(1, 2)
         if family == "gpt_oss" and weight.ndim == 3:
             values = values.mT

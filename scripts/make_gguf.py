@@ -24,6 +24,7 @@ import routing
 import torch
 from gguf_models import GGUF_MODELS, TEXTS, TinyGguf, write_original
 from gguf_weights import unpacked_model
+from hybrid_gguf_models import HYBRID_GGUF_MODELS
 from make_references import (
     CONVERSATION,
     FIXTURES,
@@ -31,6 +32,7 @@ from make_references import (
     Case,
     cases_for,
     chat_tokens,
+    long_cases,
     rope_frequencies,
     run_case,
     write_json,
@@ -52,6 +54,7 @@ sys.path[:0] = [source, source + "/gguf-py"]
 from conversion.base import TextModel
 if splitting:
     TextModel.get_vocab_base_pre = lambda self, tokenizer: splitting
+{patch}
 runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
@@ -64,9 +67,25 @@ def run(*command: str | Path) -> None:
         )
 
 
-def convert(source: Path, original: Path, splitting: str, kind: str, to: Path) -> None:
-    flags = ["--outtype", kind, "--outfile", str(to)]
-    run(sys.executable, "-c", CONVERT, source, splitting, original, *flags)
+def convert(
+    source: Path,
+    original: Path,
+    splitting: str,
+    kind: str,
+    to: Path,
+    more_flags: tuple[str, ...] = (),
+    patch: str = "",
+) -> None:
+    flags = ["--outtype", kind, "--outfile", str(to), *more_flags]
+    run(
+        sys.executable,
+        "-c",
+        CONVERT.format(patch=patch),
+        source,
+        splitting,
+        original,
+        *flags,
+    )
 
 
 def batch_of(model: Any, tokenizer: Any) -> list[dict[str, Any]]:
@@ -89,7 +108,8 @@ def write_references(spec: TinyGguf, original: Path, file: Path, folder: Path) -
     tokenizer: Any = AutoTokenizer.from_pretrained(original)
     model = unpacked_model(original, file)
     special = [f"the{it} sea" for it in spec.tiny.more_special_tokens]
-    texts = [(text, tokenizer(text).input_ids) for text in TEXTS + special]
+    every = [*TEXTS, *special, *spec.more_texts]
+    texts = [(text, tokenizer(text).input_ids) for text in every]
     reference = {
         "rope_frequencies": rope_frequencies(model),
         "end_tokens": model.generation_config.eos_token_id,
@@ -103,7 +123,8 @@ def write_references(spec: TinyGguf, original: Path, file: Path, folder: Path) -
             }
             for text, tokens in texts
         ],
-        "cases": [run_case(model, tokenizer, case) for case in cases_for(tokenizer)],
+        "cases": [run_case(model, tokenizer, case) for case in cases_for(tokenizer)]
+        + long_cases(model, tokenizer),
     }
     write_json(reference, folder / "reference.json")
     write_json({"cases": batch_of(model, tokenizer)}, folder / "batch.json")
@@ -115,10 +136,11 @@ def write_model(spec: TinyGguf, source: Path, scratch: Path) -> None:
     folder.mkdir(parents=True)
     write_original(spec, original)
     file = scratch / f"{spec.tiny.name}-{spec.mix}.gguf"
+    options = spec.converter_flags, spec.converter_patch
     if spec.mix in CONVERTED:
-        convert(source, original, spec.splitting, CONVERTED[spec.mix], file)
+        convert(source, original, spec.splitting, CONVERTED[spec.mix], file, *options)
     else:
-        convert(source, original, spec.splitting, "f32", scratch / "f32.gguf")
+        convert(source, original, spec.splitting, "f32", scratch / "f32.gguf", *options)
         flags = [word for rule in spec.types for word in ("--tensor-type", rule)]
         run("llama-quantize", *flags, *spec.flags, scratch / "f32.gguf", file, spec.mix)
     if spec.tensors_in_a_part:
@@ -157,7 +179,8 @@ def write_blocks() -> None:
 
 
 def main() -> None:
-    models = {spec.tiny.name: spec for spec in GGUF_MODELS + MIXTURE_GGUF_MODELS}
+    every = GGUF_MODELS + MIXTURE_GGUF_MODELS + HYBRID_GGUF_MODELS
+    models = {spec.tiny.name: spec for spec in every}
     known = [*models, "blocks"]
     parser = argparse.ArgumentParser(description="Writes tests/fixtures/gguf.")
     parser.add_argument("--source", type=Path, required=True, help="llama.cpp's source")

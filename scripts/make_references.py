@@ -20,6 +20,7 @@ from typing import Any, Literal
 import routing
 import torch
 import transformers
+from hybrid_models import HYBRID_MODELS
 from mixture_models import MIXTURE_MODELS
 from tiny_files import read_model, write_model
 from tiny_models import TINY_MODELS, Tiny
@@ -33,11 +34,10 @@ REAL_MODELS = {
     "smollm2-360m-instruct": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "granite-3.1-1b-a400m-instruct": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-# A tiny model's seed is the first whose every greedy choice wins by this much.
-LEAST_MARGIN = 0.03
 # Rounding may choose any token whose log-probability is this close to the best.
 NEAR_TIE = 0.1
 BATCH_PROMPTS = 70
+LONG_TOKENS = 480
 STORY = (
     "The lighthouse stood at the end of a long spit of sand, and the keeper walked "
     "out to it every evening before the tide came in. She carried a can of oil, a "
@@ -152,12 +152,12 @@ def greedy(model: Any, prompt: list[int]) -> Iterator[Step]:
         fed, cache = [step.token], output.cache
 
 
-def is_decisive(model: Any, tokenizer: Any, case: Case, ends: list[int]) -> bool:
+def is_decisive(model: Any, tokenizer: Any, case: Case, tiny: Tiny) -> bool:
     """Whether the case runs to its full length, with varied tokens and no near tie."""
     seen = set()
     steps = greedy(model, prompt_tokens(tokenizer, case))
     for step in itertools.islice(steps, case.new_tokens):
-        if step.token in ends or step.margin < LEAST_MARGIN:
+        if step.token in tiny.end_tokens or step.margin < tiny.least_margin:
             return False
         seen.add(step.token)
     return len(seen) >= 0.5 * case.new_tokens
@@ -216,6 +216,26 @@ def run_case(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
     } | router_margins(steps)
 
 
+def long_cases(model: Any, tokenizer: Any) -> list[dict[str, Any]]:
+    """If the model has a recurrent state, a prompt and a reply that each carry it far."""
+    if "linear_attention" not in (getattr(model.config, "layer_types", None) or []):
+        return []
+
+    def first_whole(name: str, prompt_length: int, count: int) -> dict[str, Any]:
+        for start in range(0, len(STORY) // 3, 7):
+            prompt = longest_prefix(tokenizer, STORY[start:], prompt_length)
+            result = run_case(model, tokenizer, Case(name, "raw", prompt, count))
+            tokens = result["tokens"]
+            if len(tokens) == count and len(set(tokens[-32:])) >= 16:
+                return result
+        raise SystemExit(f"every {name} ends early or repeats itself: change the seed")
+
+    return [
+        first_whole("long prompt", LONG_TOKENS, 48),
+        first_whole("long reply", 20, LONG_TOKENS),
+    ]
+
+
 def undated(tokenizer: Any, case: Case) -> Case:
     """Spells out a chat whose template writes the date, so that it holds on any day."""
     if case.kind == "raw" or "strftime_now" not in str(tokenizer.chat_template):
@@ -236,7 +256,8 @@ def write_reference(source: str, path: Path, more_cases: list[Case]) -> None:
         "rope_frequencies": rope_frequencies(model),
         "conversation": CONVERSATION,
         "conversation_tokens": chat_tokens(tokenizer, CONVERSATION),
-        "cases": [run_case(model, tokenizer, case) for case in cases],
+        "cases": [run_case(model, tokenizer, case) for case in cases]
+        + long_cases(model, tokenizer),
     }
     write_json(reference, path)
 
@@ -276,7 +297,7 @@ def write_tiny(tiny: Tiny) -> None:
     model = next(
         model
         for model in candidates
-        if all(is_decisive(model, tokenizer, case, tiny.end_tokens) for case in cases)
+        if all(is_decisive(model, tokenizer, case, tiny) for case in cases)
     )
     write_model(tiny, model, folder)
     write_reference(str(folder), folder / "reference.json", [])
@@ -285,7 +306,8 @@ def write_tiny(tiny: Tiny) -> None:
 
 
 def main() -> None:
-    tiny_models = {tiny.name: tiny for tiny in TINY_MODELS + MIXTURE_MODELS}
+    every = TINY_MODELS + MIXTURE_MODELS + HYBRID_MODELS
+    tiny_models = {tiny.name: tiny for tiny in every}
     known = [*tiny_models, *REAL_MODELS]
     parser = argparse.ArgumentParser(description="Writes tests/fixtures.")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}")

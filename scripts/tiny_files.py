@@ -6,6 +6,7 @@ from typing import Any
 
 import mxfp4
 import torch
+from hybrid_files import write_wrapped
 from safetensors.torch import load_file, save_file
 from tiny_models import Tiny
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -27,6 +28,8 @@ def nest_vision_tower(path: Path) -> None:
 
 def write_model(tiny: Tiny, model: Any, folder: Path) -> None:
     model.generation_config.eos_token_id = tiny.end_tokens
+    if tiny.is_hybrid and "text_config" in tiny.config:
+        return write_json(folder / "config.json", write_wrapped(tiny, model, folder))
     # Only what is saved is rounded; the rotary frequencies stay in float32.
     for tensor in model.state_dict(keep_vars=True).values():
         tensor.data = tensor.data.to(tiny.dtype)

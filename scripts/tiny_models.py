@@ -98,6 +98,8 @@ class Tiny:
     more_special_tokens: tuple[str, ...] = ()
     has_batch: bool = False
     first_seed: int = 0
+    # Its seed is the first whose every greedy choice in the short cases wins by this much.
+    least_margin: float = 0.03
 
     @property
     def tokens(self) -> int:
@@ -108,6 +110,15 @@ class Tiny:
     @property
     def special_tokens(self) -> list[str]:
         return [*SPECIAL_TOKENS, *self.more_special_tokens]
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.family.startswith("qwen3_5")
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """Qwen publishes two of a delta-net's tensors in float32."""
+        is_exact = name.endswith(("A_log", "linear_attn.norm.weight"))
+        return torch.float32 if is_exact and self.style == "as given" else self.dtype
 
 
 def sizes(vocab: int, hidden: int, mlp: int, heads: int, kv: int) -> dict[str, Any]:

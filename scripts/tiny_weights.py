@@ -7,6 +7,7 @@ from typing import Any
 
 import mxfp4
 import torch
+from delta_net_weights import add_steady_channel, delta_net_weight
 from tiny_models import Tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -30,7 +31,8 @@ def short_name(name: str) -> str:
 
 def gain_offset(family: str, name: str) -> float:
     """What a model adds to the weight of this name before it uses it."""
-    return float(family.startswith("gemma3") and name.endswith("norm.weight"))
+    is_gain = name.endswith("norm.weight") and ".linear_attn." not in name
+    return float(is_gain and family.startswith(("gemma3", "qwen3_5", "qwen35")))
 
 
 def add_loud_channels(model: Any) -> None:
@@ -65,6 +67,8 @@ def add_loud_channels(model: Any) -> None:
 
 
 def random_weight(family: str, name: str, noise: torch.Tensor) -> torch.Tensor:
+    if (weight := delta_net_weight(name, noise)) is not None:
+        return weight
     if "q_norm" in name or "k_norm" in name:
         return 1.4 + 0.25 * noise
     if name.endswith("model.norm.weight"):
@@ -106,8 +110,11 @@ def random_model(tiny: Tiny, seed: int) -> Any:
             layer.layer_scalar.fill_(scalar)
     if tiny.has_loud_channels:
         add_loud_channels(model.model)
+    if tiny.is_hybrid:
+        add_steady_channel(model.model)
     for name, weight in model.named_parameters():
-        weight.data.copy_((weight - gain_offset(tiny.family, name)).to(tiny.dtype))
+        stored = weight - gain_offset(tiny.family, name)
+        weight.data.copy_(stored.to(tiny.dtype_of(name)))
         if mxfp4.is_packed(config, name):
             weight.data.copy_(mxfp4.rounded(weight))
     return model
