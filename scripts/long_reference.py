@@ -12,6 +12,9 @@ a few channels of its residual pass float16's range, as the real model's do.
 
 `qwen3-moe`, `gemma4-moe` and `gpt-oss` are a few layers of Qwen3-30B-A3B, Gemma 4 26B-A4B
 and gpt-oss-20b, with all their experts and a smaller vocabulary.
+
+`qwen3.8` and `qwen3.6-moe` are three delta-nets and a layer of attention of Qwen3.8-27B
+and Qwen3.6-35B-A3B. Their prompt has 8,000 tokens, and some heads remember its start.
 """
 
 import argparse
@@ -20,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hybrid_models import ROPE, delta_net, hybrid, hybrid_scales, with_experts, wrapped
 from make_references import Step, predict, router_margins
 from mixture_models import (
     GEMMA4,
@@ -33,9 +37,9 @@ from mixture_models import (
 from tiny_files import write_model
 from tiny_models import GEMMA_SCALES, Tiny, sizes
 from tiny_weights import random_model
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
-PROMPT_TOKENS, NEW_TOKENS = 3000, 32
+PROMPT_TOKENS, HYBRID_PROMPT_TOKENS, NEW_TOKENS = 3000, 8000, 32
 # The rest are the defaults: eight heads of 256, and full attention in the sixth layer.
 GEMMA3 = {
     "num_hidden_layers": 6,
@@ -73,6 +77,19 @@ GPT_OSS_20B = (
         | {"factor": 32.0, "original_max_position_embeddings": 4096}
     }
 )
+HYBRID = LONG | {
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": ROPE | {"mrope_section": [11, 11, 10], "rope_theta": 1e7},
+}
+QWEN3_8 = hybrid(32768, 5120, 17408, 24, 4) | delta_net(16, 128, 48, 128) | HYBRID
+QWEN3_6_MOE = (
+    with_experts(hybrid(32768, 2048, 512, 16, 2), 256, 8, 512)
+    | delta_net(16, 128, 32, 128)
+    | HYBRID
+)
+# Slow heads decay and overwrite about ten times more slowly than in the tiny models.
+LASTING = {"A_log": 1.3, "in_proj_b": 1.6}
 # The family, settings and scales of each. With the usual initial weights, Gemma's scaled
 # embeddings make it repeat one token, and a router's last choice weighs as much as its first.
 SHAPES: dict[str, tuple[str, dict[str, Any], dict[str, float]]] = {
@@ -87,6 +104,16 @@ SHAPES: dict[str, tuple[str, dict[str, Any], dict[str, float]]] = {
         "gpt_oss",
         GPT_OSS_20B,
         GPT_OSS_SCALES | {"norm": 0.35, "down_proj": 0.02},
+    ),
+    "qwen3.8": (
+        "qwen3_5",
+        wrapped(QWEN3_8, mtp_layers=0),
+        hybrid_scales(QWEN3_8) | LASTING,
+    ),
+    "qwen3.6-moe": (
+        "qwen3_5_moe",
+        wrapped(QWEN3_6_MOE, mtp_layers=0),
+        hybrid_scales(QWEN3_6_MOE) | LASTING | {"gate": 4.0},
     ),
 }
 
@@ -122,6 +149,20 @@ def llama() -> Any:
     return LlamaForCausalLM(config).eval()
 
 
+def decode(model: Any, prompt: list[int], keeps_cache: bool) -> list[Step]:
+    steps: list[Step] = []
+    # transformers 5.17 has only this name for it, and 5.27 still takes it.
+    cache = (
+        {"past_key_values": DynamicCache(config=model.config)} if keeps_cache else {}
+    )
+    for _ in range(NEW_TOKENS):
+        tokens = prompt + [step.token for step in steps]
+        fed = tokens[-1:] if keeps_cache and steps else tokens
+        step, _ = predict(model, fed, use_cache=keeps_cache, logits_to_keep=1, **cache)
+        steps.append(step)
+    return steps
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Writes a checkpoint and a reference.")
     parser.add_argument("folder", type=Path)
@@ -131,17 +172,17 @@ def main() -> None:
 
     torch.set_grad_enabled(False)
     torch.set_default_device("cuda")
+    # Or a convolution may round its inputs to TF32.
+    torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     spec = spec_of(arguments.shape, getattr(torch, arguments.dtype))
     model = llama() if arguments.shape == "llama" else random_model(spec, seed=0)
     write_model(spec, model, arguments.folder)
 
-    prompt = torch.randint(model.config.vocab_size, [PROMPT_TOKENS]).tolist()
-    model.float()
-    steps: list[Step] = []
-    for _ in range(NEW_TOKENS):
-        tokens = prompt + [step.token for step in steps]
-        steps.append(predict(model, tokens, use_cache=False, logits_to_keep=1)[0])
+    length = HYBRID_PROMPT_TOKENS if spec.is_hybrid else PROMPT_TOKENS
+    prompt = torch.randint(model.config.vocab_size, [length]).tolist()
+    # transformers takes a delta-net through a prompt slowly, so that is done only once.
+    steps = decode(model.float(), prompt, keeps_cache=spec.is_hybrid)
     case = {
         "name": "long",
         "kind": "raw",
