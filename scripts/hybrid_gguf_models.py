@@ -43,7 +43,7 @@ HYBRID_GGUF_MODELS = [
         | delta_net(2, 32, 4, 32)
         | {"layer_types": [LINEAR, FULL, LINEAR, LINEAR], "tie_word_embeddings": True},
         "Q4_K_M",
-        first_seed=1,
+        first_seed=2,
         types=("blk.0.ssm_beta_alpha=f32",),
         converter_flags=("--no-mtp", "--fuse-qkv"),
     ),

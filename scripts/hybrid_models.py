@@ -156,11 +156,12 @@ HYBRID_MODELS = [
     # Its layers follow no interval, and the last is a delta-net.
     tiny(
         "qwen3_5_text",
-        hybrid(328, 32, 64, 2, 2)
+        hybrid(328, 64, 64, 2, 2)
         | delta_net(2, 128, 4, 128)
-        | {"layer_types": [LINEAR, FULL, LINEAR, LINEAR], "tie_word_embeddings": True},
+        | {"layer_types": [LINEAR, FULL, FULL, LINEAR], "tie_word_embeddings": True},
         style="in memory",
-        first_seed=88,
+        first_seed=74,
+        least_margin=0.005,
     ),
     tiny(
         "qwen3_5_moe",
