@@ -24,6 +24,7 @@ import routing
 import torch
 from gguf_models import GGUF_MODELS, TEXTS, TinyGguf, write_original
 from gguf_weights import unpacked_model
+from low_bit_models import LOW_BIT_MODELS, importance_flags
 from make_references import (
     CONVERSATION,
     FIXTURES,
@@ -41,6 +42,7 @@ from transformers import AutoTokenizer
 FOLDER = FIXTURES / "gguf"
 BATCH_ROWS, BATCH_TOKENS = 64, 3
 BLOCK_TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K MXFP4"
+BLOCK_TYPES += " IQ4_NL IQ4_XS Q3_K Q2_K IQ3_S IQ3_XXS"
 # The mixes that the converter writes itself, and what it is asked for. It keeps MXFP4.
 CONVERTED = {"F16": "f16", "BF16": "bf16", "MXFP4": "q8_0"}
 # The converter knows a way to split text by the ids that a published vocabulary gives,
@@ -120,6 +122,7 @@ def write_model(spec: TinyGguf, source: Path, scratch: Path) -> None:
     else:
         convert(source, original, spec.splitting, "f32", scratch / "f32.gguf")
         flags = [word for rule in spec.types for word in ("--tensor-type", rule)]
+        flags += importance_flags(spec, scratch / "f32.gguf")
         run("llama-quantize", *flags, *spec.flags, scratch / "f32.gguf", file, spec.mix)
     if spec.tensors_in_a_part:
         count = str(spec.tensors_in_a_part)
@@ -139,7 +142,8 @@ def write_blocks() -> None:
         kind = gguf.GGMLQuantizationType[name]
         length, size = gguf.GGML_QUANT_SIZES[kind]
         blocks: list[Any] = []
-        while len(blocks) * length < 1024:
+        # So many meet every point of a grid.
+        while len(blocks) * length < (16384 if name.startswith("IQ3") else 1024):
             block = random.integers(0, 256, size, dtype=np.uint8)
             if name == "MXFP4":
                 # Its first byte is an exponent, which models keep in about this range.
@@ -158,6 +162,7 @@ def write_blocks() -> None:
 
 def main() -> None:
     models = {spec.tiny.name: spec for spec in GGUF_MODELS + MIXTURE_GGUF_MODELS}
+    models |= {spec.tiny.name: spec for spec in LOW_BIT_MODELS}
     known = [*models, "blocks"]
     parser = argparse.ArgumentParser(description="Writes tests/fixtures/gguf.")
     parser.add_argument("--source", type=Path, required=True, help="llama.cpp's source")

@@ -90,7 +90,7 @@ struct Unpacker {
   INLINE Chunk* lines(int half) { return stages + 8 * (STAGES * TILE_ROWS + half * TILE_OUTPUTS); }
 
   INLINE void fetch(u32 span) {
-    UNROLL for (int i = 0; i < ITEMS; i++) readers[i].fetch(weights, spans, span, output(i), threadIdx.x % 4);
+    UNROLL for (int i = 0; i < ITEMS; i++) readers[i].fetch(weights, spans, span, output(i));
   }
 
   INLINE void unpack(int half) {
@@ -226,7 +226,7 @@ KERNEL matmul(PARAMETERS) {
     __syncthreads();
     widen_into<Input>(x, input + (u64)my_row * columns + column);
 #if QUANTIZED
-    if (column % SPAN == 0) reader.fetch(weights, columns / SPAN, column / SPAN, my_output, threadIdx.x % 4);
+    if (column % SPAN == 0) reader.fetch(weights, columns / SPAN, column / SPAN, my_output);
     UNROLL for (int group = 0; group < 4; group++) {
       if (group != column % SPAN / 32) continue;
       Chunk unpacked = reader.unpack(my_output, group);

@@ -81,7 +81,7 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
     UNROLL for (int group = 0; group < 4; group++) {
       Chunk w[STRIPS][WEIGHT_CHUNKS];
       UNROLL for (int s = 0; s < STRIPS; s++)
-      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = Layout::unpack(held[d][s][c], group);
+      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = Layout::unpack(held[d][s][c], chunk_of(lane, c), group);
       UNROLL for (int t = 0; t < INPUT_TILES; t++) {
         const Chunk* from = input + (further[t] * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
         Chunk x[INPUT_CHUNKS];

@@ -51,7 +51,7 @@ KERNEL embed(PARAMETERS) {
     Chunk x = {};
     if (held) {
       ItemReader reader;
-      reader.fetch(embedding, HIDDEN_PITCH / SPAN, i / SPAN, line, i / 8 % 4);
+      reader.fetch(embedding, HIDDEN_PITCH / SPAN, i / SPAN, line);
       UNROLL for (int group = 0; group < 4; group++) {
         if (group == i / 32 % 4) x = reader.unpack(line, group);
       }

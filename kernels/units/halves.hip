@@ -23,6 +23,19 @@ INLINE u32 bytes_plus_1024(u32 word, int which) {
   return __builtin_amdgcn_perm(0x64, word, which ? 0x04030402 : 0x04010400);
 }
 
+// The two bytes of half number `which` of `low`, each below the same byte of `high`.
+INLINE u32 interleave(u32 low, u32 high, int which) {
+  return __builtin_amdgcn_perm(high, low, which ? 0x07030602 : 0x05010400);
+}
+
+// 1024 plus the two of sixteen bytes that a pair of codes chooses. The word's low nibbles are pairs 0
+// and 1, and its high ones 2 and 3. Each byte of `upper` is above that of `lower` by less than 128.
+INLINE u32 chosen_plus_1024(u64 lower, u64 upper, u32 word, int pair) {
+  u32 codes = word >> pair / 2 * 4, within = codes & 0x07070707;
+  u32 low = __builtin_amdgcn_perm(lower >> 32, lower, within), high = __builtin_amdgcn_perm(upper >> 32, upper, within);
+  return bytes_plus_1024(__builtin_amdgcn_perm(high, low, codes >> 1 & 0x04040404 | 0x03020100), pair % 2);
+}
+
 #else
 
 INLINE u32 halves_sub(u32 a, u32 b) {
@@ -54,6 +67,20 @@ INLINE u32 and_or(u32 word, u32 mask, u32 rest) {
 }
 
 INLINE u32 bytes_plus_1024(u32 word, int which) { return __byte_perm(word, 0x64006400, which ? 0x5352 : 0x5150); }
+INLINE u32 interleave(u32 low, u32 high, int which) { return __byte_perm(low, high, which ? 0x7362 : 0x5140); }
+
+// Four of eight bytes, chosen by the low nibbles. One with its top bit set gives that byte's sign, spread.
+INLINE u32 permute(u64 bytes, u32 nibbles) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"((u32)bytes), "r"((u32)(bytes >> 32)));
+  return nibbles;
+}
+
+// A code of 8 or more takes off nothing, since the differences have no sign.
+INLINE u32 chosen_plus_1024(u64 lower, u64 upper, u32 word, int pair) {
+  u32 codes = word >> pair % 2 * 16;
+  u32 bytes = permute(upper, codes & 0x7777) - permute(upper - lower, codes);
+  return __byte_perm(bytes, 0x64006400, pair / 2 ? 0x5351 : 0x5250);
+}
 
 #endif
 

@@ -4,6 +4,7 @@
 
 mod end_tokens;
 mod experts;
+mod fp8;
 mod gguf;
 mod gguf_config;
 pub(super) mod json_config;
@@ -100,6 +101,7 @@ impl Checkpoint {
         checkpoint.map_weights(opener)?;
         checkpoint.settle_tied_head();
         checkpoint.check_tensors()?;
+        checkpoint.check_scales()?;
         Ok(checkpoint)
     }
 
@@ -131,7 +133,7 @@ impl Checkpoint {
     pub(crate) fn rows(&self, name: &str, expert: usize) -> Result<Rows<'_>> {
         match self.stacks.get(name) {
             Some(stack) => stack.rows(self, expert),
-            None => self.tensor(name).map(Rows::from),
+            None => self.own_rows(name),
         }
     }
 
@@ -162,8 +164,15 @@ impl Checkpoint {
         } else {
             DType::F32
         };
+        let mut is_quantized = false;
         for stored in Share::tensors(&self.config.architecture()?)? {
-            match self.rows(&stored.name, 0)?.tensor.format {
+            let experts = 0..stored.experts.as_ref().map_or(1, |it| it.count);
+            let formats = experts.map(|it| Ok(self.rows(&stored.name, it)?.tensor.format));
+            let formats: Vec<Format> = formats.collect::<Result<_>>()?;
+            is_quantized |= formats.iter().any(|it| matches!(it, Format::Blocks(_)));
+            match formats[0] {
+                // Experts share a layout, so if only some are quantised, all become f16.
+                Format::Blocks(_) if formats.iter().any(|it| *it != formats[0]) => {}
                 Format::Blocks(kind) => storage.blocks.extend([(stored.name, kind)]),
                 Format::Plain(dtype) if stored.is_typical() => {
                     let is_mix = storage.weight_type.is_some_and(|it| it != dtype);
@@ -172,7 +181,7 @@ impl Checkpoint {
                 _ => {}
             }
         }
-        storage.weight_type.take_if(|_| !storage.blocks.is_empty());
+        storage.weight_type.take_if(|_| is_quantized);
         Ok(storage)
     }
 
@@ -260,6 +269,10 @@ impl Checkpoint {
             expected.extend(parts.map(|(name, shape, is_bytes)| (name, (shape, is_bytes))));
             self.stacks.insert(it.name, stack);
         }
+        let scales = (expected.iter()).filter_map(|(name, it)| self.expected_scales(name, &it.0));
+        expected.extend(Vec::from_iter(
+            scales.map(|(name, shape)| (name, (shape, false))),
+        ));
         // First, because a quantisation scale says more than the odd weight beside it.
         for (name, (file, _)) in &self.tensors {
             if !expected.contains_key(name) {
@@ -273,7 +286,7 @@ impl Checkpoint {
         for (name, (expected, is_bytes)) in expected {
             let (file, entry) = self.find(&name)?;
             if !is_bytes {
-                file.tensor(&name, entry)?;
+                self.own_rows(&name)?;
             } else if entry.format != Err("U8".into()) {
                 let problem = format!("has `{name}` in another type than U8");
                 return Err(files::damaged(file.path(), problem));

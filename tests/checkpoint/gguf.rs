@@ -154,8 +154,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         (file().write(VERSION, &[1]), "version 1"),
         (file().write(VERSION, &[4]), "version 4"),
         (file().write(VERSION, &[0, 0, 0, 3]), "big-endian"),
-        (file().write_after(name, type_position, &[11]), "as Q3_K"),
-        (file().write_after(name, type_position, &[20]), "as IQ4_NL"),
+        (file().write_after(name, type_position, &[16]), "as IQ2_XXS"),
+        (file().write_after(name, type_position, &[35]), "as TQ2_0"),
         (file().write_after(name, type_position, &[99]), "as type 99"),
         (file().set("llama.block_count", number(1)), "tensor `blk.1."),
     ] {

@@ -8,6 +8,7 @@ mod control;
 mod decoding;
 mod experts;
 mod fixture;
+mod fp8;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;

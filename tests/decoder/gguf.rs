@@ -43,6 +43,8 @@ files! {
     gguf_gpt_oss_matches_alone, gguf_gpt_oss_matches_in_batches: "gpt-oss";
     gguf_gemma4_matches_alone, gguf_gemma4_matches_in_batches: "gemma4";
     gguf_gemma4_dense_matches_alone, gguf_gemma4_dense_matches_in_batches: "gemma4-dense";
+    gguf_low_bits_matches_alone, gguf_low_bits_matches_in_batches: "low-bits";
+    gguf_low_bits_moe_matches_alone, gguf_low_bits_moe_matches_in_batches: "low-bits-moe";
 }
 
 /// Prompts of 5 to 245 tokens, each followed by steps of one row.

@@ -11,6 +11,7 @@ mod scratch;
 
 mod batching;
 mod experts;
+mod fp8;
 mod gguf;
 mod overflow;
 mod penalties;
@@ -34,6 +35,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         references::CASES,
         gguf::CASES,
+        fp8::CASES,
         experts::CASES,
         quantizing::CASES,
         batching::CASES,

@@ -43,6 +43,7 @@ checkpoints! {
     split_qwen3_moe_matches_on_2_ranks: "qwen3_moe", 2;
     split_gpt_oss_matches_on_2_ranks: "gpt_oss", 2;
     split_gemma4_matches_on_2_ranks: "gemma4", 2;
+    split_fp8_matches_on_2_ranks: "qwen3_fp8", 2;
     split_gguf_matches_on_2_ranks: "gguf/mixed", 2;
 }
 

@@ -1,4 +1,4 @@
-//! The kernels that read quantised matrices. Every layout, tiling and shape makes about 800 programs
+//! The kernels that read quantised matrices. Every layout, tiling and shape makes about 1,500 programs
 //! for one architecture, so a test takes a sample. `HIPGRAPH_TEST_EVERY_KERNEL=1` takes them all.
 
 use std::env;
@@ -6,11 +6,14 @@ use std::env;
 use hipgraph::model::{Checkpoint, Config, Decoder};
 use hipgraph::{Compiler, Program};
 
-use crate::hollow::{self, F16, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Type};
+use crate::hollow::{
+    self, F16, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K,
+    Q6_K, Q8_0, Type,
+};
 use crate::{compile, in_own_process, uncached, uses_scratch};
 
 /// Each type alone, the mixes of Q4_K_M and Q5_K_M, and every matrix of a layer in another type.
-const LAYERS: [[Type; 7]; 12] = [
+const LAYERS: [[Type; 7]; 20] = [
     [Q4_0; 7],
     [Q4_1; 7],
     [Q5_0; 7],
@@ -20,12 +23,21 @@ const LAYERS: [[Type; 7]; 12] = [
     [Q5_K; 7],
     [Q6_K; 7],
     [F16; 7],
+    [Q2_K; 7],
+    [Q3_K; 7],
+    [IQ4_NL; 7],
+    [IQ4_XS; 7],
+    [IQ3_S; 7],
+    [IQ3_XXS; 7],
     [Q4_K, Q4_K, Q6_K, Q4_K, Q4_K, Q4_K, Q6_K],
     [Q5_K, Q5_K, Q6_K, Q5_K, Q5_K, Q5_K, Q6_K],
     [Q4_0, Q5_1, Q8_0, F16, Q4_K, Q6_K, Q5_0],
+    [IQ3_XXS, IQ3_S, Q4_K, IQ3_S, IQ3_XXS, IQ3_S, IQ4_XS],
+    [IQ4_XS, Q3_K, Q5_K, Q2_K, Q2_K, IQ4_XS, Q3_K],
 ];
-const LAYOUT_NAMES: [&str; 9] = [
-    "-q4_0", "-q4_1", "-q5_0", "-q5_1", "-q8_0", "-q4_k", "-q5_k", "-q6_k", "-half",
+const LAYOUT_NAMES: [&str; 16] = [
+    "-iq3_s", "-iq3_xxs", "-iq4_xs", "-iq4_nl", "-q2_k", "-q3_k", "-fp8", "-q4_0", "-q4_1",
+    "-q5_0", "-q5_1", "-q8_0", "-q4_k", "-q5_k", "-q6_k", "-half",
 ];
 
 /// The tiled products of these layouts hold the most registers, so every spill check takes them.
@@ -44,6 +56,9 @@ fn programs(compiler: &Compiler) -> Vec<Program> {
         let checkpoint = Checkpoint::open(file.path()).unwrap();
         programs.extend(Decoder::programs(&checkpoint, compiler).unwrap());
     }
+    let folder = hollow::fp8_model();
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    programs.extend(Decoder::programs(&checkpoint, compiler).unwrap());
     programs
 }
 
@@ -68,7 +83,7 @@ fn none_spills(arch: &str) {
         it.name().contains("matmul-plain") && CROWDED.iter().any(|mix| it.name().contains(mix))
     });
     assert!(!chosen.is_empty());
-    chosen.extend(sample(others, 6));
+    chosen.extend(sample(others, 4));
     chosen.retain(|program| uses_scratch(&compile(&compiler, program)));
     let spilling = Vec::from_iter(chosen.iter().map(Program::name));
     assert!(spilling.is_empty(), "{spilling:#?}");

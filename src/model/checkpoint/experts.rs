@@ -100,7 +100,7 @@ impl Stack {
             &bytes[expert * len..][..len]
         };
         if !self.is_stacked() {
-            return checkpoint.tensor(&self.names[expert]).map(Rows::from);
+            return checkpoint.own_rows(&self.names[expert]);
         }
         let (whole, arrangement) = match &self.scales {
             Some(scales) => {

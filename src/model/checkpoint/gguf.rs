@@ -81,7 +81,8 @@ impl<'a> Stored<'a> {
                         path: file.path().into(),
                         feature: format!("`{name}` stored as {type_name}"),
                         cure: "use a file of the types F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, \
-                               Q5_1, Q4_K, Q5_K, Q6_K and MXFP4, such as Q4_K_M",
+                               Q5_1, Q2_K to Q6_K, IQ4_XS, IQ4_NL, IQ3_S, IQ3_XXS and MXFP4, such as \
+                               Q4_K_M",
                     });
                 }
                 stored.add(name.clone(), index, entry.clone())?;

@@ -6,14 +6,15 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::end_tokens;
+use super::{end_tokens, fp8};
 use crate::model::config::{Config, Family};
 use crate::model::error::{Error, Result};
 use crate::model::families::{FAMILIES, KNOWN};
 use crate::model::formats::files;
 use crate::model::formats::json::Settings;
 
-const UNQUANTISED: &str = "use the model's unquantised bf16, f16 or f32 weights";
+const UNQUANTISED: &str = "use the model's unquantised bf16, f16 or f32 weights, or its FP8 ones \
+                           (e4m3, in blocks of 128 by 128, with dynamic activations)";
 pub(super) const DENSE: &str =
     "use a dense model, or a qwen3_moe, granitemoe, gemma4 or gpt_oss one";
 pub(super) const PLAIN: &str = "use a model without it";
@@ -51,7 +52,10 @@ pub(crate) fn read(dir: &Path) -> Result<Config> {
         .get("model_type")
         .is_some_and(|it| it != family.model_type)
     {
-        json = json.nested("text_config", &["tie_word_embeddings", "eos_token_id"])?;
+        json = json.nested(
+            "text_config",
+            &["tie_word_embeddings", "eos_token_id", fp8::KEY],
+        )?;
         refuse_unimplemented(&json, family)?;
     }
     let mut config = Config::new(family, json)?;
@@ -95,6 +99,7 @@ fn refuse_unimplemented(json: &Settings, family: &Family) -> Result<()> {
     let own = (family.defaults)();
     if let Some((key, cure)) = REFUSED
         .iter()
+        .filter(|(key, _)| *key != fp8::KEY || !json.get(key).is_some_and(fp8::is_block_scaled))
         .find(|(key, _)| json.get(key).is_some_and(is_on) && own.get(key).is_none())
     {
         return Err(json.unsupported(&[key], cure));

@@ -10,7 +10,7 @@ use super::Checkpoint;
 use crate::model::formats::gguf::open_part;
 use crate::model::formats::weights_file::Contents;
 use crate::model::quant::blocks::BlockType;
-use crate::model::quant::{DType, Format, Tensor};
+use crate::model::quant::{Arrangement, DType, Format, Rows, Tensor};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -109,13 +109,47 @@ fn each_gguf_type_unpacks_to_the_values_that_the_gguf_package_gives() {
     };
     for name in [
         "F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K",
-        "MXFP4",
+        "MXFP4", "IQ4_NL", "IQ4_XS", "Q3_K", "Q2_K", "IQ3_S", "IQ3_XXS",
     ] {
         let unpacked = tensor(&format!("{name}.unpacked")).bytes;
         let expected: Vec<f32> = bytemuck::pod_collect_to_vec(unpacked);
-        assert_eq!(expected.len(), 1024);
+        let half = expected.len() / 2;
+        assert!(half >= 512);
         assert_eq!(tensor(name).to_f32(), expected, "{name}");
-        assert_eq!(tensor(name).row(1, 512).to_f32(), expected[512..], "{name}");
+        assert_eq!(
+            tensor(name).row(1, half).to_f32(),
+            expected[half..],
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn any_slice_of_fp8_unpacks_to_the_values_that_pytorch_gives() {
+    let bytes = fs::read(fixture("fp8_codes.safetensors")).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let tensor = |name, format| Tensor {
+        format,
+        bytes: file.tensor(name).unwrap().data(),
+    };
+    let floats = |name| tensor(name, Format::Plain(DType::F32));
+    let rows = Rows {
+        first: 1,
+        arrangement: Arrangement::ScaledSquares(floats("scales")),
+        ..tensor("codes", Format::Blocks(BlockType::FP8)).into()
+    };
+    for (row, held) in
+        (0..129).flat_map(|row| [0..131, 0..70, 70..131, 128..131].map(|it| (row, it)))
+    {
+        let (format, bytes) = &rows.row(row, 131, held.clone());
+        let values = Tensor {
+            format: *format,
+            bytes,
+        }
+        .to_f32();
+        let (values, padding) = values.split_at(held.len());
+        assert_eq!(values, &floats("unpacked").row(1 + row, 131).to_f32()[held]);
+        assert!(padding.iter().all(|it| *it == 0.0));
     }
 }
 

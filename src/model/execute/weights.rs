@@ -89,12 +89,7 @@ impl Supply<'_> {
         match *self {
             Self::Stored(ref tensors) => {
                 let (tensor, row) = plan.joined.origin(row);
-                let format = tensors[tensor].tensor.format;
-                let held = format.bytes(plan.columns.start)..format.bytes(plan.columns.end);
-                match tensors[tensor].row(row, plan.stored_columns) {
-                    Cow::Borrowed(bytes) => (format, bytes[held].into()),
-                    Cow::Owned(bytes) => (format, bytes[held].to_vec().into()),
-                }
+                tensors[tensor].row(row, plan.stored_columns, plan.columns.clone())
             }
             Self::Random { seed, bound } => {
                 let values = random::row(seed as u64, bound, row, plan.columns.len());

@@ -7,6 +7,8 @@ use super::work::Routed;
 use crate::Program;
 use crate::cpu::Call;
 use crate::model::quant::DType;
+use crate::model::quant::blocks::{CURVE_LEVELS, Scaling};
+use crate::model::quant::grids::GRID;
 use crate::model::quant::packing::Packing;
 
 /// Pairs each path in `kernels/` with its text.
@@ -21,7 +23,7 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = files! {
     "attention": "attention", "cache", "flash", "head", "merge", "rotate";
-    "common": "numbers", "packed", "prelude", "random", "reduce";
+    "common": "codes", "numbers", "packed", "prelude", "random", "reduce";
     "experts": "choose", "route", "work";
     "linear": "epilogue", "gemm", "gemv", "matmul", "packed_product";
     "rowwise": "add_norm", "embed", "fold", "gate", "gather", "randomise";
@@ -152,10 +154,29 @@ impl Recipe {
     fn define_layouts(&mut self, packing: Packing) {
         let names = ["FIRST_LAYOUT", "SECOND_LAYOUT", "THIRD_LAYOUT"];
         for (name, layout) in names.into_iter().zip(packing.layouts().cycle()) {
-            let bits = layout.bits();
+            let (bits, coding) = (layout.bits(), layout.coding() as usize);
             let scaling = layout.scaling().map_or(UNSCALED, |it| it as usize);
-            (self.macros).push((name, format!("Layout<{bits}, {scaling}>")));
+            (self.macros).push((name, format!("Layout<{bits}, {coding}, {scaling}>")));
         }
+        let has_grid = packing
+            .layouts()
+            .any(|it| it.scaling() == Some(Scaling::NestedOdd));
+        let points = GRID.iter().take(if has_grid { GRID.len() } else { 1 });
+        let curve = CURVE_LEVELS
+            .as_chunks()
+            .0
+            .iter()
+            .map(|it| u64::from_le_bytes(*it));
+        self.macros.extend([
+            (
+                "GRID_POINTS",
+                Vec::from_iter(points.map(u32::to_string)).join(", "),
+            ),
+            (
+                "CURVE_LEVELS",
+                Vec::from_iter(curve.map(|it| format!("{it}ull"))).join(", "),
+            ),
+        ]);
         (self.name).extend(packing.layouts().map(|it| format!("-{}", it.name())));
         let [first, second] = packing.leading.map(|run| run.map_or(0, |it| it.1));
         self.defines.extend([

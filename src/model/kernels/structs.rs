@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use crate::model::quant::DType;
-use crate::model::quant::blocks::Scaling;
+use crate::model::quant::blocks::{Coding, Scaling};
+use crate::model::quant::grids::SMALL_GRID_START;
 use crate::model::quant::packing::SPAN;
 
 /// The tokens in a page of the KV cache.
@@ -16,7 +17,7 @@ pub(crate) const MOST_GROUPS: usize = 2;
 /// How far apart the groups' [`Row`]s are, which is the most rows in a step.
 pub(crate) const GROUP_ROWS: usize = 4096;
 /// In place of a [`Scaling`], for the f16 weights of a quantised model.
-pub(super) const UNSCALED: usize = 5;
+pub(super) const UNSCALED: usize = Scaling::NestedOdd as usize + 1;
 
 /// A kind of matrix unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -196,7 +197,17 @@ pub(super) fn header() -> String {
         ("SCALE_AND_OFFSET", Scaling::ScaleAndOffset as usize),
         ("NESTED", Scaling::Nested as usize),
         ("NESTED_HALVES", Scaling::NestedHalves as usize),
-        ("FLOAT_CODES", Scaling::FloatCodes as usize),
+        ("NESTED_NIBBLES", Scaling::NestedNibbles as usize),
+        ("NESTED_SIGNED", Scaling::NestedSigned as usize),
+        ("NESTED_ODD", Scaling::NestedOdd as usize),
+        ("POWER_OF_TWO", Scaling::PowerOfTwo as usize),
+        ("WIDE", Scaling::Wide as usize),
+        ("FLOAT4", Coding::Float4 as usize),
+        ("FLOAT8", Coding::Float8 as usize),
+        ("CURVE", Coding::Curve as usize),
+        ("LARGE_GRID", Coding::LargeGrid as usize),
+        ("SMALL_GRID", Coding::SmallGrid as usize),
+        ("SMALL_GRID_START", SMALL_GRID_START),
         ("UNSCALED", UNSCALED),
     ] {
         text += &format!("#define {name} {value}\n");

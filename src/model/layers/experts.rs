@@ -69,7 +69,7 @@ impl Experts {
         let down = stacked(needs.join([down], Order::Stacked), None);
 
         // Slices are whole quantised blocks of down, so they may differ by one.
-        let (block, ranks) = (needs.block_len(&down), needs.ranks);
+        let (block, ranks) = (needs.slice_unit(&down, width), needs.ranks);
         if width / block < ranks {
             return Err(format!(
                 "its experts' width of {width} has too few quantised blocks of {block}"

@@ -143,10 +143,21 @@ impl Needs {
         Ok(self.matrix(joined, shape, held, columns, bias.then_some(1.0)))
     }
 
-    /// The columns that a tensor stores together.
+    /// The columns that a tensor stores together. FP8 can be cut anywhere.
     pub(super) fn block_len(&self, joined: &Joined) -> usize {
-        let stored = joined.names().find_map(|it| self.storage.blocks.get(&it));
-        stored.map_or(1, |it| it.block_len())
+        let stored = self.stored_type(joined).filter(|it| *it != BlockType::FP8);
+        stored.map_or(1, BlockType::block_len)
+    }
+
+    /// What slices of `columns` that need not be equal are made of: whole blocks, if each rank gets one.
+    pub(super) fn slice_unit(&self, joined: &Joined, columns: usize) -> usize {
+        let suits = |len: &usize| columns.is_multiple_of(*len) && columns / len >= self.ranks;
+        let whole = self.stored_type(joined).map(BlockType::block_len);
+        whole.filter(suits).unwrap_or(self.block_len(joined))
+    }
+
+    fn stored_type(&self, joined: &Joined) -> Option<BlockType> {
+        (joined.names()).find_map(|it| self.storage.blocks.get(&it).copied())
     }
 
     /// Declares a matrix that `kind` suits better than what the others are quantised to as they load.
@@ -171,7 +182,10 @@ impl Needs {
         bias_scale: Option<f32>,
     ) -> Linear {
         let storage = &self.storage;
-        let layout = |name| storage.blocks.get(&name).copied().or(storage.quantize_to);
+        // A span has one scale of FP8, so a slice that begins inside a block becomes f16.
+        let is_whole = |kind: &BlockType| columns.start.is_multiple_of(kind.block_len());
+        let stored = |name| storage.blocks.get(&name).copied().filter(is_whole);
+        let layout = |name| stored(name).or(storage.quantize_to);
         let layouts = joined.names().map(layout);
         let layouts = layouts.map(|it| it.map_or(Layout::F16, Layout::Blocks));
         let runs = Vec::from_iter(layouts.zip(joined.pieces.iter().map(|it| it.2.len())));

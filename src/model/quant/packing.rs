@@ -11,14 +11,30 @@
 //!    takes out a pair.
 //! 2. With five or six bits, one or two words for each item. Their nibbles hold the high bits of
 //!    the same nibbles of the low words, group after group.
-//! 3. Each row's scales: `[group]` f16, `[group][scale, −offset]` as f16 or as multiples, or for
-//!    Q6_K `[half][group]` multiples plus 128. For MXFP4 each is the high byte of an f16: see
-//!    [`FLOAT_SCALE_PLACES`].
+//! 3. Each row's scales, as in the second table.
 //!
-//! The steps are `[256 columns][row]` pairs of f16: the scales' step, and the offsets' negated or,
-//! in Q6_K, the same again.
+//! The steps are `[256 columns][row]` f16, each followed by the offsets' step, negated, if there is one.
+//!
+//! These types place their codes otherwise. With under four bits, the plane has two words for an item.
+//!
+//! | Types | Codes |
+//! |---|---|
+//! | IQ4 | A word's low nibbles are columns 0 to 3, and its high ones 4 to 7. |
+//! | FP8 | A word has one pair where two f16 have their signs and bits 7 to 13, and the next in the rest. |
+//! | Q2_K | A group takes a byte of each half of a word: the even columns, and the odd. |
+//! | Q3_K | A group takes 12 bits of each half. The fourth is in the top nibbles of the other three. |
+//! | IQ3 | The low bytes of eight points' numbers. In a third word, byte `k` has each one's sign `k`. |
+//!
+//! | [`Scaling`] | A row's scales |
+//! |---|---|
+//! | `Scale`, `ScaleAndOffset`, `Nested` | `[group]` f16, or `[group][scale, −offset]` as f16 or as multiples |
+//! | `PowerOfTwo` | The high byte of an f16 each: see [`FLOAT_SCALE_PLACES`] |
+//! | `Wide` | An f32, times [`fp8::GAIN`](super::fp8::GAIN) |
+//! | `NestedSigned`, `NestedHalves` | `[group]` or `[half][group]` multiples plus 128 |
+//! | `NestedNibbles` | `[half][scale, offset][group]` nibbles |
+//! | `NestedOdd` | `[group]` nibbles. IQ3_S has them for each half, before its two items' ninth bits. |
 
-use super::blocks::{BlockType, Scaling};
+use super::blocks::{BlockType, Coding, Scaling};
 
 /// The rows of a strip.
 pub(crate) const STRIP: usize = 16;
@@ -56,6 +72,44 @@ impl Layout {
         }
     }
 
+    #[inline(always)]
+    pub fn coding(self) -> Coding {
+        match self {
+            Self::Blocks(kind) => kind.coding(),
+            Self::F16 => Coding::Whole,
+        }
+    }
+
+    /// Whether its codes come out as f16, and not as whole numbers.
+    #[inline(always)]
+    pub fn has_halves(self) -> bool {
+        matches!(self, Self::F16 | Self::Blocks(BlockType::FP8))
+    }
+
+    /// An item's words in a plane.
+    #[inline(always)]
+    pub fn plane_words(self) -> usize {
+        if self.bits() < 4 { 2 } else { 4 }
+    }
+
+    /// An item's words after the planes.
+    #[inline(always)]
+    pub fn high_words(self) -> usize {
+        self.bits() % self.plane_words()
+    }
+
+    /// Where in a record those are. An item's number is four times its row, plus its quarter.
+    #[inline(always)]
+    pub fn high_at(self, item: usize) -> usize {
+        4 * (4 * STRIP * self.plane_words() + item * self.high_words())
+    }
+
+    /// Where in a record of IQ3_S an item's ninth bits are.
+    #[inline(always)]
+    pub fn ninth_bits_at(self, row: usize, quarter: usize) -> usize {
+        self.scales_at(0, row) + [2, 3, 6, 7][quarter]
+    }
+
     /// Of a record.
     #[inline(always)]
     pub fn code_bytes(self) -> usize {
@@ -68,8 +122,18 @@ impl Layout {
         match self.scaling() {
             None => 0,
             Some(Scaling::ScaleAndOffset) => 16,
-            Some(Scaling::FloatCodes) => 4,
+            Some(Scaling::PowerOfTwo | Scaling::Wide | Scaling::NestedSigned) => 4,
+            Some(_) if self.coding() == Coding::SmallGrid => 2,
             Some(_) => 8,
+        }
+    }
+
+    /// Of 256 columns of a row.
+    #[inline(always)]
+    pub fn step_bytes(self) -> usize {
+        match self.scaling() {
+            Some(it) if it.is_nested() => 2 + 2 * usize::from(it.has_offsets()),
+            _ => 0,
         }
     }
 
@@ -87,15 +151,11 @@ impl Layout {
     /// Where in a strip a row's steps are.
     #[inline(always)]
     pub fn steps_at(self, columns: usize, span: usize, row: usize) -> usize {
-        columns / SPAN * self.record_bytes() + 4 * (span / 2 * STRIP + row)
+        columns / SPAN * self.record_bytes() + self.step_bytes() * (span / 2 * STRIP + row)
     }
 
     pub fn strip_bytes(self, columns: usize) -> usize {
-        let has_steps = matches!(
-            self.scaling(),
-            Some(Scaling::Nested | Scaling::NestedHalves)
-        );
-        self.steps_at(columns, if has_steps { columns / SPAN } else { 0 }, 0)
+        self.steps_at(columns, columns / SPAN, 0)
     }
 
     pub fn name(self) -> String {

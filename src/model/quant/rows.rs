@@ -1,9 +1,10 @@
 //! The rows of a matrix, in any of the ways that files arrange them.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use super::blocks::{BlockType, GROUP};
-use super::{Format, Tensor};
+use super::{Format, Tensor, fp8};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a> {
@@ -20,6 +21,8 @@ pub(crate) enum Arrangement<'a> {
     Transposed,
     /// MXFP4 as safetensors hold it: the tensor has the codes in order, and these are the scales.
     ScalesApart(&'a [u8]),
+    /// FP8: the tensor has the codes in order, and these are the scales of its squares.
+    ScaledSquares(Tensor<'a>),
 }
 
 impl<'a> From<Tensor<'a>> for Rows<'a> {
@@ -34,16 +37,21 @@ impl<'a> From<Tensor<'a>> for Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    /// The bytes of a row, in the tensor's format.
-    pub fn row(self, index: usize, columns: usize) -> Cow<'a, [u8]> {
+    /// The `held` columns of a row. They are in the tensor's format, unless they cut a square of FP8.
+    pub fn row(self, index: usize, columns: usize, held: Range<usize>) -> (Format, Cow<'a, [u8]>) {
         let (Tensor { format, bytes }, row) = (self.tensor, self.first + index * self.step);
-        match self.arrangement {
-            Arrangement::RowMajor => self.tensor.row(row, columns).bytes.into(),
+        let part = format.bytes(held.start)..format.bytes(held.end);
+        let bytes = match self.arrangement {
+            Arrangement::RowMajor => self.tensor.row(row, columns).bytes[part].into(),
             Arrangement::Transposed => {
                 let size = format.bytes(1);
                 let lines = bytes.chunks(bytes.len() / columns);
                 let elements = lines.flat_map(|line| &line[row * size..][..size]);
-                elements.copied().collect()
+                elements
+                    .skip(part.start)
+                    .take(part.len())
+                    .copied()
+                    .collect()
             }
             Arrangement::ScalesApart(scales) => {
                 let groups = columns / GROUP;
@@ -55,9 +63,15 @@ impl<'a> Rows<'a> {
                     blocks.push(*scale);
                     blocks.extend((0..16).map(|i| code(i) | code(i + 16) << 4));
                 }
-                blocks.into()
+                blocks[part].to_vec().into()
             }
-        }
+            Arrangement::ScaledSquares(scales) => {
+                let scales = scales.row(row / fp8::SIDE, columns.div_ceil(fp8::SIDE));
+                let (format, bytes) = fp8::row(&bytes[row * columns..], &scales.to_f32(), held);
+                return (format, bytes.into());
+            }
+        };
+        (format, bytes)
     }
 
     /// The elements of a vector.
@@ -70,6 +84,7 @@ impl<'a> Rows<'a> {
     pub fn stored(self) -> [&'a [u8]; 2] {
         match self.arrangement {
             Arrangement::ScalesApart(scales) => [self.tensor.bytes, scales],
+            Arrangement::ScaledSquares(scales) => [self.tensor.bytes, scales.bytes],
             _ => [self.tensor.bytes, &[]],
         }
     }

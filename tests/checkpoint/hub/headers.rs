@@ -19,8 +19,8 @@ fn lengthened(Edited(mut file): Edited) -> Vec<u8> {
 }
 
 /// A matrix's type follows its name, its count of dimensions and its two sizes.
-fn with_q2_k(file: Edited, matrix: &str) -> Edited {
-    file.write_after(matrix, 4 + 2 * 8, &[10])
+fn with_iq2_s(file: Edited, matrix: &str) -> Edited {
+    file.write_after(matrix, 4 + 2 * 8, &[22])
 }
 
 #[track_caller]
@@ -42,7 +42,10 @@ fn a_gguf_that_cannot_be_run_is_refused_from_its_header_and_not_kept() {
         (changed("llama.expert_count", number(8)), "expert_count"),
         (changed("llama.rope.scaling.type", string("new")), "rope"),
         (changed("llama.block_count", number(1)), "blk.1."),
-        (with_q2_k(Edited::of(LLAMA), "blk.1.ffn_up.weight"), "Q2_K"),
+        (
+            with_iq2_s(Edited::of(LLAMA), "blk.1.ffn_up.weight"),
+            "IQ2_S",
+        ),
         (Edited::of(LLAMA).write(VERSION, &[9]), "version 9"),
         (Edited(b"<html>".into()), "not a GGUF file"),
     ] {
@@ -55,12 +58,12 @@ fn a_gguf_that_cannot_be_run_is_refused_from_its_header_and_not_kept() {
 #[test]
 fn the_header_of_the_last_part_is_read_before_the_body_of_the_first() {
     let [first, last] = [1, 3].map(|number| Edited::of(&format!("llama3/{}", part(number))));
-    let last = with_q2_k(last, "blk.1.ffn_up.weight");
+    let last = with_iq2_s(last, "blk.1.ffn_up.weight");
     let folder = Scratch::of("gguf/llama3")
         .write(&part(1), lengthened(first))
         .write(&part(3), lengthened(last));
 
-    assert_refused_early(&folder, ".gguf", &[&part(3), "Q2_K"]);
+    assert_refused_early(&folder, ".gguf", &[&part(3), "IQ2_S"]);
 }
 
 #[test]

@@ -5,13 +5,12 @@ use half::f16;
 use super::Packed;
 use crate::model::kernels::random::random_bits;
 use crate::model::quant::blocks::BlockType::{self, *};
-use crate::model::quant::blocks::Scaling;
 use crate::model::quant::number::narrowed;
 use crate::model::quant::pack::pack_row;
 use crate::model::quant::packing::{Layout, Packing, SPAN, STRIP};
 use crate::model::quant::{DType, Format, Tensor};
 
-pub(in crate::model::kernels) const LAYOUTS: [Layout; 10] = [
+pub(in crate::model::kernels) const LAYOUTS: [Layout; 17] = [
     Layout::Blocks(Q4_K),
     Layout::Blocks(Q6_K),
     Layout::Blocks(Q8_0),
@@ -22,6 +21,13 @@ pub(in crate::model::kernels) const LAYOUTS: [Layout; 10] = [
     Layout::Blocks(Q5_K),
     Layout::F16,
     Layout::Blocks(MXFP4),
+    Layout::Blocks(IQ4_XS),
+    Layout::Blocks(IQ4_NL),
+    Layout::Blocks(Q3_K),
+    Layout::Blocks(Q2_K),
+    Layout::Blocks(IQ3_S),
+    Layout::Blocks(IQ3_XXS),
+    Layout::Blocks(FP8),
 ];
 
 /// Random blocks of weights below about 1/4. Their steps have so few bits that an f16 holds every
@@ -36,20 +42,34 @@ fn random_blocks(kind: BlockType, columns: usize, seed: u64) -> Vec<u8> {
         );
         let unit = 0.25 / codes / f32::from(1u8 << (draw % 2));
         let (a, b) = (f32::from(draw / 2 % 8) - 3.0, f32::from(draw / 16));
-        let (at, steps) = match kind.scaling() {
-            Scaling::FloatCodes => {
+        let (at, steps) = match kind {
+            MXFP4 => {
                 block[0] = 122 - draw % 4;
                 continue;
             }
-            Scaling::Scale => (0, vec![a * unit / 2.0]),
-            Scaling::ScaleAndOffset => (0, vec![a * unit / 4.0, -b * unit]),
-            Scaling::Nested => (0, vec![unit / 64.0, unit / 64.0 * (1.0 + b % 4.0)]),
-            Scaling::NestedHalves => {
+            FP8 => {
+                block[..4].copy_from_slice(&(a * unit / 8.0).to_le_bytes());
+                // No code is NaN.
+                (block[4..].iter_mut()).for_each(|it| *it -= u8::from(*it & 127 == 127));
+                continue;
+            }
+            Q4_0 | Q5_0 | Q8_0 => (0, vec![a * unit / 2.0]),
+            Q4_1 | Q5_1 => (0, vec![a * unit / 4.0, -b * unit]),
+            Q4_K | Q5_K => (0, vec![unit / 64.0, unit / 64.0 * (1.0 + b % 4.0)]),
+            Q2_K => (80, vec![unit / 16.0, unit / 16.0 * (1.0 + b % 4.0)]),
+            Q3_K => (108, vec![a * unit / 64.0]),
+            Q6_K => {
                 block[192..208]
                     .iter_mut()
                     .for_each(|it| *it = (*it as i8 / 2) as u8);
                 (208, vec![unit / 32.0])
             }
+            IQ4_NL => (0, vec![a * unit / 32.0]),
+            IQ4_XS => {
+                block[4..8].iter_mut().for_each(|it| *it &= 0xee);
+                (0, vec![unit / 256.0])
+            }
+            IQ3_S | IQ3_XXS => (0, vec![unit / 64.0]),
         };
         let steps = Vec::from_iter(
             steps
@@ -99,12 +119,14 @@ pub(in crate::model::kernels) fn random_matrix(
     (packed, values)
 }
 
-/// Three layouts one below the other, and two that take turns, in a matrix of 128 outputs.
-pub(in crate::model::kernels) fn mixes() -> [Packing; 2] {
-    let [a, b, c, ..] = LAYOUTS;
+/// Three layouts one below the other, and two that take turns, in a matrix of 128 outputs. Twice.
+pub(in crate::model::kernels) fn mixes() -> [Packing; 4] {
+    let [a, b, c, .., iq4_xs, _, _, q2_k, iq3_s, iq3_xxs, fp8] = LAYOUTS;
     [
         Packing::stacked(&[(a, 64), (c, 32), (b, 32)]),
         Packing::alternating([b, a], 128),
+        Packing::stacked(&[(iq3_xxs, 32), (fp8, 64), (q2_k, 32)]),
+        Packing::alternating([iq3_s, iq4_xs], 128),
     ]
 }
 
@@ -171,13 +193,17 @@ fn a_nan_among_the_inputs_reaches_every_sum() {
 }
 
 #[test]
-fn no_layout_is_more_than_three_percent_larger_than_its_file() {
+fn no_layout_is_more_than_a_few_percent_larger_than_its_file() {
     for layout in LAYOUTS {
-        let stored = match layout {
-            Layout::Blocks(kind) => Format::Blocks(kind),
-            Layout::F16 => Format::Plain(DType::F16),
+        let (stored, percent) = match layout {
+            Layout::Blocks(FP8) => (4096, 104),
+            Layout::Blocks(kind @ (Q3_K | IQ3_S | IQ3_XXS)) => {
+                (Format::Blocks(kind).bytes(4096), 105)
+            }
+            Layout::Blocks(kind) => (Format::Blocks(kind).bytes(4096), 103),
+            Layout::F16 => (2 * 4096, 100),
         };
-        let most = STRIP * stored.bytes(4096) * 103 / 100;
+        let most = STRIP * stored * percent / 100;
         assert!(layout.strip_bytes(4096) <= most, "{layout:?}");
     }
 }

@@ -140,7 +140,9 @@ impl Case {
     fn each(check: impl Fn(&Device, Self)) {
         let (device, targets) = with_and_without_units();
         let packed = [LAYOUTS[0], LAYOUTS[9]].map(Packing::uniform).into_iter();
-        let packed = packed.chain([mixes()[1]]).map(|it| (None, Some(it)));
+        let packed = packed
+            .chain([mixes()[1], mixes()[3]])
+            .map(|it| (None, Some(it)));
         for (dtype, packing) in packed.chain([Bf16, F32].map(|it| (Some(it), None))) {
             for (&target, is_down) in targets.iter().flat_map(|it| [(it, false), (it, true)]) {
                 let sizes = sizes(dtype);

@@ -112,7 +112,7 @@ fn a_product_has_the_same_blocks_in_every_layout() {
                 (target.fused_linear(sizes, rows, Epilogue::Residual(1.0), Some(packing), shape))
                     .blocks()
             });
-            assert_eq!(blocks, [blocks[0]; 10], "{arch}, {rows} rows");
+            assert_eq!(blocks, [blocks[0]; LAYOUTS.len()], "{arch}, {rows} rows");
         }
     }
 }

@@ -2,23 +2,24 @@
 //!
 //! A vector is half of a row's span in one plane: two quarters of four groups.
 
+mod vectors;
+
 use std::arch::x86_64::*;
 use std::ops::Range;
 
 use bytemuck::{cast, pod_read_unaligned as read};
 
+use self::vectors::{floats, pairs, scale_and_offset};
 use super::{LANES, Strip};
-use crate::model::quant::blocks::{BlockType, FLOAT_LEVELS, Scaling};
-use crate::model::quant::packing::{
-    FLOAT_SCALE_GAIN, FLOAT_SCALE_PLACES, Layout, PLANE_BYTES, SPAN, STRIP,
-};
+use crate::model::quant::blocks::BlockType;
+use crate::model::quant::packing::{Layout, SPAN, STRIP};
 
 /// What becomes of a strip's weights.
 pub(super) enum Use<'a> {
     /// They are stored here, row after row.
     Widen(&'a mut [f32]),
     /// They meet a group of input rows, and each sum is stored here as `[weight row][input row]`,
-    /// with so many elements from one weight row to the next. Not for f16 weights.
+    /// with so many elements from one weight row to the next. Not for f16 or FP8 weights.
     Multiply(&'a Group, &'a mut [f32], usize),
 }
 
@@ -67,18 +68,15 @@ pub(super) fn unpack(strip: Strip<'_>, spans: Range<usize>, to: Use<'_>) {
             unpack_as::<It>(strip, spans, to)
         }};
     }
-    match strip.layout {
-        Layout::F16 => fixed!(Layout::F16),
-        Layout::Blocks(BlockType::Q4_0) => fixed!(Layout::Blocks(BlockType::Q4_0)),
-        Layout::Blocks(BlockType::Q4_1) => fixed!(Layout::Blocks(BlockType::Q4_1)),
-        Layout::Blocks(BlockType::Q5_0) => fixed!(Layout::Blocks(BlockType::Q5_0)),
-        Layout::Blocks(BlockType::Q5_1) => fixed!(Layout::Blocks(BlockType::Q5_1)),
-        Layout::Blocks(BlockType::Q8_0) => fixed!(Layout::Blocks(BlockType::Q8_0)),
-        Layout::Blocks(BlockType::Q4_K) => fixed!(Layout::Blocks(BlockType::Q4_K)),
-        Layout::Blocks(BlockType::Q5_K) => fixed!(Layout::Blocks(BlockType::Q5_K)),
-        Layout::Blocks(BlockType::Q6_K) => fixed!(Layout::Blocks(BlockType::Q6_K)),
-        Layout::Blocks(BlockType::MXFP4) => fixed!(Layout::Blocks(BlockType::MXFP4)),
+    macro_rules! each {
+        ($($kind:ident)*) => {
+            match strip.layout {
+                Layout::F16 => fixed!(Layout::F16),
+                $(Layout::Blocks(BlockType::$kind) => fixed!(Layout::Blocks(BlockType::$kind)),)*
+            }
+        };
     }
+    each!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4 IQ4_NL IQ4_XS IQ3_S IQ3_XXS FP8)
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -184,139 +182,4 @@ fn dot(a: [__m256i; 4], b: [__m256i; 4]) -> __m256 {
         )
     };
     _mm256_cvtepi32_ps(_mm256_add_epi32(two(0), two(2)))
-}
-
-/// The first and the second of each lane's pair.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn floats<F: Fixed>(pairs: __m256i) -> [__m256; 2] {
-    let (first, second) = (
-        _mm256_and_si256(pairs, _mm256_set1_epi32(0xffff)),
-        _mm256_srli_epi32::<16>(pairs),
-    );
-    if F::LAYOUT != Layout::F16 {
-        return [_mm256_cvtepi32_ps(first), _mm256_cvtepi32_ps(second)];
-    }
-    let sorted = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(first, second));
-    let [first, second]: [__m128i; 2] = cast(sorted);
-    [_mm256_cvtph_ps(first), _mm256_cvtph_ps(second)]
-}
-
-/// Each lane's eight codes, in pairs of 16 bits.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn pairs<F: Fixed>(record: &[u8], row: usize, half: usize) -> [__m256i; 4] {
-    let (bits, vector) = (F::LAYOUT.bits(), 2 * row + half);
-    let plane =
-        |plane: usize| -> __m256i { read(&record[plane * PLANE_BYTES + 32 * vector..][..32]) };
-    if bits == 16 {
-        return [plane(0), plane(1), plane(2), plane(3)];
-    }
-    let low_bytes = |words| _mm256_and_si256(words, _mm256_set1_epi16(0xff));
-    if bits == 8 {
-        let order = _mm256_broadcastsi128_si256(cast([
-            0u8, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15,
-        ]));
-        let (a, b) = (
-            _mm256_shuffle_epi8(plane(0), order),
-            _mm256_shuffle_epi8(plane(1), order),
-        );
-        return [
-            low_bytes(a),
-            _mm256_srli_epi16::<8>(a),
-            low_bytes(b),
-            _mm256_srli_epi16::<8>(b),
-        ];
-    }
-    let masked = |words, mask: u8| _mm256_and_si256(words, _mm256_set1_epi8(mask as i8));
-    let (mut even, mut odd) = (
-        masked(plane(0), 15),
-        masked(_mm256_srli_epi32::<4>(plane(0)), 15),
-    );
-    if F::LAYOUT == Layout::Blocks(BlockType::MXFP4) {
-        let levels = _mm256_broadcastsi128_si256(cast(FLOAT_LEVELS));
-        (even, odd) = (
-            _mm256_shuffle_epi8(levels, even),
-            _mm256_shuffle_epi8(levels, odd),
-        );
-    }
-    if bits > 4 {
-        let stored = &record[PLANE_BYTES + 8 * (bits - 4) * vector..];
-        let (words, spread, shifts) = match bits {
-            5 => (
-                cast([read::<u64>(&stored[..8]), 0]),
-                [0, 0, 0, 0, 1, 1, 1, 1],
-                [0, 1, 2, 3, 0, 1, 2, 3],
-            ),
-            _ => (
-                read(&stored[..16]),
-                [0, 0, 1, 1, 2, 2, 3, 3],
-                [0, 2, 0, 2, 0, 2, 0, 2],
-            ),
-        };
-        let words = _mm256_permutevar8x32_epi32(_mm256_zextsi128_si256(words), cast(spread));
-        let (high, mask) = (_mm256_srlv_epi32(words, cast(shifts)), (1 << bits) - 16);
-        even = _mm256_or_si256(even, masked(_mm256_slli_epi32::<4>(high), mask));
-        odd = _mm256_or_si256(odd, masked(high, mask));
-    }
-    [
-        low_bytes(even),
-        low_bytes(odd),
-        _mm256_srli_epi16::<8>(even),
-        _mm256_srli_epi16::<8>(odd),
-    ]
-}
-
-/// What each lane's codes are multiplied by, and what is then added.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn scale_and_offset<F: Fixed>(
-    record: &[u8],
-    steps: &[u8],
-    row: usize,
-    half: usize,
-) -> (__m256, __m256) {
-    let Layout::Blocks(kind) = F::LAYOUT else {
-        return (_mm256_set1_ps(1.0), _mm256_setzero_ps());
-    };
-    let stored = &record[F::LAYOUT.scales_at(0, row)..];
-    let steps = || _mm256_cvtph_ps(_mm_set1_epi32(read(&steps[4 * row..][..4])));
-    let widened = |bytes| _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
-    let around_zero = |scale| {
-        (
-            scale,
-            _mm256_mul_ps(scale, _mm256_set1_ps(-f32::from(kind.zero()))),
-        )
-    };
-    let apart = |pairs| {
-        let scales = _mm256_permutevar8x32_ps(pairs, cast([0, 2, 4, 6, 0, 2, 4, 6]));
-        (
-            scales,
-            _mm256_permutevar8x32_ps(pairs, cast([1, 3, 5, 7, 1, 3, 5, 7])),
-        )
-    };
-    match kind.scaling() {
-        Scaling::FloatCodes => {
-            // A place of 128 gives zero.
-            let places = [FLOAT_SCALE_PLACES.map(|it| [128, it as u8]); 2];
-            let halves = _mm_shuffle_epi8(_mm_set1_epi32(read(&stored[..4])), cast(places));
-            around_zero(_mm256_mul_ps(
-                _mm256_cvtph_ps(halves),
-                _mm256_set1_ps(1.0 / FLOAT_SCALE_GAIN),
-            ))
-        }
-        Scaling::Scale => around_zero(_mm256_cvtph_ps(_mm_set1_epi64x(read(&stored[..8])))),
-        Scaling::ScaleAndOffset => apart(_mm256_cvtph_ps(read(&stored[..16]))),
-        Scaling::Nested => apart(_mm256_mul_ps(
-            widened(_mm_set1_epi64x(read(&stored[..8]))),
-            steps(),
-        )),
-        Scaling::NestedHalves => {
-            let multiples = widened(_mm_set1_epi32(read(&stored[4 * half..][..4])));
-            around_zero(_mm256_mul_ps(
-                _mm256_sub_ps(multiples, _mm256_set1_ps(128.0)),
-                steps(),
-            ))
-        }
-    }
 }
