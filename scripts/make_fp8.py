@@ -26,7 +26,7 @@ BLOCK, LARGEST = 128, 448.0
 MODEL = tiny(
     "qwen3_fp8",
     "qwen3_moe",
-    sizes(336, 136, 296, 4, 2)
+    sizes(336, 72, 168, 4, 2)
     | qwen_experts(3, 2, 144)
     | {"mlp_only_layers": [0], "head_dim": 64, "torch_dtype": "bfloat16"},
     style="as given",

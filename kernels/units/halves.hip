@@ -69,9 +69,16 @@ INLINE u32 and_or(u32 word, u32 mask, u32 rest) {
 INLINE u32 bytes_plus_1024(u32 word, int which) { return __byte_perm(word, 0x64006400, which ? 0x5352 : 0x5150); }
 INLINE u32 interleave(u32 low, u32 high, int which) { return __byte_perm(low, high, which ? 0x7362 : 0x5140); }
 
+// Keeps a constant in a register. An instruction has room for one, and the compiler would set up another
+// anew for each use. A block has one dimension.
+INLINE u32 held(u32 constant) {
+  asm("{ .reg .u32 zero; mov.u32 zero, %%tid.y; or.b32 %0, %0, zero; }" : "+r"(constant));
+  return constant;
+}
+
 // Four of eight bytes, chosen by the low nibbles. One with its top bit set gives that byte's sign, spread.
 INLINE u32 permute(u64 bytes, u32 nibbles) {
-  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"((u32)bytes), "r"((u32)(bytes >> 32)));
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"(held(bytes)), "r"((u32)(bytes >> 32)));
   return nibbles;
 }
 
@@ -79,7 +86,7 @@ INLINE u32 permute(u64 bytes, u32 nibbles) {
 INLINE u32 chosen_plus_1024(u64 lower, u64 upper, u32 word, int pair) {
   u32 codes = word >> pair % 2 * 16;
   u32 bytes = permute(upper, codes & 0x7777) - permute(upper - lower, codes);
-  return __byte_perm(bytes, 0x64006400, pair / 2 ? 0x5351 : 0x5250);
+  return __byte_perm(bytes, held(0x64006400), pair / 2 ? 0x5351 : 0x5250);
 }
 
 #endif

@@ -38,25 +38,25 @@ fn a_scale_that_is_missing_misshapen_or_unusable_is_refused() {
     assert_refused(missing.open(), &[SCALES]);
     assert_refused(
         with(SCALES, Dtype::F32, &[1, 2], &[0; 8]),
-        &[SCALES, "[1, 2]", "[2, 2]"],
+        &[SCALES, "[1, 2]", "[2, 1]"],
     );
-    assert_refused(with(SCALES, Dtype::U8, &[2, 2], &[0; 4]), &[SCALES, "U8"]);
+    assert_refused(with(SCALES, Dtype::U8, &[2, 1], &[0; 2]), &[SCALES, "U8"]);
     for scale in [f32::NAN, f32::NEG_INFINITY, 256.0] {
-        let scales = [1.0, 1.0, 1.0, scale];
-        let model = with(SCALES, Dtype::F32, &[2, 2], bytemuck::cast_slice(&scales));
+        let scales = [1.0, scale];
+        let model = with(SCALES, Dtype::F32, &[2, 1], bytemuck::cast_slice(&scales));
         assert_refused(model, &[SCALES, &scale.to_string()]);
     }
     assert_refused(
         with(WEIGHT, Dtype::F8_E4M3, &[2, 2], &[0; 4]),
-        &[WEIGHT, "[256, 136]"],
+        &[WEIGHT, "[256, 72]"],
     );
     assert_refused(
-        with(WEIGHT, Dtype::BF16, &[256, 136], &vec![0; 512 * 136]),
+        with(WEIGHT, Dtype::BF16, &[256, 72], &vec![0; 512 * 72]),
         &[SCALES],
     );
     let norm = "model.norm.weight";
     assert_refused(
-        with(norm, Dtype::F8_E4M3, &[136], &[0; 136]),
+        with(norm, Dtype::F8_E4M3, &[72], &[0; 72]),
         &[norm, "F8_E4M3"],
     );
 }
