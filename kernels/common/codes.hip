@@ -17,9 +17,25 @@ template <int BITS, int CODING, int SCALING> struct Codes {
     Chunk weights;
     UNROLL for (int pair = 0; pair < 4; pair++) {
       if (SCALING == UNSCALED) weights.words[pair] = item.codes[4 * pair + group];
-      else if (ON_GRID) weights.words[pair] = halves_mul(on_grid(item, quarter, group, pair), scale);
       else if (HAS_OFFSETS) weights.words[pair] = halves_fma(codes(item, group, pair), scale, offset);
-      else weights.words[pair] = halves_mul(codes(item, group, pair), scale);
+      else if (!ON_GRID) weights.words[pair] = halves_mul(codes(item, group, pair), scale);
+      else weights.words[pair] = halves_mul(halves_mul(on_grid(item, GRID, quarter, group, pair), TWO_TO_15), scale);
+    }
+    return weights;
+  }
+
+  // These types save an instruction on each pair if their step() is left out, and multiplies the sums.
+  static constexpr bool DEFERS_STEP = SCALING == NESTED_SIGNED || SCALING == NESTED_ODD;
+  static INLINE float step(const Item& item) { return from_f16(item.steps) * (ON_GRID ? 0x1p12f : 0x1p14f); }
+
+  // A level is then a subnormal, and its multiple 2^10 times too large. `grid` is GRID or a copy.
+  static INLINE Chunk unpack_without_step(const Item& item, const u32* grid, u32 quarter, int group) {
+    u32 both = ON_GRID ? odd_multiple(item, group, 10) : halves_mul(signed_multiples(item, group), AT_1024);
+    u32 multiple = splat(both, ON_GRID ? 0 : group % 2), offset = splat(halves_mul(both, 0x8080 * TWICE), group % 2);
+    Chunk weights;
+    UNROLL for (int pair = 0; pair < 4; pair++) {
+      if (ON_GRID) weights.words[pair] = halves_mul(on_grid(item, grid, quarter, group, pair), multiple);
+      else weights.words[pair] = halves_fma(chosen_bytes(CURVE_LEVELS, item.codes[group], pair, 0), multiple, offset);
     }
     return weights;
   }
@@ -27,7 +43,7 @@ template <int BITS, int CODING, int SCALING> struct Codes {
  private:
   static constexpr bool HAS_OFFSETS = SCALING == NESTED || SCALING == NESTED_NIBBLES || SCALING == SCALE_AND_OFFSET;
   static constexpr bool ON_GRID = CODING == LARGE_GRID || CODING == SMALL_GRID;
-  static constexpr u32 TWICE = 0x10001, AT_1024 = 0x6400 * TWICE;
+  static constexpr u32 TWICE = 0x10001, AT_1024 = 0x6400 * TWICE, TWO_TO_15 = 0x7800 * TWICE;
 
   // A pair of f16 whose mantissas count in ones from bit number `lift`.
   static INLINE u32 counting_from(int lift) { return AT_1024 - lift * 0x400 * TWICE; }
@@ -42,7 +58,7 @@ template <int BITS, int CODING, int SCALING> struct Codes {
       return halves_mul(copies & 0x8e00 * TWICE, 0x6000 * TWICE);
     }
     if (CODING == CURVE) {
-      return halves_sub(chosen_plus_1024(CURVE_LEVELS, item.codes[group], pair), AT_1024 + 128 * TWICE);
+      return halves_sub(chosen_bytes(CURVE_LEVELS, item.codes[group], pair, 0x64), AT_1024 + 128 * TWICE);
     }
     if (BITS != 8) return whole(item, group, pair);
     u32 word = item.codes[pair / 2 * 4 + group];
@@ -75,13 +91,23 @@ template <int BITS, int CODING, int SCALING> struct Codes {
     return blend(blend(item.codes[0] >> 12, 15, item.codes[1] >> 8), 255, item.high[0] >> 4);
   }
 
-  // Two of a point's magnitudes with their signs, 2^7 times too small. Each byte, which is four
-  // times its magnitude, becomes the mantissa of a subnormal.
-  static INLINE u32 on_grid(const Item& item, u32 quarter, int group, int pair) {
+  // Two of a point's magnitudes with their signs, as subnormals that are 2^22 times too small.
+  static INLINE u32 on_grid(const Item& item, const u32* grid, u32 quarter, int group, int pair) {
     int at = 2 * group + pair / 2;
     u32 start = CODING == SMALL_GRID ? SMALL_GRID_START : item.scales[0] >> 8 * (quarter % 2) >> (8 + at) & 256;
-    u32 point = GRID[start + (item.codes[at / 4] >> at % 4 * 8 & 255)];
-    return halves_mul(interleave(point, item.high[0] << (7 - at) & 0x80808080, pair % 2), 0x7800 * TWICE);
+    u32 point = grid[start | item.codes[at / 4] >> at % 4 * 8 & 255];
+    return interleave(point, item.high[0] << (7 - at) & 0x80808080, pair % 2);
+  }
+
+  // In the low half, 2n + 1 times 2^`power`. It is 2 (16 + n) - 31.
+  static INLINE u32 odd_multiple(const Item& item, int group, int power) {
+    u32 plus_16 = and_or(item.scales[0] << 6 >> 4 * group, 15 << 6, counting_from(6));
+    return halves_fma(plus_16, (0x4000 + 0x400 * power) * TWICE, (0xcfc0 + 0x400 * power) * TWICE);
+  }
+
+  // Those of this group and its neighbour.
+  static INLINE u32 signed_multiples(const Item& item, int group) {
+    return halves_sub(bytes_plus_1024(item.scales[0], group / 2), AT_1024 + 128 * TWICE);
   }
 
   // Without offsets, it is the scales of this group and its neighbour, or this group's alone.
@@ -96,12 +122,6 @@ template <int BITS, int CODING, int SCALING> struct Codes {
                                         : and_or(item.scales[0] >> 4 * group, 15 * TWICE, AT_1024);
       return halves_fma(multiples, item.steps, halves_mul(item.steps, AT_1024 | 0x8000 * TWICE));
     }
-    if (SCALING == NESTED_ODD) {
-      // 256 (16 + n) - 3968 is 2^7 (2n + 1).
-      u32 multiple = and_or(item.scales[0] << 6 >> 4 * group, 15 << 6, counting_from(6));
-      return halves_mul(halves_fma(multiple, 0x5c00 * TWICE, 0xebc0 * TWICE), item.steps);
-    }
-    u32 multiples = halves_sub(bytes_plus_1024(item.scales[0], group / 2), AT_1024 + 128 * TWICE);
-    return halves_mul(multiples, splat(item.steps, 0));
+    return halves_mul(ON_GRID ? odd_multiple(item, group, 7) : signed_multiples(item, group), splat(item.steps, 0));
   }
 };

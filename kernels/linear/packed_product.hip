@@ -36,10 +36,10 @@ static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 #define FETCHES_AHEAD true
 #endif
 
-// A wave's share of its team's work. `wait()` gives the inputs.
+// A wave's share of its team's work. `wait()` gives the inputs, and fills `grid`.
 template <class Layout, class Wait>
 INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work, const void* weights, u32 strip,
-                            Wait wait) {
+                            const u32* grid, Wait wait) {
   u32 lane = threadIdx.x % WAVE, member = threadIdx.x / WAVE % TEAM_WAVES;
   auto place_in = [&](u32 expert, u32 span) {
     const char* strips = strip_address(packed_matrix(weights, expert, OUTPUTS, OWN_SPANS), strip, OWN_SPANS);
@@ -77,21 +77,34 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
   // Each product waits for the last one with the same sums, so a single row has several chains. A long
   // matrix hides that wait behind other waves, and needs the registers for them.
   Sums chains[CHAINS][INPUT_TILES][STRIPS] = {};
+  constexpr bool DEFERS_STEP = ROWS == 1 && Layout::DEFERS_STEP;
   auto consume = [&](int d) {
+    Sums unscaled[STRIPS] = {};
     UNROLL for (int group = 0; group < 4; group++) {
       Chunk w[STRIPS][WEIGHT_CHUNKS];
       UNROLL for (int s = 0; s < STRIPS; s++)
-      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) w[s][c] = Layout::unpack(held[d][s][c], chunk_of(lane, c), group);
+      UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
+        w[s][c] = DEFERS_STEP ? Layout::unpack_without_step(held[d][s][c], grid, chunk_of(lane, c), group)
+                              : Layout::unpack(held[d][s][c], chunk_of(lane, c), group);
+      }
       UNROLL for (int t = 0; t < INPUT_TILES; t++) {
         const Chunk* from = input + (further[t] * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
         Chunk x[INPUT_CHUNKS];
         UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[c];
-        UNROLL for (int s = 0; s < STRIPS; s++) multiply(chains[group % CHAINS][t][s], w[s], x);
+        UNROLL for (int s = 0; s < STRIPS; s++) {
+          multiply(DEFERS_STEP ? unscaled[s] : chains[group % CHAINS][t][s], w[s], x);
+        }
       }
 #ifndef UNIT
       // Left alone, AMD's compiler loads the inputs of every group first, and spills.
       if (ROWS > 1) finish_products(chains);
 #endif
+    }
+    // With one row, a lane has the sums of the same weight rows whose items it holds.
+    UNROLL for (int s = 0; DEFERS_STEP && s < STRIPS; s++)
+    UNROLL for (int i = 0; i < SUMS; i++) {
+      float step = Layout::step(held[d][s][i * WEIGHT_CHUNKS / SUMS]);
+      chains[0][0][s][i] = fmaf(unscaled[s][i], step, chains[0][0][s][i]);
     }
   };
 #pragma unroll 1
@@ -120,6 +133,10 @@ KERNEL product(PARAMETERS, TARGETS) {
 #if STAGES_INPUT
   __shared__ Chunk staged[CEIL_DIV(COLUMNS / 8, THREADS) * THREADS];
 #endif
+  // The lanes of a wave choose scattered points, which shared memory serves faster than the cache.
+  constexpr u32 POINTS = sizeof(GRID) / sizeof(u32);
+  __shared__ u32 staged_grid[POINTS];
+  const u32* grid = STAGES_INPUT ? staged_grid : GRID;
   FIND_WORK(work);
   u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, team = TEAMS > 1 ? wave / TEAM_WAVES : 0;
   u32 member = wave % TEAM_WAVES;
@@ -146,6 +163,9 @@ KERNEL product(PARAMETERS, TARGETS) {
   // One row has registers to spare for what the end needs.
   auto wait = [&]() -> const Chunk* {
     if (ROWS == 1 && wave == 0) prepare(lane);
+    UNROLL for (u32 first = 0; STAGES_INPUT && POINTS > 1 && first < POINTS; first += THREADS) {
+      if (first + threadIdx.x < POINTS) staged_grid[first + threadIdx.x] = GRID[first + threadIdx.x];
+    }
     await_inputs();
     if (ROWS == 1 && wave == 0) epilogue.load(TARGET_NAMES);
     if (ROWS == 1) load_squares();
@@ -160,7 +180,7 @@ KERNEL product(PARAMETERS, TARGETS) {
 #endif
   };
   u32 strip = stored_row(blockIdx.x * TILE + output_of(0)) / 16;
-  IN_LAYOUT_OF(strip, multiply_strips, sums, work, weights, strip, wait);
+  IN_LAYOUT_OF(strip, multiply_strips, sums, work, weights, strip, grid, wait);
 
   if (ROWS > 1) load_squares();
   UNROLL for (int t = 0; t < INPUT_TILES; t++)

@@ -28,12 +28,12 @@ INLINE u32 interleave(u32 low, u32 high, int which) {
   return __builtin_amdgcn_perm(high, low, which ? 0x07030602 : 0x05010400);
 }
 
-// 1024 plus the two of sixteen bytes that a pair of codes chooses. The word's low nibbles are pairs 0
-// and 1, and its high ones 2 and 3. Each byte of `upper` is above that of `lower` by less than 128.
-INLINE u32 chosen_plus_1024(u64 lower, u64 upper, u32 word, int pair) {
+// The two of sixteen bytes that a pair of codes chooses, each below the byte `top`. The word's low nibbles are
+// pairs 0 and 1, and its high ones 2 and 3. Each byte of `upper` is above that of `lower` by less than 128.
+INLINE u32 chosen_bytes(u64 lower, u64 upper, u32 word, int pair, u32 top) {
   u32 codes = word >> pair / 2 * 4, within = codes & 0x07070707;
   u32 low = __builtin_amdgcn_perm(lower >> 32, lower, within), high = __builtin_amdgcn_perm(upper >> 32, upper, within);
-  return bytes_plus_1024(__builtin_amdgcn_perm(high, low, codes >> 1 & 0x04040404 | 0x03020100), pair % 2);
+  return interleave(__builtin_amdgcn_perm(high, low, codes >> 1 & 0x04040404 | 0x03020100), top * 0x01010101, pair % 2);
 }
 
 #else
@@ -83,10 +83,10 @@ INLINE u32 permute(u64 bytes, u32 nibbles) {
 }
 
 // A code of 8 or more takes off nothing, since the differences have no sign.
-INLINE u32 chosen_plus_1024(u64 lower, u64 upper, u32 word, int pair) {
+INLINE u32 chosen_bytes(u64 lower, u64 upper, u32 word, int pair, u32 top) {
   u32 codes = word >> pair % 2 * 16;
   u32 bytes = permute(upper, codes & 0x7777) - permute(upper - lower, codes);
-  return __byte_perm(bytes, held(0x64006400), pair / 2 ? 0x5351 : 0x5250);
+  return __byte_perm(bytes, top ? held(top) : 0, pair / 2 ? 0x4341 : 0x4240);
 }
 
 #endif
