@@ -47,6 +47,8 @@ files! {
     gguf_qwen35_merged_matches_alone, gguf_qwen35_merged_matches_in_batches: "qwen35-merged";
     gguf_qwen35moe_matches_alone, gguf_qwen35moe_matches_in_batches: "qwen35moe";
     gguf_qwen35moe_merged_matches_alone, gguf_qwen35moe_merged_matches_in_batches: "qwen35moe-merged";
+    gguf_low_bits_matches_alone, gguf_low_bits_matches_in_batches: "low-bits";
+    gguf_low_bits_moe_matches_alone, gguf_low_bits_moe_matches_in_batches: "low-bits-moe";
 }
 
 /// Prompts of 5 to 245 tokens, each followed by steps of one row.

@@ -11,6 +11,7 @@ mod scratch;
 
 mod batching;
 mod experts;
+mod fp8;
 mod gguf;
 mod hybrids;
 mod overflow;
@@ -35,6 +36,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         references::CASES,
         gguf::CASES,
+        fp8::CASES,
         experts::CASES,
         hybrids::CASES,
         quantizing::CASES,

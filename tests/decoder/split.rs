@@ -46,6 +46,7 @@ checkpoints! {
     split_qwen3_5_matches_on_2_ranks: "qwen3_5", 2;
     split_qwen3_5_moe_matches_on_2_ranks: "qwen3_5_moe", 2;
     split_gguf_qwen35_matches_on_2_ranks: "gguf/qwen35", 2;
+    split_fp8_matches_on_2_ranks: "qwen3_fp8", 2;
     split_gguf_matches_on_2_ranks: "gguf/mixed", 2;
 }
 
