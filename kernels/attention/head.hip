@@ -22,7 +22,7 @@ template <int TEAM> struct Head {
       gain[p] = {1, 1};
       if (!exists(p)) continue;
       turn[p] = rope[index * ROPE_PAIRS + FIRST_PAIR + element(p) / 2];
-      if (bias) x[p] = *(const Pair*)(bias + head * HEAD_SIZE + element(p));
+      if (bias) x[p] = *(const Pair*)(bias + joined_column(head) + element(p));
       if (gains && head < HEADS + KV_HEADS) gain[p] = *(const Pair*)(gains + (head >= HEADS) * HEAD_SIZE + element(p));
     }
   }

@@ -41,6 +41,12 @@ INLINE float shuffle_xor(float value, int mask) {
   }
 }
 
+// Lets a wave's lanes see what each has written to shared memory.
+INLINE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+}
+
 INLINE void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
 INLINE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 INLINE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
@@ -57,6 +63,7 @@ INLINE u16 round_to_f16(float value) { return __builtin_bit_cast(u16, (_Float16)
 #else
 
 INLINE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+INLINE void sync_wave() { __syncwarp(); }
 INLINE void release_fence() { __threadfence(); }
 INLINE void acquire_fence() { __threadfence(); }
 

@@ -16,11 +16,6 @@ INLINE void keep_order() {
 #endif
 }
 
-// How far sum `i` of tile `t` is from a lane's first. As this is a constant, their addresses share a register.
-INLINE int further(int t, int i, int row_pitch, int column_pitch) {
-  return 8 * row_of(i) * row_pitch + (16 * t + (UNIT == MMA ? i % 2 + i / 4 * 8 : i)) * column_pitch;
-}
-
 KERNEL delta(PARAMETERS) {
   hipgraph_release();
   Tile run = runs[blockIdx.y];
@@ -55,8 +50,9 @@ KERNEL delta(PARAMETERS) {
   u32 top = threadIdx.x % THREADS / WAVE * 16;
   bool has_lines = top < min(VALUE_SIZE, 64);
   auto place = [&](float* state, int t, int i) {
-    state += (first_value + top + tile_row(0)) * KEY_SIZE + tile_column(0);
-    return (Pair*)(state + further(t, i, KEY_SIZE, 1));
+    // As `further` is a constant, all these addresses share a register.
+    int further = 8 * row_of(i) * KEY_SIZE + 16 * t + (UNIT == MMA ? i / 4 * 8 : i);
+    return (Pair*)(state + ((first_value + top + tile_row(0)) * KEY_SIZE + tile_column(0)) + further);
   };
   float* own = STATE_OF(slot, head);
   Sums state[KEY_STEPS];
@@ -96,6 +92,10 @@ KERNEL delta(PARAMETERS) {
       continue;
     }
     auto decays = [&](u32 row) { return *(const Pair*)(stage + DECAYS * PANEL + swizzled(row, 0)); };
+    auto value = [&](int t, int i) -> u16& {
+      u32 element = top + tile_row(row_of(i));
+      return ((u16*)(stage + VALUES * PANEL + swizzled(16 * t + tile_column(i), element / 8)))[element % 8];
+    };
     // Adds `left` times T or P, whose steps begin at `first`. Neither has anything above its diagonal.
     auto multiply_lower = [&](Sums (&to)[2], const Sums (&left)[2], int first) {
       UNROLL for (int k = 0; k < 2; k++) {
@@ -118,9 +118,8 @@ KERNEL delta(PARAMETERS) {
     pipeline.refill(step);
     UNROLL for (int t = 0; t < 2; t++)
     UNROLL for (int i = 0; i < SUMS; i++) {
-      u32 row = 16 * t + tile_column(i), element = top + tile_row(row_of(i));
-      float value = Half::widen(((const u16*)(stage + VALUES * PANEL + swizzled(row, element / 8)))[element % 8]);
-      errors[t][i] = value - errors[t][i] * decays(row).a, results[t][i] *= decays(row).a;
+      float decay = decays(16 * t + tile_column(i)).a;
+      errors[t][i] = Half::widen(value(t, i)) - errors[t][i] * decay, results[t][i] *= decay;
     }
     multiply_lower(updates, errors, 0);
     multiply_lower(results, updates, 2);
@@ -138,10 +137,14 @@ KERNEL delta(PARAMETERS) {
     }
     finish_products(state);
 
-    u16* to = mixed + (u64)(chunk.first + tile_column(0)) * CHANNELS + values_at + top + tile_row(0);
+    // The results take the values' place in the stage too, from where a lane can store 16 bytes at a time.
     UNROLL for (int t = 0; t < 2; t++)
-    UNROLL for (int i = 0; i < SUMS; i++) {
-      if (further(t, i, 0, 1) < (int)(chunk.count - tile_column(0))) to[further(t, i, 1, CHANNELS)] = Half::narrow(results[t][i]);
+    UNROLL for (int i = 0; i < SUMS; i++) value(t, i) = Half::narrow(results[t][i]);
+    sync_wave();
+    UNROLL for (u32 first = 0; first < 2 * PAGE; first += WAVE) {
+      u32 row = (first + lane_id()) / 2, element = top + lane_id() % 2 * 8;
+      Chunk eight = stage[VALUES * PANEL + swizzled(row, element / 8)];
+      if (row < chunk.count) *(Chunk*)(mixed + (u64)(chunk.first + row) * CHANNELS + values_at + element) = eight;
     }
     if (snapshot != NONE) save_lines(STATE_OF(snapshot, head));
   }

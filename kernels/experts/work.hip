@@ -23,24 +23,25 @@ INLINE void await_inputs() {
   if (RELEASES_LATE) hipgraph_release();
 }
 
-#ifndef EXPERTS
-
-#define IS_SORTED 0
-#define JOINS 0
-
-struct Work {
+struct DenseWork {
   static constexpr u32 expert = 0, count = NONE;
 
-  template <class... Routes> INLINE Work(Routes...) { start_product(); }
+  template <class... Routes> INLINE DenseWork(Routes...) { start_product(); }
   INLINE u32 input_row(u32 i) const { return i; }
   INLINE u32 output_row(u32 i) const { return i; }
   INLINE float weight(u32) const { return 1; }
 };
 
+#ifndef EXPERTS
+
+#define IS_SORTED 0
+#define JOINS 0
+typedef DenseWork Work;
+
 #else
 #include "experts/choose.hip"
 
-#define JOINS (IS_DOWN && !IS_SORTED)
+#define JOINS (IS_DOWN && !IS_SORTED && !IS_SHARED)
 
 // The routing is read as volatile: before the wait, the nearest cache may still hold the last layer's.
 #if IS_SORTED
@@ -67,6 +68,17 @@ struct Work {
   INLINE float weight(u32 i) const { return member(i).weight; }
 };
 
+#elif IS_SHARED
+
+// There is nothing to choose, so it starts as a dense product does. Its weight is known after the wait.
+#define WEIGHS_LATE !IS_DOWN
+
+struct Work : DenseWork {
+  const float* logit;
+
+  INLINE Work(const ExpertTile*, const Member*, const float* logits, const float*, ExpertReads*) : logit(logits) {}
+};
+
 #else
 
 struct Work {
@@ -83,7 +95,7 @@ struct Work {
     }
     __syncthreads();
     routes = chosen, expert = IS_DOWN ? 0 : chosen[blockIdx.y].expert;
-    if (!IS_DOWN && !IS_SHARED && blockIdx.x + blockIdx.y + threadIdx.x == 0) {
+    if (!IS_DOWN && blockIdx.x + blockIdx.y + threadIdx.x == 0) {
       atomicAdd(&reads->layers, 1ull), atomicAdd(&reads->experts, (u64)CHOSEN);
     }
   }

@@ -49,6 +49,7 @@ struct Epilogue {
   Pair offset, factor, before;
   Row row;
   float weight;
+  const volatile float* logit;
 
   // Reads only what may be read before the wait.
   INLINE void prepare(const Work& work, u32 i, u32 n_, const float* bias, const Row* rows, TARGETS) {
@@ -64,7 +65,9 @@ struct Epilogue {
 #else
     if (BIAS) add_bias(work.expert, weight);
 #endif
-#ifdef ROTATE
+#if WEIGHS_LATE
+    logit = work.logit;
+#elif defined(ROTATE)
     row = rows[index];
     factor = rope[index * ROPE_PAIRS + FIRST_PAIR + n % HEAD_SIZE / 2];
 #elif defined(RESIDUAL)
@@ -74,7 +77,9 @@ struct Epilogue {
   }
 
   INLINE void load(TARGETS) {
-#ifdef RESIDUAL
+#if WEIGHS_LATE
+    weight = sigmoid(*logit);
+#elif defined(RESIDUAL)
     before = *(const Pair*)(residual + index * OUTPUTS + n);
 #elif defined(ADD)
     before = *(const Pair*)(output + index * OUTPUTS + n);

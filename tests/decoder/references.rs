@@ -42,7 +42,7 @@ pub const CASES: &[Case] = cases![
         smollm2_135m_matches_transformers,
         smollm2_360m_matches_transformers,
         real_sparse_granite_matches_transformers,
-        a_full_size_checkpoint_matches_transformers_after_3000_tokens;
+        a_full_size_checkpoint_matches_transformers_after_a_long_prompt;
 ];
 
 const LOGPROB_TOLERANCE: f32 = 0.1;
@@ -277,14 +277,15 @@ fn real_sparse_granite_matches_transformers(device: &Device) -> Outcome {
 }
 
 /// `scripts/long_reference.py` writes the folder.
-fn a_full_size_checkpoint_matches_transformers_after_3000_tokens(device: &Device) -> Outcome {
+fn a_full_size_checkpoint_matches_transformers_after_a_long_prompt(device: &Device) -> Outcome {
     let folder = std::env::var("HIPGRAPH_TEST_CHECKPOINT");
     let folder = Path::new(&folder.map_err(|_| "set HIPGRAPH_TEST_CHECKPOINT")?).canonicalize()?;
     let reference = Reference::all(&format!("{}/reference.json", folder.display()))?.remove(0);
+    let context = reference.prompt_tokens.len() + reference.tokens.len();
     // Alone, and in a batch that takes the tiled products and flash attention to decode.
     for (blas, batch) in [(true, 1), (false, 1), (true, 40)] {
         let mut decoder = load(device, &Checkpoint::open(&folder)?, |options| {
-            (options.blas, options.max_batch, options.max_context_tokens) = (blas, batch, 4096);
+            (options.blas, options.max_batch, options.max_context_tokens) = (blas, batch, context);
         })?;
         let worst = check(
             &mut decoder,

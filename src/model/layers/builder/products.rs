@@ -80,7 +80,7 @@ impl Builder<'_> {
         let mut kernel = self.fused_kernel(matrix, epilogue);
         (kernel.bias, kernel.parts) = (matrix.bias != Null, parts);
         // A product that lies between a router and its experts lets those load their weights early.
-        kernel.releases_late = !self.routes.are_settled && matrix.routing.is_none();
+        kernel.releases_late = !self.routes.are_settled && !self.reads_routing_early(matrix);
         self.routes.are_settled = true;
         let Linear { weights, bias, .. } = matrix;
         let routes = self.routes_of(matrix);

@@ -122,8 +122,15 @@ impl Builder<'_> {
             router: it.router,
             is_down: it.is_down,
             is_sorted: self.rows > 1,
-            awaits_routing: !it.is_down && !self.routes.are_settled,
+            awaits_routing: !it.is_down
+                && !self.routes.are_settled
+                && self.reads_routing_early(matrix),
         })
+    }
+
+    /// Whether a product needs the routing to find its weights or its rows.
+    pub(super) fn reads_routing_early(&self, matrix: Linear) -> bool {
+        (matrix.routing).is_some_and(|it| it.router != Router::SHARED || self.rows > 1)
     }
 
     pub(super) fn routes_of(&self, matrix: Linear) -> Routes {
