@@ -17,10 +17,11 @@
 
 typedef Number<UNIT_TYPE> Half;
 
-// One head's row of T and of P, and of d and D[last].
+// One head's row of T and of P, of d and D[last], and the snapshot that the row asks for.
 struct __attribute__((aligned(16))) Solved {
   u16 t[PAGE], p[PAGE];
   Pair decays;
+  u32 snapshot;
 };
 static_assert(sizeof(Solved) == SOLVED_BYTES && PAGE == 32, "T and P make one panel");
 

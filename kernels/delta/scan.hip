@@ -76,16 +76,13 @@ KERNEL delta(PARAMETERS) {
       UNROLL for (int i = 0; i < 3; i++) to[HISTORY_AT + i * HEAD_CHANNELS + channel] = last[i];
     }
   };
-  auto snapshot_after = [&](u32 step) { return requests[run.first + min((step + 1) * PAGE - offset, run.count) - 1].snapshot; };
-  u32 next_snapshot = snapshot_after(0);
   Pipeline<PANELS * PAGE, decltype(source)> pipeline = {source, steps};
   pipeline.start();
 
   for (u32 step = 0; step < steps; step++) {
     const Chunk* stage = pipeline.acquire(step);
     Tile chunk = chunk_at(step);
-    u32 snapshot = next_snapshot;
-    next_snapshot = snapshot_after(step + 1);
+    u32 snapshot = stage[DECAYS * PANEL + swizzled(chunk.count - 1, 0)].words[2];
     if (snapshot != NONE) save_history(STATE_OF(snapshot, head), chunk.first + chunk.count - run.first);
     if (!has_lines) {
       pipeline.refill(step);

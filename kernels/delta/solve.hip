@@ -16,6 +16,7 @@ KERNEL delta(PARAMETERS) {
   auto head_of = [&](u32 r) { return (IS_TILED ? r * KEY_HEADS + key_head : key_head * RATIO + r) - first_head; };
   u32 any_head = NONE, slot = requests[chunk.first].slot;
   UNROLL for (int r = 0; r < RATIO; r++) any_head = min(any_head, head_of(r));
+  u32 snapshot = requests[chunk.first + (lane < chunk.count ? lane : 0)].snapshot;
   // How many of the three rows before the chunk are in this step.
   int earlier = 0;
   UNROLL for (u32 back = 1; back <= 3; back++) {
@@ -87,7 +88,7 @@ KERNEL delta(PARAMETERS) {
     Solved* to = (Solved*)solved + (u64)chunk.first * VALUE_HEADS + head_of(r);
     Gates mine = summed[r][lane];
     Pair decays = {__expf(mine.log_decay), __expf(summed[r][PAGE - 1].log_decay - mine.log_decay)};
-    if (lane < chunk.count) to[lane * VALUE_HEADS].decays = decays;
+    if (lane < chunk.count) to[lane * VALUE_HEADS].decays = decays, to[lane * VALUE_HEADS].snapshot = snapshot;
     float inverse[PAGE];
     UNROLL for (int i = 0; i < PAGE; i++) {
       float sum[2] = {};

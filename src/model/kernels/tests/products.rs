@@ -101,12 +101,12 @@ fn gemv_matches_its_twin() {
     // The widest needs several waves for a weight row, and two slabs.
     for (epilogue, columns) in epilogues(sizes(DType::Bf16))
         .into_iter()
-        .zip([16_448, 64, 576, 2112])
+        .zip([18_496, 64, 576, 2112])
     {
         check_product(DType::Bf16, 1, epilogue, [64, columns]);
     }
     check_product(DType::F16, 1, Epilogue::Residual(0.22), [64, 192]);
-    check_product(DType::Bf16, 1, Epilogue::Add, [64, 192]);
+    check_product(DType::Bf16, 1, Epilogue::Add, [64, 17_408]);
     check_product(DType::F16, 1, Epilogue::Gate(Activation::Gelu), [64, 192]);
 }
 

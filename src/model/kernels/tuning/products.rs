@@ -71,7 +71,13 @@ impl Target {
 
     fn gemv(&self, sizes: Sizes, columns: usize) -> Tiling {
         let groups = columns / 8;
-        let lanes = (groups / 3).next_power_of_two().clamp(self.wave, 512);
+        let lanes = match groups {
+            // A few more lanes save a second slab that would be nearly empty.
+            2049..=2304 if sizes.weight_type != DType::F32 => {
+                groups.div_ceil(4).next_multiple_of(self.wave)
+            }
+            _ => (groups / 3).next_power_of_two().clamp(self.wave, 512),
+        };
         let loads = groups.div_ceil(lanes).min(4);
         let held = if sizes.weight_type == DType::F32 {
             4
@@ -85,7 +91,7 @@ impl Target {
             threads,
             tile: threads / lanes * depth,
             depth,
-            resident: 1024 / threads,
+            resident: (1024 / threads).max(2),
             method: Method::Gemv { lanes, loads },
         }
     }
