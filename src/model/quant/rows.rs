@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::blocks::{BlockType, GROUP};
-use super::{Format, Tensor, fp8};
+use super::fp8::SIDE;
+use super::{DType, Format, Tensor};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a> {
@@ -66,8 +67,8 @@ impl<'a> Rows<'a> {
                 blocks[part].to_vec().into()
             }
             Arrangement::ScaledSquares(scales) => {
-                let scales = scales.row(row / fp8::SIDE, columns.div_ceil(fp8::SIDE));
-                let (format, bytes) = fp8::row(&bytes[row * columns..], &scales.to_f32(), held);
+                let scales = scales.row(row / SIDE, columns.div_ceil(SIDE));
+                let (format, bytes) = fp8_row(&bytes[row * columns..], &scales.to_f32(), held);
                 return (format, bytes.into());
             }
         };
@@ -88,4 +89,29 @@ impl<'a> Rows<'a> {
             _ => [self.tensor.bytes, &[]],
         }
     }
+}
+
+/// The `held` columns of a row, as blocks of an f32 scale and 128 codes. They are f32 if they begin inside
+/// a square. A NaN among the codes makes their scale NaN, so that it reaches the logits.
+fn fp8_row(codes: &[u8], scales: &[f32], held: Range<usize>) -> (Format, Vec<u8>) {
+    let (format, first) = (Format::Blocks(BlockType::FP8), held.start / SIDE);
+    let mut blocks = Vec::with_capacity(format.bytes(held.len() + 2 * SIDE));
+    for (codes, scale) in codes[first * SIDE..held.end]
+        .chunks(SIDE)
+        .zip(&scales[first..])
+    {
+        let has_nan = codes.iter().map(|code| code & 127).max() == Some(127);
+        blocks.extend(if has_nan { f32::NAN } else { *scale }.to_le_bytes());
+        blocks.extend(codes);
+        blocks.resize(blocks.len() + SIDE - codes.len(), 0);
+    }
+    if held.start.is_multiple_of(SIDE) {
+        return (format, blocks);
+    }
+    let bytes = &blocks;
+    let values = &Tensor { format, bytes }.to_f32()[held.start % SIDE..][..held.len()];
+    (
+        Format::Plain(DType::F32),
+        bytemuck::cast_slice(values).into(),
+    )
 }
