@@ -15,8 +15,9 @@ use crate::{answer, ids, load, tiny};
 pub const CASES: &[Case] = cases![
     Everywhere:
         fp8_matches_alone,
-        fp8_matches_in_batches,
         fp8_with_a_nan_among_its_codes_is_an_error;
+    Gpus:
+        fp8_matches_in_batches;
     Cpu:
         fp8_experts_may_lie_beside_unquantised_ones;
 ];

@@ -7,7 +7,7 @@ use bytemuck::{cast, pod_read_unaligned as read};
 use super::Fixed;
 use crate::model::kernels::cpu::strip::codes;
 use crate::model::quant::blocks::{CURVE_LEVELS, Coding, FLOAT_LEVELS, Scaling};
-use crate::model::quant::grids::GRID_GAIN;
+use crate::model::quant::grids::{GRID, GRID_GAIN, SMALL_GRID_START};
 use crate::model::quant::packing::{FLOAT_SCALE_GAIN, FLOAT_SCALE_PLACES, Layout, PLANE_BYTES};
 
 /// The first and the second of each lane's pair.
@@ -63,8 +63,7 @@ pub(super) fn pairs<F: Fixed>(record: &[u8], row: usize, half: usize) -> [__m256
         }
         (_, 8) => return of_bytes(plane(0), plane(1)),
         (Coding::LargeGrid | Coding::SmallGrid, _) => {
-            let of = |item, last| codes::on_grid(layout, record, item, last);
-            let levels = |last| cast([of(item, last), of(item + 1, last)]);
+            let levels = |last| on_grid::<F>(record, item, last);
             return of_bytes(levels(0), levels(1));
         }
         (_, ..4) => {
@@ -116,6 +115,38 @@ pub(super) fn pairs<F: Fixed>(record: &[u8], row: usize, half: usize) -> [__m256
         _mm256_srli_epi16::<8>(even),
         _mm256_srli_epi16::<8>(odd),
     ]
+}
+
+/// The levels of each lane's first or last four weights, as bytes, in `item` and the next.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn on_grid<F: Fixed>(record: &[u8], item: usize, last: i32) -> __m256i {
+    let field = |words, shifts: [i32; 8], mask| {
+        _mm256_and_si256(
+            _mm256_srlv_epi32(words, cast(shifts)),
+            _mm256_set1_epi32(mask),
+        )
+    };
+    let low = _mm256_cvtepu16_epi32(read(&record[8 * item..][..16]));
+    let start = match F::LAYOUT.coding() {
+        Coding::LargeGrid => {
+            let ninth: u16 = read(&record[F::LAYOUT.ninth_bits_at(item / 4, item % 4)..][..2]);
+            let ninth = _mm256_set1_epi32(i32::from(ninth) << 8 >> last);
+            field(ninth, [0, 2, 4, 6, 8, 10, 12, 14], 256)
+        }
+        _ => _mm256_set1_epi32(SMALL_GRID_START as i32),
+    };
+    let numbers = _mm256_add_epi32(start, field(low, [8 * last; 8], 255));
+    // SAFETY: each number is at most 255 more than 0, 256 or 512, and the grid has 768 points.
+    let points = unsafe { _mm256_i32gather_epi32::<4>(GRID.as_ptr().cast(), numbers) };
+    let [a, b] = read::<[u32; 2]>(&record[F::LAYOUT.high_at(item)..][..8]).map(|it| it >> last);
+    let negative = field(
+        cast([[a; 4], [b; 4]]),
+        [0, 2, 4, 6, 0, 2, 4, 6],
+        0x0101_0101,
+    );
+    let signs = _mm256_or_si256(_mm256_slli_epi32::<7>(negative), _mm256_set1_epi8(1));
+    _mm256_xor_si256(_mm256_sign_epi8(points, signs), _mm256_set1_epi8(i8::MIN))
 }
 
 /// What each lane's codes are multiplied by, and what is then added.
