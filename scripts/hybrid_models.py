@@ -29,6 +29,8 @@ ROPE = {
     "rope_theta": 2000.0,
     "rope_type": "default",
 }
+# It scales only the quarter of a head that turns.
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
 VISION = {
     "deepstack_visual_indexes": [],
     "depth": 1,
@@ -174,7 +176,7 @@ HYBRID_MODELS = [
         "qwen3_5_moe_text",
         with_experts(hybrid(328, 32, 64, 2, 2), 6, 4, 128)
         | delta_net(2, 64, 6, 32)
-        | {"full_attention_interval": 2},
+        | {"full_attention_interval": 2, "rope_parameters": ROPE | YARN},
         first_seed=40,
     ),
 ]

@@ -158,11 +158,17 @@ KERNEL attention(PARAMETERS) {
 
   u32 splits = MERGES ? CEIL_DIV(length, share) : 1;
   // Among the stores, each of these loads would wait for the one before.
-  UNROLL for (int t = 0; IS_GATED && splits == 1 && t < 4 * VALUE_PANELS && t < HEAD_STEPS; t++)
-  UNROLL for (int i = 0; i < SUMS; i++) {
-    u32 r = row_of(i), element = first_value + 16 * t + tile_column(i);
-    if (HEAD_SIZE % 16 || VALUE_PARTS > 1) element = min(element, HEAD_SIZE - 1u);
-    sums[t / 4][0][t % 4][i] *= output_gate(joined, tile.first + token[r], first_head + head[r], element);
+  UNROLL for (int r = 0; IS_GATED && splits == 1 && r < LANE_ROWS; r++) {
+    u32 first = first_value + tile_column(0);
+    const float* gates = output_gates(joined, tile.first + token[r], first_head + head[r]) + first;
+    UNROLL for (int t = 0; t < 4 * VALUE_PANELS && t < HEAD_STEPS; t++) {
+      UNROLL for (int i = 0; i < SUMS; i++) {
+        int at = 16 * t + column_step(i);
+        if (row_of(i) != r || ((HEAD_SIZE % 16 || VALUE_PARTS > 1) && first + at >= HEAD_SIZE)) continue;
+        sums[t / 4][0][t % 4][i] *= sigmoid(gates[at]);
+      }
+      if (t % 2) keep_order();
+    }
   }
   Partials mine = {partials + (tile.first * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
   output += tile.first * ATTENDED_PITCH + first_head * HEAD_SIZE;

@@ -12,9 +12,13 @@
 // holds nothing of use before that position's page.
 INLINE u32 window_start(u32 length) { return WINDOW && length > WINDOW ? length - WINDOW : 0; }
 
+INLINE const float* output_gates(const float* joined, u32 row, u32 head) {
+  return joined + (u64)row * JOINED_PITCH + joined_column(head) + HEAD_SIZE;
+}
+
 // What element `i` of a row's output for a head is multiplied by.
 INLINE float output_gate(const float* joined, u32 row, u32 head, u32 i) {
-  return IS_GATED ? sigmoid(joined[(u64)row * JOINED_PITCH + joined_column(head) + HEAD_SIZE + i]) : 1;
+  return IS_GATED ? sigmoid(output_gates(joined, row, head)[i]) : 1;
 }
 
 // One element of a softmax-weighted sum: `sum` and `total` are relative to exp(peak).

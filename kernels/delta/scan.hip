@@ -9,13 +9,6 @@
 enum { KEYS = 0, QUERIES = KEY_PANELS, VALUES = 2 * KEY_PANELS, T_AND_P, DECAYS, PANELS };
 constexpr int VALUE_PANELS = CEIL_DIV(VALUE_SIZE, 64);
 
-// Left alone, the compiler loads many operands ahead, which on RDNA spill.
-INLINE void keep_order() {
-#if UNIT == WMMA3 || UNIT == WMMA4
-  __builtin_amdgcn_sched_barrier(0);
-#endif
-}
-
 KERNEL delta(PARAMETERS) {
   hipgraph_release();
   Tile run = runs[blockIdx.y];
@@ -50,8 +43,7 @@ KERNEL delta(PARAMETERS) {
   u32 top = threadIdx.x % THREADS / WAVE * 16;
   bool has_lines = top < min(VALUE_SIZE, 64);
   auto place = [&](float* state, int t, int i) {
-    // As `further` is a constant, all these addresses share a register.
-    int further = 8 * row_of(i) * KEY_SIZE + 16 * t + (UNIT == MMA ? i / 4 * 8 : i);
+    int further = 8 * row_of(i) * KEY_SIZE + 16 * t + column_step(i);
     return (Pair*)(state + ((first_value + top + tile_row(0)) * KEY_SIZE + tile_column(0)) + further);
   };
   float* own = STATE_OF(slot, head);

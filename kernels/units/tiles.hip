@@ -2,7 +2,8 @@
 //
 // A product is made in tiles of 16 x 16 sums. Its left side is held in registers, and its right
 // side is read from a panel. Of a tile, a lane holds SUMS sums, in adjacent pairs, from LANE_ROWS
-// rows. Sum `i` is in the lane's row number row_of(i), and in the tile's column tile_column(i).
+// rows. Sum `i` is in the lane's row number row_of(i), and in the tile's column tile_column(i), which
+// is column_step(i) past the lane's first. Addresses that differ by such constants share a register.
 // Step `k` of a product covers 16 terms of each sum.
 #pragma once
 #include "common/numbers.hip"
@@ -17,7 +18,8 @@ constexpr int SUMS = 8, LANE_ROWS = 2;
 typedef float Sums[SUMS];
 INLINE int row_of(int i) { return i / 2 % 2; }
 INLINE u32 tile_row(int row) { return lane_id() / 4 + 8 * row; }
-INLINE u32 tile_column(int i) { return lane_id() % 4 * 2 + i % 2 + i / 4 * 8; }
+INLINE int column_step(int i) { return i % 2 + i / 4 * 8; }
+INLINE u32 tile_column(int i) { return lane_id() % 4 * 2 + column_step(i); }
 // These reduce over the lanes that share a row.
 INLINE float row_max(float value) { return lanes_max<1, 4>(value); }
 INLINE float row_sum(float value) { return lanes_sum<1, 4>(value); }
@@ -63,6 +65,7 @@ INLINE void multiply_tile(Sums& sums, Operand left, Operand right) {
 constexpr int LANE_ROWS = 1;
 INLINE int row_of(int) { return 0; }
 INLINE u32 tile_row(int) { return lane_id() % 16; }
+INLINE int column_step(int i) { return i; }
 INLINE u32 tile_column(int i) { return lane_id() / 16 * SUMS + i; }
 INLINE float row_max(float value) { return lanes_max<16>(value); }
 INLINE float row_sum(float value) { return lanes_sum<16>(value); }
@@ -114,6 +117,13 @@ INLINE Operand as_left(const Sums& sums) {
 INLINE void multiply_tile(Sums& sums, Operand left, Operand right) { multiply_16x16(sums, right, left); }
 
 #endif
+
+// Left alone, the compiler loads far ahead, which on RDNA spills.
+INLINE void keep_order() {
+#if UNIT == WMMA3 || UNIT == WMMA4
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
 
 // Keeps a left side in shared memory, in a chunk for each thread of the block, and brings it back. On
 // RDNA 3 both halves of a wave hold all of it, so each keeps a half.

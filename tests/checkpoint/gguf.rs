@@ -16,7 +16,9 @@ use serde_json::json;
 use self::edit::{Edited, LLAMA, QWEN2, VERSION, float, list, number, string, truth};
 use crate::fixture::{self, Scratch, assert_refused, read_json};
 
-const FOLDERS: [&str; 16] = [
+const FOLDERS: [&str; 18] = [
+    "gguf/qwen35",
+    "gguf/qwen35moe-merged",
     "gguf/gemma4",
     "gguf/gemma4-dense",
     "gguf/gpt-oss",

@@ -12,6 +12,7 @@ mod fp8;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+mod hybrids;
 #[cfg(feature = "hub")]
 mod mock_hub;
 mod sampling;

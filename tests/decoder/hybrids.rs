@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use hipgraph::Device;
 use hipgraph::model::{Message, Quantization};
+use safetensors::Dtype;
+use serde_json::json;
 
 use crate::gguf::in_batches;
 use crate::harness::{Case, Outcome, cases};
@@ -12,13 +14,14 @@ use crate::quantizing::mean_error;
 use crate::references::{Reference, check};
 use crate::scheduling::{Crowd, drain, matches_solo, request, step};
 use crate::scratch::Scratch;
-use crate::{ids, load, tiny};
+use crate::{answer, ids, load, tiny};
 
 pub const CASES: &[Case] = cases![
     Everywhere:
         hybrid_dense_matches_in_batches,
         hybrid_mixtures_match_in_batches,
         hybrids_quantised_at_load_stay_close,
+        hybrid_in_fp8_matches_the_same_values_in_bf16,
         hybrid_state_survives_chunks_of_any_length,
         hybrid_requests_that_come_and_go_match_their_solo_runs,
         hybrid_second_turn_goes_on_from_a_snapshot,
@@ -40,6 +43,53 @@ fn hybrids_quantised_at_load_stay_close(device: &Device) -> Outcome {
         assert!(mean <= 0.05, "{name}: {mean}");
     }
     Ok(())
+}
+
+/// As Qwen publishes it: the settings are outside `text_config`, and a delta-net's gates stay bf16.
+fn hybrid_in_fp8_matches_the_same_values_in_bf16(device: &Device) -> Outcome {
+    let is_quantized = |name: &str| {
+        let is_projection = ["_proj.weight", "_qkv.weight", "_z.weight"]
+            .iter()
+            .any(|it| name.ends_with(it));
+        is_projection && name.contains("language_model")
+    };
+    // At a scale of 2^-6, a code has a bf16's sign, 114 less than its exponent, and three more bits.
+    let code = |it: &[u8; 2]| match (u16::from_le_bytes(*it) >> 4 & 0x7ff).checked_sub(114 << 3) {
+        Some(size @ 8..=126) => it[1] & 0x80 | size as u8,
+        _ => 0,
+    };
+    let plain = Scratch::of("qwen3_5").edit_tensors(|tensors| {
+        for (_, (.., bytes)) in tensors.iter_mut().filter(|it| is_quantized(it.0)) {
+            for it in bytes.as_chunks_mut().0 {
+                *it = if code(it) == 0 {
+                    [0; 2]
+                } else {
+                    [it[0] & 0xf0, it[1]]
+                };
+            }
+        }
+    });
+    let settings = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    let fp8 = Scratch::of("qwen3_5")
+        .set("quantization_config", settings)
+        .edit_tensors(|tensors| {
+            for (name, (_, shape, bytes)) in
+                tensors.clone().into_iter().filter(|it| is_quantized(&it.0))
+            {
+                let squares = Vec::from_iter(shape.iter().map(|it| it.div_ceil(128)));
+                let scales = (1f32 / 64.0).to_le_bytes().repeat(squares.iter().product());
+                tensors.insert(format!("{name}_scale_inv"), (Dtype::F32, squares, scales));
+                let codes = bytes.as_chunks().0.iter().map(code).collect();
+                tensors.insert(name, (Dtype::F8_E4M3, shape, codes));
+            }
+        });
+    let asked = request(10..80, 12);
+    let tokens = answer(&mut load(device, &fp8.open()?, |_| ())?, &asked)?;
+    matches_solo(
+        &mut load(device, &plain.open()?, |_| ())?,
+        &asked.prompt,
+        &tokens,
+    )
 }
 
 /// The first is shorter than the convolution, and the second cuts pages at every offset.
@@ -75,7 +125,7 @@ fn hybrid_second_turn_goes_on_from_a_snapshot(device: &Device) -> Outcome {
     )];
     let first = tokenizer.encode_chat(&messages)?;
     let mut scheduler = decoder.scheduler();
-    let mut answer = |prompt: &[u32], tokens| -> Outcome<_> {
+    let mut reply_to = |prompt: &[u32], tokens| -> Outcome<_> {
         let (id, mut answers) = (
             scheduler.submit(request(prompt.to_vec(), tokens))?,
             BTreeMap::new(),
@@ -83,7 +133,7 @@ fn hybrid_second_turn_goes_on_from_a_snapshot(device: &Device) -> Outcome {
         drain(&mut scheduler, &mut answers)?;
         Ok(answers[&id].clone())
     };
-    let reply = ids(&answer(&first, 80)?);
+    let reply = ids(&reply_to(&first, 80)?);
 
     // The template drops the reasoning, and with it the end of the first prompt.
     messages.extend([Message::assistant("Yes."), Message::user("Why?")]);
@@ -97,7 +147,7 @@ fn hybrid_second_turn_goes_on_from_a_snapshot(device: &Device) -> Outcome {
         (rewritten, first.len() - 48..=first.len()),
         (branch, 0..=0),
     ] {
-        let tokens = answer(&prompt, 8)?;
+        let tokens = reply_to(&prompt, 8)?;
         assert!(
             reusable.contains(&tokens[0].reused_tokens),
             "{:?}",

@@ -18,14 +18,15 @@ use std::{env, thread};
 use hipgraph::model::{Checkpoint, Config, Decoder, Source};
 use hipgraph::{Backend, CodeObject, Compiler, Device, Error, Program};
 
-/// Between them they have every weight type, bias, head norms, sinks and experts.
-const CHECKPOINTS: [&str; 6] = [
+/// Between them they have every weight type, bias, head norms, sinks, experts and delta-nets.
+const CHECKPOINTS: [&str; 7] = [
     "llama3",
     "mistral",
     "qwen2",
     "qwen3",
     "gemma3_text",
     "gpt_oss",
+    "qwen3_5_moe_text",
 ];
 
 /// Runs `test` in a process of its own. A process compiles one program at a time, so only this lets

@@ -168,7 +168,8 @@ impl Delta {
                 )
             }
             Stage::Solve(pipeline) => {
-                let recipe = recipe("solve", "delta/solve.hip", 128, 4);
+                let resident = if pipeline.unit == Unit::Mma { 4 } else { 2 };
+                let recipe = recipe("solve", "delta/solve.hip", 128, resident);
                 pipeline.build(recipe, self.operands, key_lines, sizes, no_twin)
             }
             Stage::Scan(pipeline) => {

@@ -9,12 +9,13 @@ use super::edit::{Edited, F32, Tensor, float, number, string, truth};
 use super::tokenizer::built;
 
 /// All that have texts, and a tokenizer that is implemented.
-const NAMES: [&str; 7] = [
+const NAMES: [&str; 8] = [
     "gpt-2",
     "llama-bpe",
     "llama-spm",
     "phi-3",
     "qwen2",
+    "qwen35",
     "refact",
     "starcoder",
 ];
