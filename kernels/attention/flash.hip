@@ -167,7 +167,7 @@ KERNEL attention(PARAMETERS) {
         if (row_of(i) != r || ((HEAD_SIZE % 16 || VALUE_PARTS > 1) && first + at >= HEAD_SIZE)) continue;
         sums[t / 4][0][t % 4][i] *= sigmoid(gates[at]);
       }
-      if (t % 2) keep_order();
+      if (t % 2) finish_products(sums);
     }
   }
   Partials mine = {partials + (tile.first * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};

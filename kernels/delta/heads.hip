@@ -13,7 +13,8 @@
 #define CHANNELS (2 * KEY_CHANNELS + VALUE_HEADS * VALUE_SIZE)
 #define HEAD_CHANNELS (2 * KEY_SIZE + VALUE_SIZE)
 #define HISTORY_AT (VALUE_SIZE * KEY_SIZE)
-#define STATE_OF(slot, head) (states + ((u64)(slot) * slot_heads + first_state + (head)) * (HISTORY_AT + 3 * HEAD_CHANNELS))
+#define STATE_LEN (HISTORY_AT + 3 * HEAD_CHANNELS)
+#define STATE_OF(slot, head) (states + ((u64)(slot) * slot_heads + first_state + (head)) * STATE_LEN)
 #define QUERY_SCALE rsqrtf(KEY_SIZE)
 
 // `head` counts from the first value head of the first key head that this rank has.

@@ -75,15 +75,17 @@ KERNEL delta(PARAMETERS) {
     }
     UNROLL for (int q = 0; q < QUADS; q++) {
       Quad k = key(q);
-      UNROLL for (int l = 0; l < LINES; l++) state[l][q] = state[l][q].times(decay), state[l][q].add(k.times(written[l]));
+      UNROLL for (int l = 0; l < LINES; l++) {
+        state[l][q] = state[l][q].times(decay), state[l][q].add(k.times(written[l]));
+      }
     }
     if (index + 1 == run.first + run.count) save(slot);
     if (snapshot != NONE) save(snapshot);
     __syncthreads();
 
     if (threadIdx.x < CEIL_DIV(VALUE_SIZE, WAVE) * WAVE) {
-      float square = 0;
-      UNROLL for (int i = 0; i < VALUE_SIZE; i += 32) square += outputs[i + threadIdx.x % 32] * outputs[i + threadIdx.x % 32];
+      float square = 0, *mine = outputs + threadIdx.x % 32;
+      UNROLL for (int i = 0; i < VALUE_SIZE; i += 32) square += mine[i] * mine[i];
       float result = outputs[element] * output_scale(lanes_sum<1, 32>(square)) * my_gain * silu(output_gate);
       if (threadIdx.x < VALUE_SIZE) output[index * OUTPUT_PITCH + head * VALUE_SIZE + element] = Input::narrow(result);
     }

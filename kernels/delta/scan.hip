@@ -34,8 +34,8 @@ KERNEL delta(PARAMETERS) {
         const u16* from = (const u16*)((const Solved*)solved + row * VALUE_HEADS + head);
         return {from + (panel == DECAYS ? 64 : column), exists && (panel == T_AND_P || !column), false};
       }
-      u32 first = panel == VALUES ? values_at : (panel < QUERIES) * KEY_CHANNELS + key_head * KEY_SIZE + panel % KEY_PANELS * 64;
-      u32 size = panel == VALUES ? VALUE_SIZE : KEY_SIZE;
+      u32 keys_at = (panel < QUERIES) * KEY_CHANNELS + key_head * KEY_SIZE + panel % KEY_PANELS * 64;
+      u32 first = panel == VALUES ? values_at : keys_at, size = panel == VALUES ? VALUE_SIZE : KEY_SIZE;
       return {mixed + row * CHANNELS + first + column % size, exists && column < size, false};
     };
   };
@@ -89,7 +89,9 @@ KERNEL delta(PARAMETERS) {
     auto multiply_lower = [&](Sums (&to)[2], const Sums (&left)[2], int first) {
       UNROLL for (int k = 0; k < 2; k++) {
         Operand operand = as_left(left[k]);
-        UNROLL for (int t = k; t < 2; t++) multiply_tile(to[t], operand, load_right<false>(stage + T_AND_P * PANEL, t, first + k));
+        UNROLL for (int t = k; t < 2; t++) {
+          multiply_tile(to[t], operand, load_right<false>(stage + T_AND_P * PANEL, t, first + k));
+        }
       }
       finish_products(to);
     };

@@ -43,8 +43,8 @@ KERNEL delta(PARAMETERS) {
     Quad x[TEAM_ROWS + 3], my_taps[4];
     UNROLL for (int i = 0; i < TEAM_ROWS + 3; i++) {
       int row = min((int)(team * TEAM_ROWS) + i - 3, (int)chunk.count - 1);
-      bool is_stored = i < 3 && row < -earlier;
-      x[i] = *(const Quad*)(is_stored ? history + (row + earlier + 3) * HEAD_CHANNELS : sums + row * JOINED_PITCH + column);
+      const float* stored = history + (row + earlier + 3) * HEAD_CHANNELS;
+      x[i] = *(const Quad*)(i < 3 && row < -earlier ? stored : sums + row * JOINED_PITCH + column);
     }
     UNROLL for (int c = 0; c < 4; c++) my_taps[c] = ((const Quad*)taps)[column + c];
     UNROLL for (int i = 0; i < TEAM_ROWS; i++) {
@@ -52,7 +52,8 @@ KERNEL delta(PARAMETERS) {
       Quad y = {CONVOLVED(0, a), CONVOLVED(1, b), CONVOLVED(2, c), CONVOLVED(3, d)};
       if (part < 2) y = y.times(unit_scale(lanes_sum<1, KEY_SIZE / 4>(y.dot(y))));
       u32 row = team * TEAM_ROWS + i;
-      u64 four = Half::narrow(y.a) | (u32)Half::narrow(y.b) << 16 | (u64)(Half::narrow(y.c) | (u32)Half::narrow(y.d) << 16) << 32;
+      auto two = [](float a, float b) -> u64 { return Half::narrow(a) | (u32)Half::narrow(b) << 16; };
+      u64 four = two(y.a, y.b) | two(y.c, y.d) << 32;
       if (4 * lane >= size) continue;
       if (row < chunk.count) *(u64*)(mixed + (u64)(chunk.first + row) * CHANNELS + column) = four;
       Chunk* panel = stages + (part * KEY_PANELS + element / 64) * PANEL;

@@ -15,7 +15,6 @@
 #define TEAM_OUTPUTS (16 * STRIPS)
 #define SPANS (COLUMNS / SPAN)
 #define OWN_SPANS (OWN_COLUMNS / SPAN)
-#define TURNS CEIL_DIV(SPANS, TEAM_WAVES * DEPTH)
 #define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
 #define CHAINS (ROWS == 1 && !IS_LONG ? 4 : 1)
 #define PAIRS (ROWS * TILE / 2)
@@ -40,20 +39,23 @@ static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 template <class Layout, class Wait>
 INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work, const void* weights, u32 strip,
                             const u32* grid, Wait wait) {
+  // A span of f16 fills the registers that several quantised ones do.
+  constexpr int OWN_DEPTH = LAYOUTS > 1 && Layout::CODE_BYTES > 16 * SPAN ? 1 : DEPTH;
+  constexpr int TURNS = CEIL_DIV(SPANS, TEAM_WAVES * OWN_DEPTH);
   u32 lane = threadIdx.x % WAVE, member = threadIdx.x / WAVE % TEAM_WAVES;
   auto place_in = [&](u32 expert, u32 span) {
     const char* strips = strip_address(packed_matrix(weights, expert, OUTPUTS, OWN_SPANS), strip, OWN_SPANS);
     return Layout::moved(Layout::start(strips, OWN_SPANS), span, weight_row(lane, 0), chunk_of(lane, 0));
   };
   Place place = place_in(work.expert, member);
-  Item held[DEPTH][STRIPS][WEIGHT_CHUNKS];
+  Item held[OWN_DEPTH][STRIPS][WEIGHT_CHUNKS];
   auto exists = [&](int turn, int d) {
-    return SPANS % (TEAM_WAVES * DEPTH) == 0 || (turn * DEPTH + d) * TEAM_WAVES + member < SPANS;
+    return SPANS % (TEAM_WAVES * OWN_DEPTH) == 0 || (turn * OWN_DEPTH + d) * TEAM_WAVES + member < SPANS;
   };
   // `place` is at the start of this turn.
   auto fetch = [&](int turn, int d) {
 #if JOINS
-    u32 span = (turn * DEPTH + d) * TEAM_WAVES + member;
+    u32 span = (turn * OWN_DEPTH + d) * TEAM_WAVES + member;
     Place from = place_in(work.routes[span / OWN_SPANS].expert, span % OWN_SPANS);
 #else
     Place from = Layout::moved(place, d * TEAM_WAVES, 0, 0);
@@ -64,7 +66,7 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
       Layout::template fetch<true>(held[d][s][c], at, s * Layout::strip_bytes(OWN_SPANS));
     }
   };
-  UNROLL for (int d = 0; FETCHES_AHEAD && d < DEPTH; d++) {
+  UNROLL for (int d = 0; FETCHES_AHEAD && d < OWN_DEPTH; d++) {
     if (exists(0, d)) fetch(0, d);
   }
 
@@ -108,12 +110,12 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
     }
   };
 #pragma unroll 1
-  for (int turn = 0; turn < TURNS; turn++, input += DEPTH * TEAM_WAVES * (SPAN / 8)) {
-    UNROLL for (int d = 0; !FETCHES_AHEAD && d < DEPTH; d++) {
+  for (int turn = 0; turn < TURNS; turn++, input += OWN_DEPTH * TEAM_WAVES * (SPAN / 8)) {
+    UNROLL for (int d = 0; !FETCHES_AHEAD && d < OWN_DEPTH; d++) {
       if (exists(turn, d)) fetch(turn, d);
     }
-    place = Layout::moved(place, DEPTH * TEAM_WAVES, 0, 0);
-    UNROLL for (int d = 0; d < DEPTH; d++) {
+    place = Layout::moved(place, OWN_DEPTH * TEAM_WAVES, 0, 0);
+    UNROLL for (int d = 0; d < OWN_DEPTH; d++) {
       if (exists(turn, d)) consume(d);
       if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(turn + 1, d);
     }

@@ -76,6 +76,7 @@ fn impossible_and_unimplemented_settings_are_refused_by_name() {
         assert_refused(Scratch::of(name).set(key, value).open(), &[key, says]);
     }
     let sparse = Scratch::of("gemma4_text").set("enable_moe_block", json!(true));
+    let sparse = sparse.set("moe_intermediate_size", json!(32));
     assert_refused(sparse.open(), &["num_experts", "from 1 to"]);
 }
 

@@ -49,7 +49,12 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
     for it in &expected {
         let has = |name: &str| stored.tensors.contains_key(name) || tensors.contains_key(name);
         let Some(stack) = Stack::find(it, true, has) else {
-            tensors.insert(it.name.clone(), stored.take(&it.gguf_name, &it.shape)?);
+            // The converter drops a convolution's dimension of one input.
+            let shape = match it.shape[..] {
+                [channels, 1, taps] => &vec![channels, taps],
+                _ => &it.shape,
+            };
+            tensors.insert(it.name.clone(), stored.take(&it.gguf_name, shape)?);
             continue;
         };
         for (name, shape, _) in stack.expected() {
@@ -170,7 +175,7 @@ impl<'a> Stored<'a> {
     }
 }
 
-/// A shape without its dimensions of 1, which a file may write or leave out.
-fn trimmed(shape: &[usize]) -> Vec<usize> {
-    shape.iter().copied().filter(|it| *it != 1).collect()
+/// A shape without its outer dimensions of 1, which a file may write or leave out.
+fn trimmed(shape: &[usize]) -> &[usize] {
+    &shape[shape.iter().take_while(|&&size| size == 1).count()..]
 }

@@ -238,8 +238,10 @@ impl Packing {
         leading.map(|(layout, _)| layout).chain([self.last])
     }
 
+    /// Of its quantised layouts, or 16 if it has none.
     pub fn most_bits(&self) -> usize {
-        self.layouts().map(Layout::bits).fold(0, usize::max)
+        let quantised = self.layouts().filter(|it| *it != Layout::F16);
+        quantised.map(Layout::bits).max().unwrap_or(16)
     }
 
     /// Whether each run begins at a multiple of `strips`.

@@ -66,6 +66,8 @@ fn llama_cpps_vocabulary_tests_give_their_ids_and_their_texts_back() {
     for name in NAMES {
         let path = |ending| Path::new(&source).join(format!("models/ggml-vocab-{name}.{ending}"));
         let file = with_weights(Edited(fs::read(path("gguf")).unwrap()));
+        // These ids are from before llama.cpp composed text, as the original tokenizers do.
+        let file = file.set("tokenizer.ggml.normalizer.nfc", truth(false));
         let tokenizer = built(&file.set("tokenizer.ggml.add_bos_token", truth(false))).unwrap();
         let texts = fs::read_to_string(path("gguf.inp")).unwrap();
         let texts = Vec::from_iter(texts.split_terminator("\n__ggml_vocab_test__\n"));

@@ -5,7 +5,7 @@ use super::products::{HOPPER_MULTIPROCESSORS, SHARED_BYTES};
 use crate::model::kernels::choose::MOST_EXPERTS;
 use crate::model::kernels::fused_linear::{Method, Tiling};
 use crate::model::kernels::structs::Unit;
-use crate::model::quant::packing::{Packing, SPAN, STRIP};
+use crate::model::quant::packing::{Layout, Packing, SPAN, STRIP};
 
 /// With this many outputs, a matrix fills the device several times over.
 pub(super) const LONG: usize = 8192;
@@ -35,6 +35,9 @@ impl Target {
             _ if outputs >= LONG => (128, 2, 128),
             _ => (if outputs > 2048 { 256 } else { 512 }, 2, 128),
         };
+        // A run of f16 among the others needs these, though it holds one span at a time.
+        let has_halves = packing.layouts().any(|it| it == Layout::F16);
+        let registers = registers.max(if has_halves { 80 } else { 0 });
         // A router has so few blocks that its time is that of one wave's turns.
         let is_router = rows == 1 && outputs <= MOST_EXPERTS && unit == Some(Unit::Mma);
         if (bits > 8 && !is_router) || rows > 16 || unit == Some(Unit::Wmma3) {
@@ -68,6 +71,7 @@ impl Target {
 /// all its blocks on the device at once, so that it is on its way before the kernel ahead ends.
 fn one_row_on_nvidia(outputs: usize, spans: usize, bits: usize) -> (usize, usize, usize) {
     match (outputs / STRIP).div_ceil(HOPPER_MULTIPROCESSORS) {
+        3 if bits == 4 && spans >= 48 => (256, 3, 80),
         // In these two, a deeper block holds all its weights before the kernel ahead ends.
         2 if bits == 4 && spans <= 48 => (256, 6, 128),
         3..=7 if bits == 4 && (17..=24).contains(&spans) => (256, 3, 64),
