@@ -5,6 +5,7 @@ use super::products::{HOPPER_MULTIPROCESSORS, SHARED_BYTES};
 use crate::model::kernels::choose::MOST_EXPERTS;
 use crate::model::kernels::fused_linear::{Method, Tiling};
 use crate::model::kernels::structs::Unit;
+use crate::model::quant::blocks::BlockType;
 use crate::model::quant::packing::{Layout, Packing, SPAN, STRIP};
 
 /// With this many outputs, a matrix fills the device several times over.
@@ -31,7 +32,7 @@ impl Target {
         let strips = 1 + usize::from(takes_two && packing.is_aligned_to(2));
         let teams = if packing.apart { 2 } else { 1 };
         let (most_threads, mut depth, registers) = match rows {
-            1 if self.unit == Some(Unit::Mma) => one_row_on_nvidia(outputs, spans, bits),
+            1 if self.unit == Some(Unit::Mma) => one_row_on_nvidia(outputs, spans, packing),
             _ if outputs >= LONG => (128, 2, 128),
             _ => (if outputs > 2048 { 256 } else { 512 }, 2, 128),
         };
@@ -69,9 +70,13 @@ impl Target {
 
 /// The most threads in a block, its depth, and a thread's registers. A matrix that is not long has
 /// all its blocks on the device at once, so that it is on its way before the kernel ahead ends.
-fn one_row_on_nvidia(outputs: usize, spans: usize, bits: usize) -> (usize, usize, usize) {
+fn one_row_on_nvidia(outputs: usize, spans: usize, packing: Packing) -> (usize, usize, usize) {
+    let (bits, is_plain) = (
+        packing.most_bits(),
+        packing == Packing::uniform(Layout::Blocks(BlockType::Q4_0)),
+    );
     match (outputs / STRIP).div_ceil(HOPPER_MULTIPROCESSORS) {
-        3 if bits == 4 && spans >= 48 => (256, 3, 80),
+        3 if spans >= 48 => (256, if is_plain { 3 } else { 2 }, 80),
         // In these two, a deeper block holds all its weights before the kernel ahead ends.
         2 if bits == 4 && spans <= 48 => (256, 6, 128),
         3..=7 if bits == 4 && (17..=24).contains(&spans) => (256, 3, 64),
