@@ -4,6 +4,7 @@
 
 #define TEAMS (THREADS / 32)
 #define TEAM_ROWS (PAGE / TEAMS)
+static_assert(RATIO <= TEAMS, "a team solves for each value head");
 
 KERNEL delta(PARAMETERS) {
   // Q K' and K K'. The padding spreads a wave's stores over the banks.
@@ -26,10 +27,12 @@ KERNEL delta(PARAMETERS) {
   if (!chunk.count || any_head >= VALUE_HEADS) return;
   sums += (u64)chunk.first * JOINED_PITCH;
 
-  for (u32 r = team; r < RATIO; r += TEAMS) {
-    u32 head = min(head_of(r), VALUE_HEADS - 1u);
-    Gates its = gates_of(sums + min(lane, chunk.count - 1) * JOINED_PITCH, head, rates[head], time_biases[head]);
-    gates[r][lane] = lane < chunk.count ? its : Gates{};
+  u32 own_head = head_of(team);
+  bool has_head = team < RATIO && own_head < VALUE_HEADS;
+  if (has_head) {
+    const float* row = sums + min(lane, chunk.count - 1) * JOINED_PITCH;
+    Gates its = gates_of(row, own_head, rates[own_head], time_biases[own_head]);
+    gates[team][lane] = lane < chunk.count ? its : Gates{};
   }
 
   // The parts are the queries, the keys, and each head's values. A thread takes four channels of a few rows.
@@ -62,10 +65,10 @@ KERNEL delta(PARAMETERS) {
   }
   __syncthreads();
 
-  for (u32 r = team; r < RATIO; r += TEAMS) {
+  if (has_head) {
     float sum = 0;
-    UNROLL for (int i = 0; i < PAGE; i++) sum += i <= lane ? gates[r][i].log_decay : 0;
-    summed[r][lane] = {sum, gates[r][lane].beta};
+    UNROLL for (int i = 0; i < PAGE; i++) sum += i <= lane ? gates[team][i].log_decay : 0;
+    summed[team][lane] = {sum, gates[team][lane].beta};
   }
   // Each of the two products has three tiles on and below the diagonal.
   for (u32 tile = threadIdx.x / WAVE; tile < 6; tile += THREADS / WAVE) {
@@ -83,23 +86,20 @@ KERNEL delta(PARAMETERS) {
   __syncthreads();
 
   // A lane makes one column of the inverse, by forward substitution.
-#pragma unroll 1
-  for (u32 r = team; r < RATIO; r += TEAMS) {
-    if (head_of(r) >= VALUE_HEADS) continue;
-    Solved* to = (Solved*)solved + (u64)chunk.first * VALUE_HEADS + head_of(r);
-    Gates mine = summed[r][lane];
-    Pair decays = {__expf(mine.log_decay), __expf(summed[r][PAGE - 1].log_decay - mine.log_decay)};
-    if (lane < chunk.count) to[lane * VALUE_HEADS].decays = decays, to[lane * VALUE_HEADS].snapshot = snapshot;
-    float inverse[PAGE];
-    UNROLL for (int i = 0; i < PAGE; i++) {
-      float sum[2] = {};
-      UNROLL for (int m = 0; m < i; m++) sum[m % 2] += ((float*)products[1][i])[m] * inverse[m];
-      Gates its = summed[r][i];
-      inverse[i] = i == lane ? 1 : -its.beta * (sum[0] + sum[1]);
-      if (i >= chunk.count) continue;
-      float decay = __expf(its.log_decay - mine.log_decay);
-      to[i * VALUE_HEADS].t[lane] = Half::narrow(lane <= i ? inverse[i] * decay * mine.beta : 0);
-      to[i * VALUE_HEADS].p[lane] = Half::narrow(lane <= i ? ((float*)products[0][i])[lane] * decay : 0);
-    }
+  if (!has_head) return;
+  Solved* to = (Solved*)solved + (u64)chunk.first * VALUE_HEADS + own_head;
+  Gates mine = summed[team][lane];
+  Pair decays = {__expf(mine.log_decay), __expf(summed[team][PAGE - 1].log_decay - mine.log_decay)};
+  if (lane < chunk.count) to[lane * VALUE_HEADS].decays = decays, to[lane * VALUE_HEADS].snapshot = snapshot;
+  float inverse[PAGE];
+  UNROLL for (int i = 0; i < PAGE; i++) {
+    float sum[2] = {};
+    UNROLL for (int m = 0; m < i; m++) sum[m % 2] += ((float*)products[1][i])[m] * inverse[m];
+    Gates its = summed[team][i];
+    inverse[i] = i == lane ? 1 : -its.beta * (sum[0] + sum[1]);
+    if (i >= chunk.count) continue;
+    float decay = __expf(its.log_decay - mine.log_decay);
+    to[i * VALUE_HEADS].t[lane] = Half::narrow(lane <= i ? inverse[i] * decay * mine.beta : 0);
+    to[i * VALUE_HEADS].p[lane] = Half::narrow(lane <= i ? ((float*)products[0][i])[lane] * decay : 0);
   }
 }

@@ -16,7 +16,7 @@ fn impossible_and_unimplemented_settings_are_refused_by_name() {
         ("linear_value_head_dim", json!(0), "32, 64 or 128"),
         ("linear_num_key_heads", json!(0), "from 1 to"),
         ("linear_num_value_heads", json!(3), "a multiple of the 2"),
-        ("linear_num_value_heads", json!(34), "from 1 to 32"),
+        ("linear_num_value_heads", json!(18), "from 1 to 16"),
         ("linear_conv_kernel_dim", json!(5), "Qwen3.5's own"),
         ("attention_bias", json!(true), "Qwen3.5's own"),
         ("output_gate_type", json!("sigmoid"), "Qwen3.5's own"),

@@ -18,7 +18,7 @@ pub(crate) const TAPS: usize = 4;
 /// What a head's keys and values may be as wide as.
 pub(crate) const HEAD_SIZES: [usize; 3] = [32, 64, 128];
 /// Of value heads to key heads.
-pub(crate) const MOST_RATIO: usize = 16;
+pub(crate) const MOST_RATIO: usize = 8;
 /// What `solve.hip` leaves for a head of a row.
 pub(crate) const SOLVED_BYTES: usize = 4 * PAGE_TOKENS + 16;
 const FINISH_THREADS: usize = 256;
@@ -168,8 +168,13 @@ impl Delta {
                 )
             }
             Stage::Solve(pipeline) => {
-                let resident = if pipeline.unit == Unit::Mma { 4 } else { 2 };
-                let recipe = recipe("solve", "delta/solve.hip", 128, resident);
+                let teams = heads.ratio.next_power_of_two().max(4);
+                let resident = if pipeline.unit == Unit::Mma {
+                    16 / teams
+                } else {
+                    2
+                };
+                let recipe = recipe("solve", "delta/solve.hip", 32 * teams, resident);
                 pipeline.build(recipe, self.operands, key_lines, sizes, no_twin)
             }
             Stage::Scan(pipeline) => {
