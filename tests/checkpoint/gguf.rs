@@ -114,6 +114,7 @@ fn a_split_model_opens_by_any_part_and_needs_them_all() {
 fn a_folder_with_several_models_lists_them() {
     let folder = Scratch::of("gguf/llama3")
         .write("mmproj-F16.gguf", "")
+        .write("mtp-model-Q4_0.gguf", "")
         .write("llama3.imatrix.gguf", "")
         .write("._llama3.gguf", "");
     assert_eq!(folder.open().unwrap().config().hidden_size, 256);

@@ -8,11 +8,12 @@ use hipgraph::model::{Message, Quantization};
 use safetensors::Dtype;
 use serde_json::json;
 
+use crate::crowds::Crowd;
 use crate::gguf::in_batches;
 use crate::harness::{Case, Outcome, cases};
 use crate::quantizing::mean_error;
 use crate::references::{Reference, check};
-use crate::scheduling::{Crowd, drain, matches_solo, request, step};
+use crate::scheduling::{drain, matches_solo, request, step};
 use crate::scratch::Scratch;
 use crate::{answer, ids, load, tiny};
 

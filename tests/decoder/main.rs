@@ -10,6 +10,7 @@ mod ranks;
 mod scratch;
 
 mod batching;
+mod crowds;
 mod experts;
 mod fp8;
 mod gguf;
@@ -42,6 +43,7 @@ fn main() -> std::process::ExitCode {
         quantizing::CASES,
         batching::CASES,
         scheduling::CASES,
+        crowds::CASES,
         windows::CASES,
         overflow::CASES,
         sampling::CASES,

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use hipgraph::Device;
 use hipgraph::model::{Decoder, DecoderOptions, Source};
 
+use crate::crowds::come_and_go_at_random;
 use crate::harness::{Case, Outcome, cases, scaled};
-use crate::scheduling::{come_and_go_at_random, drain, matches_solo, page_bytes, request, step};
+use crate::scheduling::{drain, matches_solo, page_bytes, request, step};
 use crate::{ids, load, tiny};
 
 pub const CASES: &[Case] = cases![

@@ -11,6 +11,7 @@ use crate::model::quant::{Arrangement, Format, Rows, Tensor};
 pub(super) struct Stack {
     /// One for each expert, or one for all.
     names: Vec<String>,
+    is_stacked: bool,
     /// Those of MXFP4 in safetensors, in which case the tensor has only the codes.
     scales: Option<String>,
     experts: usize,
@@ -30,6 +31,7 @@ impl Stack {
         let (experts, rows) = (stored.experts.as_ref()?, stored.shape[0]);
         let mut stack = Self {
             names: vec![[&stored.name, &stored.gguf_name][usize::from(is_gguf)].clone()],
+            is_stacked: true,
             scales: None,
             experts: experts.count,
             shape: stored.shape.clone(),
@@ -40,6 +42,7 @@ impl Stack {
         let own = |expert| stored.name_for(expert).filter(|_| !is_gguf);
         if (0..2).filter_map(own).any(|it| has(&it)) {
             stack.names = (0..experts.count).filter_map(own).collect();
+            stack.is_stacked = false;
             return Some(stack);
         }
         let is_interleaved = experts.is_interleaved && !is_gguf;
@@ -71,7 +74,7 @@ impl Stack {
         if self.is_transposed {
             shape.reverse();
         }
-        if self.is_stacked() {
+        if self.is_stacked {
             shape.insert(0, self.experts);
         }
         let Some(scales) = &self.scales else {
@@ -90,16 +93,12 @@ impl Stack {
         vec![codes, (scales.clone(), shape, true)]
     }
 
-    fn is_stacked(&self) -> bool {
-        !self.names[0].contains(".experts.0.")
-    }
-
     pub fn rows<'a>(&self, checkpoint: &'a Checkpoint, expert: usize) -> Result<Rows<'a>> {
         let part = |bytes: &'a [u8]| {
             let len = bytes.len() / self.experts;
             &bytes[expert * len..][..len]
         };
-        if !self.is_stacked() {
+        if !self.is_stacked {
             return checkpoint.own_rows(&self.names[expert]);
         }
         let (whole, arrangement) = match &self.scales {

@@ -28,7 +28,7 @@ pub(crate) fn programs(
     let bounds = Bounds::widest(source.config().context_limit().1);
     let share = source.share(0, ranks)?;
     let mut catalog = Plan::new(&share, target, bounds, true).resources.catalog;
-    if source.checkpoint().is_none() && !share.needs.sizes.is_packed {
+    if source.is_made_on_device(&share) {
         catalog.plan(Spec::Randomise, [1; 3]);
     }
     Ok(catalog.programs())

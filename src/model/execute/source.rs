@@ -76,6 +76,11 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Whether a kernel makes the weights. Random ones that are to be quantised are made on the host.
+    pub(super) fn is_made_on_device(self, share: &Share) -> bool {
+        self.checkpoint().is_none() && !share.needs.sizes.is_packed
+    }
+
     pub(crate) fn share(self, rank: usize, ranks: usize) -> Result<Share> {
         Share::new(
             &self.config().architecture()?,

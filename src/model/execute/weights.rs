@@ -48,7 +48,8 @@ impl Weights {
             stream,
             share,
             checkpoint: source.checkpoint(),
-            randomise: (source.checkpoint().is_none() && !share.needs.sizes.is_packed)
+            randomise: source
+                .is_made_on_device(share)
                 .then(randomise)
                 .transpose()?,
             storage: stream.zeros_unpooled(share.bytes())?.labelled("weights"),

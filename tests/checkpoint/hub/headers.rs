@@ -95,8 +95,12 @@ fn a_long_header_is_read_whole_and_no_byte_is_fetched_twice() {
 
 #[test]
 fn every_fixture_passes_the_check_of_its_headers() {
-    let ggufs = ["llama3", "mistral", "mixed", "qwen2", "qwen3"].map(|it| format!("gguf/{it}"));
-    for name in ggufs.iter().map(String::as_str).chain(fixture::NAMES) {
+    let ggufs =
+        ["llama3", "mistral", "mixed", "qwen2", "qwen3", "qwen35"].map(|it| format!("gguf/{it}"));
+    let folders = fixture::NAMES
+        .into_iter()
+        .chain(["qwen3_5_moe", "qwen3_fp8"]);
+    for name in ggufs.iter().map(String::as_str).chain(folders) {
         let user = User::of_full_hub();
         user.hub.serve(&fixture::path(name));
 

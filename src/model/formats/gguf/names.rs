@@ -41,10 +41,11 @@ pub(crate) fn parts(name: &str) -> Vec<String> {
 /// The models among some files, each by the name of its first part.
 pub(crate) fn models(names: impl IntoIterator<Item = String>) -> Vec<String> {
     let file_name = |name: &str| name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
-    // Vision projectors and importance matrices lie beside a model in the same format.
+    // Vision projectors, draft heads and importance matrices lie beside a model in the same format.
     let is_model = |name: &String| {
         let name = file_name(name);
-        stem(&name).is_some() && !name.starts_with('.') && !name.contains("mmproj")
+        let is_part = name.contains("mmproj") || name.starts_with("mtp-");
+        stem(&name).is_some() && !name.starts_with('.') && !is_part
     };
     let firsts = names.into_iter().filter(is_model).map(|it| part(&it, 1));
     let (matrices, models): (Vec<_>, _) = BTreeSet::from_iter(firsts)

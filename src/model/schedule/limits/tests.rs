@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-const SLOT_BYTES: usize = 157_000_000;
+const SLOT_BYTES: usize = 161_611_776;
 const TOKEN_BYTES: usize = 64 << 10;
 const PAGE_BYTES: usize = PAGE_TOKENS * TOKEN_BYTES;
 /// What 16.5 GB of weights leave of 24.
