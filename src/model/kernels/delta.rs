@@ -5,7 +5,8 @@
 use rayon::prelude::*;
 
 use super::arguments::arguments;
-use super::gate::{Activation, sigmoid};
+use super::cpu::sigmoid;
+use super::gate::Activation;
 use super::source::{KernelSource, Pipeline, Recipe};
 use super::structs::Unit;
 use super::{NONE, PAGE_TOKENS, RowRequest, Sizes, Tile};

@@ -15,10 +15,6 @@ arguments! {
     output: "Input::Stored*",
 }
 
-pub(super) fn sigmoid(x: f32) -> f32 {
-    (1.0 + (-x).exp()).recip()
-}
-
 /// What is applied to a gate.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Activation {
