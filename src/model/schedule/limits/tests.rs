@@ -1,4 +1,4 @@
-//! The limits, with the sizes of Qwen3.5-27B.
+//! The limits, with the sizes of Qwen3.8-27B.
 
 use proptest::prelude::*;
 
@@ -43,18 +43,15 @@ fn sizes(options: &DecoderOptions, slot_bytes: usize, room_bytes: usize) -> [usi
 
 #[test]
 fn a_server_on_24_gb_holds_a_long_prompt_and_a_snapshot_for_each_request() {
-    assert_eq!(
-        sizes(&resident(64), SLOT_BYTES, ROOM_BYTES),
-        [9, 10, 46_016]
-    );
-    assert_eq!(sizes(&resident(1), SLOT_BYTES, ROOM_BYTES), [1, 4, 79_552]);
+    assert_eq!(sizes(&resident(64), SLOT_BYTES, ROOM_BYTES), [9, 9, 47_136]);
+    assert_eq!(sizes(&resident(1), SLOT_BYTES, ROOM_BYTES), [1, 4, 79_200]);
 }
 
 #[test]
 fn the_batch_gives_way_to_a_long_context_or_to_the_one_that_is_asked_for() {
     assert_eq!(
         sizes(&resident(64), SLOT_BYTES, 3_500_000_000),
-        [2, 2, 33_120]
+        [2, 2, 32_832]
     );
     let options = DecoderOptions {
         max_context_tokens: 80_000,
