@@ -74,6 +74,17 @@ fn only_the_blocks_that_are_counted_as_a_draft_head_are_passed_over() {
 }
 
 #[test]
+fn an_absurd_count_of_draft_layers_is_refused() {
+    let file = Edited::of(WITH_DRAFT)
+        .set("qwen35.block_count", number(u32::MAX))
+        .set("qwen35.nextn_predict_layers", number(u32::MAX - 4));
+    assert_refused(
+        Checkpoint::open(file.save()),
+        &["nextn_predict_layers", "from 1 to 1024"],
+    );
+}
+
+#[test]
 fn the_published_shapes_split_over_eight_ranks() {
     for name in ["qwen3.8-27b", "qwen3.6-35b-a3b"] {
         let config = Config::shape(name).unwrap();

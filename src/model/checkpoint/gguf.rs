@@ -8,7 +8,7 @@ use super::Checkpoint;
 use super::experts::Stack;
 use super::gguf_config::GgufConfig;
 use super::json_config::PLAIN;
-use crate::model::config::Config;
+use crate::model::config::{Config, MOST_LAYERS};
 use crate::model::error::{Error, Result};
 use crate::model::formats::weights_file::{Entry, Opener, WeightsFile};
 use crate::model::formats::{files, gguf};
@@ -30,7 +30,11 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
     let (_, table) = stored.find(&embedding::TABLE.spelt(None, "weight")[1])?;
     let mut config = settings.read(trimmed(&table.shape).first().copied().unwrap_or(0))?;
     // A draft head is stored as further layers.
-    let drafts = config.optional_size("mtp_num_hidden_layers")?.unwrap_or(0);
+    let key = "mtp_num_hidden_layers";
+    let drafts = match config.optional_size(key)? {
+        None | Some(0) => 0,
+        Some(_) => config.count(key, MOST_LAYERS)?,
+    };
     for layer in config.layers..config.layers + drafts {
         let prefix = format!("blk.{layer}.");
         stored.tensors.retain(|name, _| !name.starts_with(&prefix));
