@@ -17,7 +17,7 @@ pub use self::scheduler::Scheduler;
 use super::Error;
 use super::execute::{self, Executor, Loader, Mode, Model, Pending, Source};
 use super::kernels::PAGE_TOKENS;
-use super::schedule::{Batch, DecoderOptions, MOST_BATCH};
+use super::schedule::{Batch, DecoderOptions, MOST_BATCH, MOST_DRAFTS, Speculation};
 use super::{Config, Progress, Request, Result};
 use crate::{Compiler, Device, Program, Stats};
 
@@ -51,6 +51,8 @@ pub struct Decoder {
 impl Decoder {
     /// The most sequences that decode together.
     pub const MAX_BATCH: usize = MOST_BATCH;
+    /// The most tokens that a round drafts for a sequence.
+    pub const MAX_DRAFT_TOKENS: usize = MOST_DRAFTS;
 
     /// Puts a model on `device`, calling `progress` as its weights arrive and its kernels compile.
     /// Nothing is compiled later.
@@ -135,6 +137,14 @@ impl Decoder {
     /// state would leave the KV cache too few pages.
     pub fn max_batch(&self) -> usize {
         self.model().limits.batch
+    }
+
+    /// [`DecoderOptions::speculate`], or `Off` in a model that is split over GPUs.
+    pub fn speculation(&self) -> Speculation {
+        match self.leader {
+            Some(_) => Speculation::Off,
+            None => self.options.speculate,
+        }
     }
 
     /// The size of one sequence's recurrent state, which is 0 in most models. In a split model, it is

@@ -8,6 +8,7 @@ mod architecture;
 pub(super) mod attention;
 mod builder;
 pub(super) mod delta_net;
+mod draft_head;
 pub(super) mod embedding;
 pub(super) mod experts;
 pub(super) mod head;
@@ -18,6 +19,7 @@ mod parallel;
 mod plan;
 pub(super) mod rope;
 mod share;
+mod stack;
 mod weights;
 
 pub(super) use self::architecture::{Architecture, Block, Operation};

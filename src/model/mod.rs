@@ -26,7 +26,7 @@ pub use execute::{Mode, Quantization, Source};
 pub use hub::locate;
 pub use progress::Progress;
 pub use request::{Finish, Request, Setting, Token, Update};
-pub use schedule::{DecoderOptions, Usage};
+pub use schedule::{DecoderOptions, Speculation, Usage};
 pub use text::chat::Message;
 pub use text::stream::TextStream;
 pub use text::tokenizer::Tokenizer;

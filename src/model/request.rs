@@ -65,6 +65,10 @@ pub struct Token {
     pub finish: Option<Finish>,
     /// How much of its request's prompt was found in the KV cache when the request started.
     pub reused_tokens: usize,
+    /// How many drafts have been checked for its request, with all of this token's step.
+    pub drafted: usize,
+    /// How many of its request's tokens so far were drafts, this one included.
+    pub accepted: usize,
 }
 
 /// What a step brought for one request.
@@ -191,6 +195,8 @@ impl Request {
         Sequence {
             token: 0,
             position: 0,
+            start: 0,
+            drafted: 0,
             seed: self.seed,
             temperature: if samples { self.temperature } else { 0.0 },
             top_p: self.top_p,

@@ -9,6 +9,7 @@ mod options;
 mod pages;
 mod slots;
 mod snapshots;
+mod speculation;
 mod state;
 
 #[cfg(test)]
@@ -19,3 +20,5 @@ pub use self::batcher::Usage;
 pub(super) use self::checker::{Checker, below};
 pub(super) use self::limits::{Limits, MOST_BATCH, STEPS_IN_FLIGHT};
 pub use self::options::DecoderOptions;
+pub(super) use self::speculation::MOST_DRAFTS;
+pub use self::speculation::Speculation;

@@ -25,6 +25,7 @@ impl Config {
             embedding_scale: 1.0,
             logit_scale: 1.0,
             logit_cap: None,
+            draft_head: None,
             stray_window: None,
             tied_head: self.tied_head,
             layers: (0..self.layers).map(|it| layer(it).into()).collect(),

@@ -30,6 +30,8 @@ pub enum Source<'a> {
     /// # Ok::<(), hipgraph::model::Error>(())
     /// ```
     Quantized(&'a Source<'a>, Quantization),
+    /// Those of a model, and of a smaller one with the same vocabulary that drafts for it.
+    WithDraft(&'a Source<'a>, &'a Source<'a>),
 }
 
 /// A type that weights can be quantised to as they load. Each is GGUF's type of that name.
@@ -54,7 +56,7 @@ impl<'a> Source<'a> {
         match self {
             Self::Checkpoint(checkpoint) => checkpoint.config(),
             Self::Random(config) => config,
-            Self::Quantized(source, _) => source.config(),
+            Self::Quantized(source, _) | Self::WithDraft(source, _) => source.config(),
         }
     }
 
@@ -72,7 +74,7 @@ impl<'a> Source<'a> {
         match self {
             Self::Checkpoint(checkpoint) => Some(checkpoint),
             Self::Random(_) => None,
-            Self::Quantized(source, _) => source.checkpoint(),
+            Self::Quantized(source, _) | Self::WithDraft(source, _) => source.checkpoint(),
         }
     }
 
@@ -93,6 +95,7 @@ impl<'a> Source<'a> {
     pub(crate) fn storage(self) -> Result<Storage> {
         let (mut storage, quantization) = match self {
             Self::Checkpoint(checkpoint) => return checkpoint.storage(),
+            Self::WithDraft(source, _) => return source.storage(),
             Self::Random(config) => return random_storage(config),
             Self::Quantized(source, quantization) => (source.storage()?, quantization),
         };

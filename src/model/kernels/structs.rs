@@ -65,12 +65,14 @@ device_structs! {
         slot: u32,
         /// [`NONE`] in a decode row, which takes its position and token from the [`Sequence`].
         position: u32,
+        /// How far a decode row is past that position. All but a sequence's first have drafts.
+        ahead: u32,
         /// In a decode row, the entry of the page tables that `pages` belong in.
         token: u32,
         /// Those that hold this position or, in a decode row, the furthest that it may reach.
         pages: Pages,
         /// [`NONE`], or a slot past the batch's that gets a copy of the recurrent state as it is after
-        /// this row. Only a row that ends a page has one.
+        /// this row, if the row ends a page and is accepted. Only the device knows that of a decode row.
         snapshot: u32,
     }
 
@@ -118,6 +120,11 @@ device_structs! {
     Sequence, aligned to 8 {
         token: u32,
         position: u32,
+        /// The position of its first row in the last step that chose for it. So that step yielded
+        /// `position - start` tokens.
+        start: u32,
+        /// How many drafts a model has made for the next step so far.
+        drafted: u32,
         seed: u64,
         /// 0 is greedy.
         temperature: f32,
@@ -154,6 +161,7 @@ impl RowRequest {
         Self {
             slot,
             position: NONE,
+            ahead: 0,
             token: entry,
             pages,
             snapshot: NONE,

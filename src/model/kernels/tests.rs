@@ -38,6 +38,8 @@ fn rotation(sizes: Sizes, head_size: usize) -> super::rotate::Rotation {
 const GREEDY: super::Sequence = super::Sequence {
     token: 17,
     position: 992,
+    start: 991,
+    drafted: 0,
     seed: 99,
     temperature: 0.0,
     top_p: 1.0,

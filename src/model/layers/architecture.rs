@@ -24,6 +24,8 @@ pub(crate) struct Architecture {
     /// Whether the embedding table is also the head.
     pub tied_head: bool,
     pub layers: Vec<Vec<Block>>,
+    /// The layer of a head for multi-token prediction. It has attention, and no recurrent state.
+    pub draft_head: Option<Vec<Block>>,
     /// A window that the settings name and the family does not define. No context may pass it.
     pub stray_window: Option<usize>,
 }

@@ -174,7 +174,7 @@ impl Emit for Declared {
         let queries = builder.padded("queries", heads.queries * heads.pitch, DType::F32);
         let (target, input, rows) = (builder.target, builder.input_type(), builder.rows);
         let (mut kernel, splits, tiles) = match builder.pass {
-            Pass::Decode { context } => {
+            Pass::Decode { context } | Pass::Verify { context, .. } => {
                 let context = context.min(self.scores.window.unwrap_or(context));
                 let kernel = target.decode_attention(self.scores, input, rows, context);
                 (kernel, target.context_splits(&kernel, rows, context), rows)
@@ -185,8 +185,8 @@ impl Emit for Declared {
                 (kernel, tokens.div_ceil(kernel.tokens), tiles)
             }
         };
-        let joined = kernel
-            .can_rotate()
+        // A row of drafts needs the keys of the rows before it, which other blocks would be making.
+        let joined = (kernel.can_rotate() && !matches!(builder.pass, Pass::Verify { .. }))
             .then(|| builder.joined_heads(self.qkv, self.gains))
             .flatten();
         let [joined, bias, gains, rope] = match joined {
@@ -200,7 +200,7 @@ impl Emit for Declared {
                 [joined, Operand::Null, Operand::Null, Operand::Null]
             }
         };
-        let partials = if splits > 1 && matches!(builder.pass, Pass::Decode { .. }) {
+        let partials = if splits > 1 && !builder.pass.is_prefill() {
             splits * kernel.partial_len()
         } else {
             0

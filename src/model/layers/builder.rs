@@ -56,8 +56,16 @@ pub(crate) struct Resources {
 pub(super) enum Pass {
     /// Each is the last of its sequence, which has up to `context` tokens.
     Decode { context: usize },
+    /// The same, but each of up to `batch` sequences goes on with rows of drafts.
+    Verify { context: usize, batch: usize },
     /// Runs of consecutive positions, from up to `batch` sequences.
     Prefill { batch: usize },
+}
+
+impl Pass {
+    pub fn is_prefill(self) -> bool {
+        matches!(self, Self::Prefill { .. })
+    }
 }
 
 pub(super) struct Builder<'a> {
@@ -94,7 +102,7 @@ impl Builder<'_> {
     /// What the host asks of each row.
     pub fn requests(&self) -> Operand {
         match self.pass {
-            Pass::Decode { .. } => Operand::DecodeRequests,
+            Pass::Decode { .. } | Pass::Verify { .. } => Operand::DecodeRequests,
             Pass::Prefill { .. } => Operand::PrefillRequests,
         }
     }
@@ -170,7 +178,7 @@ impl Builder<'_> {
 
     fn workspace(&self) -> Workspace {
         match self.pass {
-            Pass::Decode { .. } => Workspace::Decode { rows: self.rows },
+            Pass::Decode { .. } | Pass::Verify { .. } => Workspace::Decode { rows: self.rows },
             Pass::Prefill { .. } => Workspace::Prefill,
         }
     }

@@ -132,7 +132,9 @@ impl Emit for Declared {
         let sums = builder.unsplit_sums(self.joined);
         let (has_runs, [sequences, chunks]) = match builder.pass {
             Pass::Decode { .. } => (false, [rows; 2]),
-            Pass::Prefill { batch } => (true, builder.runs_and_chunks(batch)),
+            Pass::Prefill { batch } | Pass::Verify { batch, .. } => {
+                (true, builder.runs_and_chunks(batch))
+            }
         };
         // All of a model's delta-nets have heads of one size.
         let in_heads = |bytes| Number((bytes / size_of::<f32>() / heads.state_len()) as u32);

@@ -2,12 +2,13 @@
 
 use std::mem::replace;
 
-use super::architecture::{Architecture, Operation};
-use super::builder::{Addition, Builder, Emit, Pass};
+use super::architecture::Architecture;
+use super::builder::{Builder, Pass};
+use super::draft_head::DraftHead;
 use super::launch::Operand;
 use super::needs::{Linear, Needs, Obstacle, Storage};
-use super::parallel::Parallel;
-use super::weights::{Matrix, Order, Stored};
+use super::stack::Stack;
+use super::weights::{Matrix, Stored};
 use super::{embedding, head};
 use crate::model::error::{Error, Result};
 use crate::model::kernels::gather::{self, Gather};
@@ -21,13 +22,10 @@ pub(crate) struct Share {
     pub needs: Needs,
     embedding: Linear,
     embedding_scale: f32,
-    blocks: Vec<(Box<dyn Emit>, Addition)>,
-    /// Of each block's norm, and then of the head's.
-    gains: Vec<Operand>,
+    stack: Stack,
     head: Linear,
     logit_cap: Option<f32>,
-    /// The last block that has state. After its operation, a row matters only if it is sampled.
-    last_stateful: usize,
+    draft_head: Option<DraftHead>,
 }
 
 impl Share {
@@ -74,77 +72,45 @@ impl Share {
         let mut needs = Needs::new(sizes, storage.clone(), rank, ranks);
         needs.gain_offset = f32::from(model.gains_lack_one && !storage.is_gguf);
         let embedding = embedding::declare_table(&mut needs, embedding::TABLE, model.tied_head);
-        let (mut blocks, mut gains, mut last_stateful) = (Vec::new(), Vec::new(), 0);
-        for (index, layer) in model.layers.iter().enumerate() {
-            needs.layer = Some(index);
-            for block in layer {
-                let state = (needs.caches.len(), needs.slot_bytes);
-                let mut norms = vec![(needs.gain(block.norm), 1.0)];
-                if matches!(block.operation, Operation::Parallel(_)) {
-                    norms.extend(Parallel::more_norms(&needs));
-                }
-                gains.push(needs.norms(norms));
-                let operation: Box<dyn Emit> = match &block.operation {
-                    Operation::Attention(it) => Box::new(it.declare(&mut needs)?),
-                    Operation::DeltaNet(it) => Box::new(it.declare(&mut needs)?),
-                    Operation::Mlp(it) => Box::new(it.declare(&mut needs)?),
-                    Operation::Experts(it) => Box::new(it.declare(&mut needs, Operand::Null)?),
-                    Operation::Parallel(it) => Box::new(it.declare(&mut needs)?),
-                };
-                let addition = Addition {
-                    matrix: operation.output(),
-                    post_gain: (block.post_norm).map_or(Operand::Null, |it| needs.norm(it, 1.0)),
-                    scale: block.scale,
-                    residual_scale: block.residual_scale.map_or(Operand::Null, |name| {
-                        let joined = needs.join([(name, 1, 0..1)], Order::Stacked);
-                        needs.vector(joined, 1, 0.0, 1.0)
-                    }),
-                };
-                blocks.push((operation, addition));
-                if (needs.caches.len(), needs.slot_bytes) != state {
-                    last_stateful = blocks.len() - 1;
-                }
-            }
-        }
-        needs.layer = None;
-        gains.push(needs.norm(head::NORM, model.logit_scale));
+        let stack = Stack::declare(&mut needs, 0, &model.layers, |it| {
+            it.norm(head::NORM, model.logit_scale)
+        })?;
         let head = match model.tied_head {
             true => embedding,
             false => embedding::declare_table(&mut needs, head::TABLE, true),
         };
+        let draft_head = (model.draft_head.as_ref())
+            .map(|blocks| DraftHead::declare(&mut needs, model.layers.len(), blocks))
+            .transpose()?;
         Ok(Self {
             needs,
             embedding,
             embedding_scale: model.embedding_scale,
-            blocks,
-            gains,
+            stack,
             head,
             logit_cap: model.logit_cap,
-            last_stateful,
+            draft_head,
         })
     }
 
     /// Takes the rows through the last operation that has state.
     pub(super) fn emit_body(&self, builder: &mut Builder) {
         // The first block then takes the same kernel as its like in the other layers.
-        let parts = builder.parts_after(self.blocks[self.blocks.len() - 1].1);
+        let parts = builder.parts_after(self.stack.blocks[self.stack.blocks.len() - 1].1);
         embedding::emit(
             builder,
             self.embedding,
             self.embedding_scale,
-            self.gains[0],
+            self.stack.gains[0],
             parts,
         );
-        for index in 0..self.last_stateful {
-            self.blocks[index].0.emit(builder);
-            self.emit_addition(builder, index);
-        }
-        self.blocks[self.last_stateful].0.emit(builder);
+        self.stack.emit_before_hinge(builder);
+        self.stack.hinge().emit(builder);
     }
 
     /// Takes over the sampled rows of a prefill step, which has `from_rows` rows or more.
     pub(super) fn emit_gather(&self, builder: &mut Builder, from_rows: usize) {
-        let (block, _) = &self.blocks[self.last_stateful];
+        let block = self.stack.hinge();
         let buffers = |it: &mut Builder| {
             (
                 it.input_type(),
@@ -183,18 +149,8 @@ impl Share {
 
     /// Takes the rows from the end of the body to their logits.
     pub(super) fn emit_tail(&self, builder: &mut Builder) {
-        self.emit_addition(builder, self.last_stateful);
-        for index in self.last_stateful + 1..self.blocks.len() {
-            self.blocks[index].0.emit(builder);
-            self.emit_addition(builder, index);
-        }
+        self.stack.emit_after_hinge(builder);
         head::emit_logits(builder, self.head, self.logit_cap);
-    }
-
-    fn emit_addition(&self, builder: &mut Builder, index: usize) {
-        let (block, addition) = &self.blocks[index];
-        let input = block.input(builder);
-        builder.add(*addition, input, index + 1, self.gains[index + 1]);
     }
 
     /// Whether a matrix is the embedding table or the head.
@@ -232,6 +188,7 @@ impl Share {
         let inner = (self.needs.matrices.iter().enumerate()).filter(|it| !self.is_table(it.0));
         let widest = inner.map(|(_, it)| it.shape[0]).max().unwrap_or(0);
         let choices = self
+            .stack
             .blocks
             .iter()
             .map(|(_, it)| it.matrix.choices())

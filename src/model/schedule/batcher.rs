@@ -38,6 +38,10 @@ pub struct Usage {
     pub reused_tokens: u64,
     /// How often a request gave up its pages to an older one.
     pub preemptions: u64,
+    /// Drafts that were checked.
+    pub drafted_tokens: u64,
+    /// Those that became tokens.
+    pub accepted_tokens: u64,
 }
 
 /// Requests are numbered as they come. All that run are older than all that wait.
@@ -178,6 +182,8 @@ impl Batcher {
             logprob: choice.logprob,
             finish,
             reused_tokens,
+            drafted: 0,
+            accepted: 0,
         }))
     }
 

@@ -101,6 +101,7 @@ impl Running {
             .extend((self.prefilled..end).map(|position| RowRequest {
                 slot: self.slot,
                 position: position as u32,
+                ahead: 0,
                 token: prompt[position],
                 pages: self.held.pages_of(position),
                 snapshot: state.snapshot(&mut self.held, &self.job.prefixes, position),

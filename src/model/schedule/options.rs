@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
+use super::speculation::Speculation;
 use crate::model::error::Result;
 use crate::model::kernels::PAGE_TOKENS;
 use crate::model::request::require;
@@ -39,6 +40,14 @@ pub struct DecoderOptions {
     pub blas: bool,
     /// How many graphs to keep. The default is 64.
     pub max_graphs: usize,
+    /// Where drafts come from. The default is [`Speculation::Auto`]. A split model makes none.
+    pub speculate: Speculation,
+    /// How many tokens a round drafts for a sequence, from 1 to 15, or with `Auto` the most. A large
+    /// batch or the context's end cuts it. The default, `None`, is 7 for n-grams and 3 for the others.
+    pub draft_tokens: Option<usize>,
+    /// For timing only, since **the tokens are then wrong**: makes rounds yield this many tokens on
+    /// average, whatever was drafted. From 1 to one more than the drafts. The default is `None`.
+    pub synthetic_acceptance: Option<f32>,
 }
 
 impl Default for DecoderOptions {
@@ -51,6 +60,9 @@ impl Default for DecoderOptions {
             max_step_tokens: None,
             blas: true,
             max_graphs: 64,
+            speculate: Speculation::default(),
+            draft_tokens: None,
+            synthetic_acceptance: None,
         }
     }
 }

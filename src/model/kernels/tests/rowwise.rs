@@ -176,6 +176,7 @@ pub(super) fn compare_embed(
     };
     let pitch = sizes.hidden_pitch;
     let prompt = RowRequest {
+        ahead: 0,
         snapshot: NONE,
         slot: 0,
         position: 7,

@@ -1,6 +1,6 @@
 //! Chooses a matrix product's kernel, and launches it.
 
-use super::{Builder, Pass};
+use super::Builder;
 use crate::model::kernels::epilogue::{self, Epilogue, plain};
 use crate::model::kernels::fused_linear::FusedLinear;
 use crate::model::kernels::gate::Activation;
@@ -17,7 +17,7 @@ const FEWEST_BLAS_ROWS: usize = 128;
 impl Builder<'_> {
     pub(super) fn is_fused_with(&self, matrix: Linear) -> bool {
         let (target, rows) = (self.target, self.rows);
-        matches!(self.pass, Pass::Decode { .. }) && target.fuses(self.sizes, rows)
+        !self.pass.is_prefill() && target.fuses(self.sizes, rows)
             || (matrix.routing).is_some_and(|it| target.fuses_experts(self.sizes, it.router, rows))
     }
 

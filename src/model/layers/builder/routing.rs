@@ -67,7 +67,9 @@ impl Builder<'_> {
         let routing = gate_up.routing.expect("it has experts");
         let pitch = logits.router.shape[0];
         let reads = match self.pass {
-            Pass::Decode { .. } if routing.router != Router::SHARED => Operand::ExpertReads,
+            Pass::Decode { .. } | Pass::Verify { .. } if routing.router != Router::SHARED => {
+                Operand::ExpertReads
+            }
             _ => Null,
         };
         if self.rows == 1 {
