@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use hipgraph::Device;
 use hipgraph::model::{
-    Config, Decoder, DecoderOptions, Request, Result, Scheduler, Source, Update,
+    Config, Decoder, DecoderOptions, Request, Result, Scheduler, Source, Speculation, Update,
 };
 
 const SHAPE: &str = "llama-3.2-1b";
@@ -57,6 +57,8 @@ fn main() -> Result<()> {
     let (device, config) = (Device::best()?, Config::shape(SHAPE)?);
     let mut options = DecoderOptions::default();
     (options.max_batch, options.max_context_tokens) = (2, 2 * PROMPT_TOKENS as usize);
+    // The text of random weights loops, so drafts would nearly all be right.
+    options.speculate = Speculation::Off;
     let mut decoder = Decoder::new(&device, Source::Random(&config), &options, |_| ())?;
     println!(
         "{SHAPE} on {}; run 0 captures the graphs\n",

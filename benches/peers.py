@@ -228,7 +228,8 @@ def time_hipgraph(program: str, shape: str, case: Case) -> tuple[str, Rates]:
 
     def bench(*flags: object) -> dict[str, Any]:
         command = (program, "bench", "--shape", shape, "--batch", case.batch, "--json")
-        rows = map(json.loads, output_of(*command, *flags).splitlines())
+        lines = output_of(*command, "--speculate", "off", *flags).splitlines()
+        rows = map(json.loads, lines)
         return {row["mode"]: row for row in rows}
 
     if case.prompt:

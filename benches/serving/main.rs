@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use hipgraph::Device;
-use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Request, Update};
+use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Request, Speculation, Update};
 use serde_json::json;
 
 use crate::server::{CHAT, Server, agent, events, text_of};
@@ -194,15 +194,22 @@ fn main() -> Result<()> {
     let config = Config::shape(&args.shape)?;
     model::write(&config, folder.path())?;
 
-    // The library gets just the room that these requests need. The server keeps its defaults.
+    // The library gets just the room that these requests need. The server keeps its default.
     let mut options = DecoderOptions::default();
     options.max_batch = args.clients.iter().copied().fold(1, usize::max);
     options.max_context_tokens = 2 * args.tokens;
+    // Neither drafts, since the text of random weights loops and drafts would nearly all be right.
+    options.speculate = Speculation::Off;
     let mut decoder = Decoder::new(&device, &Checkpoint::open(folder.path())?, &options, |_| ())?;
     decoder.capture_all(|_| ())?;
     let server = Server::spawn(server::command(
         folder.path(),
-        &["--batch", &options.max_batch.to_string()],
+        &[
+            "--batch",
+            &options.max_batch.to_string(),
+            "--speculate",
+            "off",
+        ],
     ));
     println!(
         "{}\n{}",

@@ -1,5 +1,6 @@
 //! The command line's grammar and help.
 
+mod drafting;
 mod interactive;
 mod ranks;
 mod sampling;
@@ -12,6 +13,7 @@ use hipgraph::Backend;
 use hipgraph::model::{Config, Decoder};
 use serde::Serialize;
 
+pub use self::drafting::{Drafting, Method};
 pub use self::interactive::{Chat, ResidentModel, Serve};
 use self::ranks::MOST_RANKS;
 pub use self::ranks::{Split, TensorParallel};
@@ -62,6 +64,7 @@ Examples:
   hipgraph generate \"Why is the sky blue?\"
   hipgraph generate --model ./my-model --raw \"Once upon a time\" --temperature 0.8 --top-p 0.9
   hipgraph generate --model ./my-model-Q4_K_M.gguf \"Why is the sky blue?\"
+  hipgraph generate --model ./my-8B --draft-model ./my-1B \"Why is the sky blue?\"
   cat report.txt | hipgraph generate -
   hipgraph generate --prompts questions.txt --json")]
 pub struct Generate {
@@ -107,6 +110,8 @@ pub struct Generate {
     #[arg(long)]
     pub no_blas: bool,
     #[command(flatten)]
+    pub drafting: Drafting,
+    #[command(flatten)]
     pub device: DeviceChoice,
     #[command(flatten)]
     pub ranks: TensorParallel,
@@ -123,6 +128,7 @@ Examples:
   hipgraph bench
   hipgraph bench --shape llama-3.2-1b --batch 1,8,32
   hipgraph bench --shape llama-3.1-8b --quantize q4_0
+  hipgraph bench --shape llama-3.1-8b --speculate ngram --draft-tokens 3 --accept 2.5
   hipgraph bench --shape llama-3.2-1b --context 4096 --json")]
 pub struct Bench {
     #[command(flatten)]
@@ -142,6 +148,11 @@ pub struct Bench {
     /// Use hipgraph's own kernel for large products, even if rocBLAS or cuBLAS is installed
     #[arg(long)]
     pub no_blas: bool,
+    #[command(flatten)]
+    drafting: Drafting,
+    /// Make rounds yield this many tokens on average, whatever was drafted, to time them on random weights
+    #[arg(long, value_name = "L", value_parser = drafting::acceptance, allow_negative_numbers = true)]
+    accept: Option<f32>,
     /// Print one JSON object for each batch size and mode
     #[arg(long)]
     pub json: bool,
@@ -175,6 +186,9 @@ pub struct Compile {
     pub arch: Vec<String>,
     #[command(flatten)]
     pub model: ModelChoice,
+    /// Also compile for this draft model, given as --model is; beside --shape, it may be a shape
+    #[arg(long, value_name = "ID|PATH", value_parser = NonEmptyStringValueParser::new())]
+    pub draft_model: Option<String>,
     /// Compile for a model that is split over this many GPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, MOST_RANKS))]
     pub tensor_parallel: usize,

@@ -1,29 +1,20 @@
 //! `hipgraph bench`: times the decode loop of `generate`, as graphs and eagerly.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+mod run;
+
+use std::time::Duration;
 
 use hipgraph::benchmark::{self, Benchmark, Report, Samples};
 use hipgraph::model::{Decoder, DecoderOptions, Request, Token};
 use hipgraph::{Backend, Error, StepError};
 use serde::Serialize;
 
-use crate::args::{Bench, Mode, Quantize};
+use self::run::Run;
+use crate::args::{Bench, Drafting, Method, Mode, Quantize};
 use crate::open::{self, Model};
 use crate::output::Results;
 use crate::ranks::Ranks;
 use crate::{Result, bandwidth};
-
-/// The times of one pass through a batch of prompts.
-struct Run {
-    mode: Mode,
-    /// Until every prompt's first token had reached the host.
-    prompt_time: Duration,
-    /// From then on, from each step's tokens to the next's.
-    step_times: Vec<Duration>,
-    /// The tokens that those steps made.
-    step_tokens: usize,
-}
 
 /// The figures for one batch size and mode.
 #[derive(Serialize)]
@@ -41,6 +32,13 @@ struct Line<'a> {
     context: usize,
     tokens: usize,
     mode: &'static str,
+    speculate: &'static str,
+    /// Each of these three is null without its flag.
+    draft_model: Option<&'a str>,
+    draft_tokens: Option<usize>,
+    synthetic_acceptance: Option<f32>,
+    /// For one sequence, as measured.
+    tokens_per_round: f64,
     tokens_per_second: f64,
     slowest_run_tokens_per_second: f64,
     fastest_run_tokens_per_second: f64,
@@ -80,12 +78,16 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
         2048
     };
     let lead = |batch| lead_tokens(batch, args.context, step_tokens);
-    options.max_context_tokens += lead(options.max_batch);
+    let drafting = args.drafting().on_ranks(ranks.count());
+    let slack = drafting.slack_tokens();
+    options.max_context_tokens += lead(options.max_batch) + slack;
     (options.max_step_tokens, options.blas) = (Some(step_tokens), !args.no_blas);
 
     let read_bytes_per_second = bandwidth::measure(&device)?;
     let (source, quantize) = (model.source(), args.model.weights.quantize);
-    let mut decoder = open::decoder(&device, ranks, open::quantized(&source, quantize), &options)?;
+    let mut decoder = drafting.with_source(source, quantize, options, |source, options| {
+        open::decoder(&device, ranks, source, options)
+    })?;
     let name = args
         .model
         .shape
@@ -103,16 +105,13 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
         )?;
         writeln!(
             out,
-            "{context} tokens in and {tokens} out; the median of {runs} runs; times are for the graph\n"
+            "{context} tokens in and {tokens} out; the median of {runs} runs; times are for the graph"
         )?;
-        writeln!(
-            out,
-            "batch  eager tok/s  graph tok/s  ratio  median us   p99 us  prompt tok/s  capture ms  bandwidth"
-        )?;
+        print_heading(&mut out, &drafting)?;
     }
 
     for &batch in &args.batch {
-        let requests = requests(args, batch, lead(batch), config.vocab_size);
+        let requests = requests(args, batch, lead(batch), slack, config.vocab_size);
         let captured_before = decoder.stats()?.counters.capture_time;
         let used_before = decoder.expert_use()?;
         let (report, runs) = compare(args, &mut decoder, &requests)?;
@@ -136,7 +135,8 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
                 .flat_map(|run| &run.step_times)
                 .map(|time| time.as_secs_f64() * 1e6)
                 .collect();
-            let steps_per_second = rates.median() / batch as f64;
+            let tokens_per_round = Samples::from_iter(runs().map(Run::tokens_per_round)).median();
+            let steps_per_second = rates.median() / batch as f64 / tokens_per_round;
             Line {
                 model: name,
                 quantize,
@@ -148,6 +148,11 @@ pub fn run(args: &Bench, ranks: &Ranks) -> Result {
                 context: args.context,
                 tokens: args.tokens,
                 mode: mode.name(),
+                speculate: drafting.method().name(),
+                draft_model: drafting.draft_model.as_deref(),
+                draft_tokens: drafting.draft_tokens,
+                synthetic_acceptance: drafting.accept,
+                tokens_per_round,
                 tokens_per_second: rates.median(),
                 slowest_run_tokens_per_second: rates.min(),
                 fastest_run_tokens_per_second: rates.max(),
@@ -178,11 +183,18 @@ fn lead_tokens(batch: usize, context: usize, step_tokens: usize) -> usize {
 }
 
 /// Prompts of scattered tokens, each with its own start, that no end token stops. All but the last
-/// go on for `lead` more tokens, so that the batch is full until the last ends.
-fn requests(args: &Bench, batch: usize, lead: usize, vocab_size: usize) -> Vec<Request> {
+/// go on for `lead` more tokens, so that the batch is full until the last ends. All have `slack`
+/// more, so that no timed round is cut short.
+fn requests(
+    args: &Bench,
+    batch: usize,
+    lead: usize,
+    slack: usize,
+    vocab_size: usize,
+) -> Vec<Request> {
     let request = |row: usize| {
         let token = |position: usize| ((row + 1) * (position * 7919 + 1) % vocab_size) as u32;
-        let max_tokens = args.tokens + if row + 1 < batch { lead } else { 0 };
+        let max_tokens = args.tokens + slack + if row + 1 < batch { lead } else { 0 };
         let mut request = Request::new(Vec::from_iter((0..args.context).map(token)), max_tokens);
         request.stop_at_end_token = false;
         request
@@ -209,8 +221,9 @@ fn compare(
             benchmark::Mode::Eager => Mode::Eager,
             benchmark::Mode::Replay => Mode::Graph,
         };
-        let (tokens, run) = time(decoder, mode, requests)?;
-        // A sequence that reaches the model's longest context leaves the batch early.
+        let (tokens, run) = Run::time(decoder, mode, requests, args.tokens - 1)?;
+        // A run makes another count of tokens if it has drafts, or if a sequence reaches the model's
+        // longest context.
         let whole_steps = requests.len() * (args.tokens - 1);
         let steps_time = (run.step_times.iter().sum::<Duration>())
             .mul_f64(whole_steps as f64 / run.step_tokens as f64);
@@ -228,32 +241,26 @@ fn compare(
     }
 }
 
-fn time(decoder: &mut Decoder, mode: Mode, requests: &[Request]) -> Result<(Vec<Token>, Run)> {
-    decoder.set_mode(mode.into());
-    let (requests, last, has_ended) = (
-        requests.to_vec(),
-        requests.len() - 1,
-        AtomicBool::new(false),
-    );
-    let (mut tokens, mut counts, mut clock) = (Vec::new(), Vec::new(), vec![Instant::now()]);
-    for token in decoder.generate(requests)?.stop_on(&has_ended) {
-        let token = token?;
-        tokens.push(token);
-        // The last request's token is the last of its step.
-        if token.request == last {
-            clock.push(Instant::now());
-            counts.push(tokens.len());
-            has_ended.store(token.finish.is_some(), Ordering::Relaxed);
-        }
+fn print_heading(out: &mut Results, drafting: &Drafting) -> Result {
+    let mut last_column = "";
+    if drafting.method() != Method::Off {
+        let method = drafting.method().name();
+        writeln!(
+            out,
+            "With --speculate {method}, a step's time is a round's, and rates count all of its tokens."
+        )?;
+        last_column = "  tok/round";
     }
-    let mut gaps = clock.windows(2).map(|pair| pair[1] - pair[0]);
-    let run = Run {
-        mode,
-        prompt_time: gaps.next().unwrap_or_default(),
-        step_times: gaps.collect(),
-        step_tokens: counts[counts.len() - 1] - counts[0],
-    };
-    Ok((tokens, run))
+    if let Some(mean) = drafting.accept {
+        writeln!(
+            out,
+            "The acceptance is synthetic: --accept forces {mean} tokens a round, so the rate is no measured gain."
+        )?;
+    }
+    Ok(writeln!(
+        out,
+        "\nbatch  eager tok/s  graph tok/s  ratio  median us   p99 us  prompt tok/s  capture ms  bandwidth{last_column}"
+    )?)
 }
 
 fn print(out: &mut Results, lines @ [eager, graph]: &[Line<'_>; 2], json: bool) -> Result {
@@ -263,9 +270,13 @@ fn print(out: &mut Results, lines @ [eager, graph]: &[Line<'_>; 2], json: bool) 
         }
         return Ok(());
     }
+    let last_column = match graph.speculate == Method::Off.name() {
+        true => String::new(),
+        false => format!("  {:9.2}", graph.tokens_per_round),
+    };
     Ok(writeln!(
         out,
-        "{:5}  {:11.1}  {:11.1}  {:5.2}  {:9.0}  {:7.0}  {:12.0}  {:10.1}  {:8.0}%",
+        "{:5}  {:11.1}  {:11.1}  {:5.2}  {:9.0}  {:7.0}  {:12.0}  {:10.1}  {:8.0}%{last_column}",
         graph.batch,
         eager.tokens_per_second,
         graph.tokens_per_second,

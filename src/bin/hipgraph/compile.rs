@@ -2,13 +2,13 @@
 
 use std::io::ErrorKind;
 
-use hipgraph::model::Decoder;
+use hipgraph::model::{Decoder, DecoderOptions, Source};
 use hipgraph::{CodeObject, Compiler, DeviceOptions};
 use serde_json::json;
 
 use crate::Result;
-use crate::args::Compile;
-use crate::open::{self, Model};
+use crate::args::{Compile, Drafting};
+use crate::open::Model;
 use crate::output::{Results, notice};
 
 pub fn run(args: &Compile) -> Result {
@@ -21,9 +21,22 @@ pub fn run(args: &Compile) -> Result {
     }
 
     let model = Model::open(&args.model.weights, args.model.shape.as_deref())?;
-    let source = model.source();
-    let source = open::quantized(&source, args.model.weights.quantize);
-    for compiler in &compilers {
+    let drafting = Drafting {
+        draft_model: args.draft_model.clone(),
+        ..Drafting::default()
+    };
+    drafting.on_ranks(args.tensor_parallel).with_source(
+        model.source(),
+        args.model.weights.quantize,
+        DecoderOptions::default(),
+        |source, _| compile(args, source, &compilers),
+    )?;
+    notice!("The kernels are in {}.", cache.display());
+    Ok(())
+}
+
+fn compile(args: &Compile, source: Source<'_>, compilers: &[Compiler]) -> Result {
+    for compiler in compilers {
         let report = |kernel: &str, code: CodeObject| {
             let (arch, bytes, spills) = (
                 compiler.arch(),
@@ -48,6 +61,5 @@ pub fn run(args: &Compile) -> Result {
             report(program.name(), compiler.compile(&program)?)?;
         }
     }
-    notice!("The kernels are in {}.", cache.display());
     Ok(())
 }

@@ -47,19 +47,24 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     if prompt_tokens <= SHORT_PROMPTS_TOKENS {
         options.max_step_tokens = Some(SMALL_STEP_TOKENS);
     }
-    let source = (&checkpoint).into();
-    let mut decoder = open::decoder(
-        &device,
-        ranks,
-        open::quantized(&source, args.weights.quantize),
-        &options,
-    )?;
+    let drafting = args.drafting.on_ranks(ranks.count());
+    // In a cache of a given size, more context could cost places in the batch.
+    if args.kv_cache.is_none() {
+        let context = &mut options.max_context_tokens;
+        *context = context.saturating_add(drafting.slack_tokens());
+    }
+    let (source, quantize) = ((&checkpoint).into(), args.weights.quantize);
+    let mut decoder = drafting.with_source(source, quantize, options, |source, options| {
+        open::decoder(&device, ranks, source, options)
+    })?;
     decoder.set_mode(args.mode.into());
 
     let (info, batch) = (device.info(), decoder.max_batch());
     let mut transcript = Transcript::new(args, &requests, tokenizer.as_ref(), info.backend);
     let mut count = 0;
     let mut first = None;
+    // Of each request: how many drafts were checked, and how many became its tokens.
+    let mut drafts = vec![(0, 0); requests.len()];
     // The requests have been checked against the model, so only a small cache can refuse one.
     let mut generation = decoder
         .generate(requests.clone())
@@ -70,6 +75,7 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
         first.get_or_insert_with(Instant::now);
         console::watch_interrupts();
         count += 1;
+        drafts[token.request] = (token.drafted, token.accepted);
         transcript.push(token, &mut generation)?;
     }
     let (first, last) = (first.unwrap_or(driver_up), Instant::now());
@@ -94,9 +100,14 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
             timed as f64 / (last - first).as_secs_f64()
         ),
     };
+    let total = |sum: (usize, usize), it: &(usize, usize)| (sum.0 + it.0, sum.1 + it.1);
+    let drafts = match drafts.iter().fold((0, 0), total) {
+        (0, _) => String::new(),
+        (drafted, accepted) => format!("; {accepted} of {drafted} drafts were accepted"),
+    };
     let (mode, start) = (args.mode.name(), (first - driver_up).as_secs_f64());
     notice!(
-        "{count} tokens{rate} on {} ({}, {mode}); the first came after {start:.2} s.",
+        "{count} tokens{rate} on {} ({}, {mode}); the first came after {start:.2} s{drafts}.",
         ranks.cards(&device),
         info.backend
     );

@@ -15,6 +15,7 @@ mod ranks;
 mod reply;
 mod serve;
 mod signals;
+mod speculation;
 mod transcript;
 
 use std::hash::{BuildHasher, RandomState};
@@ -36,6 +37,9 @@ fn random() -> u64 {
 
 fn main() -> ExitCode {
     let command = Args::parse().command;
+    if let Some(conflict) = command.conflict() {
+        clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, conflict + "\n").exit();
+    }
     // SAFETY: no other thread has started.
     let find = |split: Split<'_>| unsafe { Ranks::find(split.flags, split.device) };
     let ranks = command.split().map_or_else(|| Ok(Ranks::default()), find);

@@ -96,12 +96,10 @@ pub fn resident_decoder(
     let share = if is_cpu { 0.25 } else { 0.8 };
     options.max_kv_cache_share = Some(share / ranks.sharing(&choice.device) as f64);
     options.blas = !choice.no_blas;
-    let decoder = decoder(
-        device,
-        ranks,
-        quantized(&checkpoint.into(), choice.weights.quantize),
-        &options,
-    )?;
+    let drafting = choice.drafting.on_ranks(ranks.count());
+    let load = |source: Source<'_>, options: &_| decoder(device, ranks, source, options);
+    let decoder =
+        drafting.with_source(checkpoint.into(), choice.weights.quantize, options, load)?;
     notice!(
         "The KV cache has room for {} tokens in {:.1} MiB.",
         decoder.kv_cache_tokens(),

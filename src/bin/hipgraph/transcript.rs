@@ -161,6 +161,8 @@ impl<'a> Transcript<'a> {
             "backend": self.backend.to_string(),
             "captures": counters.captures,
             "replays": counters.replays,
+            "drafted": tokens.last().map_or(0, |token| token.drafted),
+            "accepted": tokens.last().map_or(0, |token| token.accepted),
         });
         if self.args.logprobs {
             object["logprobs"] = tokens.iter().map(|token| token.logprob).collect();

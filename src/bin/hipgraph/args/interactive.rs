@@ -4,7 +4,9 @@ use axum::http::Uri;
 use axum::http::uri::Authority;
 use hipgraph::model::Decoder;
 
-use super::{DAY_SECONDS, DeviceChoice, MOST_TOKENS, Sampling, TensorParallel, Weights, count};
+use super::{
+    DAY_SECONDS, DeviceChoice, Drafting, MOST_TOKENS, Sampling, TensorParallel, Weights, count,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -92,6 +94,8 @@ pub struct ResidentModel {
     /// Use hipgraph's own kernel for large products, even if rocBLAS or cuBLAS is installed
     #[arg(long)]
     pub no_blas: bool,
+    #[command(flatten)]
+    pub drafting: Drafting,
     #[command(flatten)]
     pub device: DeviceChoice,
 }

@@ -120,6 +120,12 @@ impl Metrics {
                 "Prompt tokens found in the KV cache",
                 usage.reused_tokens,
             ),
+            ("drafted_tokens", "Drafts checked", usage.drafted_tokens),
+            (
+                "accepted_tokens",
+                "Drafts that became tokens",
+                usage.accepted_tokens,
+            ),
             (
                 "preemptions",
                 "Times that a request gave up its pages",
