@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::process::{Child, Stdio};
 
 use hipgraph::Device;
-use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Message, Request};
+use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Message, Request, Speculation};
 
 use crate::refusals::assert_refused;
 use crate::{MODEL, hipgraph, notices};
@@ -37,10 +37,11 @@ fn copy_of(files: &[&str]) -> tempfile::TempDir {
     folder
 }
 
-/// The library's greedy reply of six tokens.
+/// The library's greedy reply of six tokens, with no drafts.
 fn reply(messages: &[Message]) -> String {
     let checkpoint = Checkpoint::open(MODEL).unwrap();
-    let (tokenizer, options) = (checkpoint.tokenizer().unwrap(), DecoderOptions::default());
+    let (tokenizer, mut options) = (checkpoint.tokenizer().unwrap(), DecoderOptions::default());
+    options.speculate = Speculation::Off;
     let mut decoder = Decoder::new(&Device::cpu(), &checkpoint, &options, |_| ()).unwrap();
     let request = Request::new(tokenizer.encode_chat(messages).unwrap(), 6);
     let tokens = decoder
@@ -60,19 +61,17 @@ fn each_reply_follows_the_whole_conversation_until_it_is_cleared() {
     assert_ne!(second, afresh);
 
     let lines = "\u{feff}The sea\r\n\r\nAnd then?\r\n/clear\r\nAnd then?";
-    let output = chat(
-        MODEL,
-        &["--system", "Be brief.", "--max-tokens", "6"],
-        lines,
-    )
-    .wait_with_output()
-    .unwrap();
+    // With those drafts, a reply ends in the middle of a round.
+    for drafts in [&[][..], &["--speculate", "draft", "--draft-model", MODEL]] {
+        let flags = [&["--system", "Be brief.", "--max-tokens", "6"], drafts].concat();
+        let output = chat(MODEL, &flags, lines).wait_with_output().unwrap();
 
-    assert!(output.status.success(), "{}", notices(&output));
-    assert_eq!(
-        String::from_utf8(output.stdout).unwrap(),
-        format!("{first}\n{second}\n{afresh}\n")
-    );
+        assert!(output.status.success(), "{}", notices(&output));
+        assert_eq!(
+            String::from_utf8(output.stdout).unwrap(),
+            format!("{first}\n{second}\n{afresh}\n")
+        );
+    }
 }
 
 #[test]

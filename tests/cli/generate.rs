@@ -21,7 +21,10 @@ fn json_has_the_tokens_of_transformers_in_both_modes() {
     let prompt = expected["prompt"].as_str().unwrap();
     let [graph, eager] = ["graph", "eager"].map(|mode| {
         let flags = ["--raw", "--max-tokens", "8", "--logprobs", "--mode", mode];
-        objects(generate(&[&flags[..], &[prompt]].concat())).remove(0)
+        objects(generate(
+            &[&flags[..], &["--speculate", "off", prompt]].concat(),
+        ))
+        .remove(0)
     });
     for field in ["prompt_tokens", "tokens", "text"] {
         assert_eq!([&graph[field], &eager[field]], [&expected[field]; 2]);

@@ -13,6 +13,7 @@ mod reports;
 #[cfg(unix)]
 #[path = "../common/signal.rs"]
 mod signal;
+mod speculation;
 #[cfg(unix)]
 mod streaming;
 mod terminal;

@@ -88,7 +88,7 @@ impl Drop for Running {
 
 #[test]
 fn a_json_line_does_not_wait_for_later_prompts() {
-    let running = Running::start(&["--json"]);
+    let running = Running::start(&["--json", "--speculate", "off"]);
 
     let first = running.object();
 

@@ -19,6 +19,7 @@ pub const CASES: &[Case] = cases![
         bench_compares_graph_and_eager_on_all_ranks,
         serve_answers_a_batch_that_joins_and_cancels;
     Cpu:
+        speculation_is_off_with_a_notice_if_it_was_asked_for,
         sizes_that_do_not_divide_are_refused_by_name,
         a_launch_that_makes_no_sense_is_refused;
     Gpus:
@@ -184,6 +185,44 @@ fn serve_answers_a_batch_that_joins_and_cancels(device: &Device) -> Outcome {
     let (status, notices) = server.wait();
     assert!(status.success(), "{notices}");
     assert_all_end(&followers);
+    Ok(())
+}
+
+fn speculation_is_off_with_a_notice_if_it_was_asked_for(device: &Device) -> Outcome {
+    for (flags, notices) in [
+        (&[][..], 0),
+        (&["--speculate", "off"], 0),
+        (&["--speculate", "ngram"], 1),
+        (&["--draft-tokens", "2"], 1),
+        // No rank looks for it.
+        (&["--draft-model", "./absent"], 1),
+    ] {
+        let args = [&["generate", "Hello", "--json", "--max-tokens", "8"], flags].concat();
+        let output = split(&Launch::new(device, 2), LLAMA, &args).output()?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(log.matches("Speculation is off").count(), notices, "{log}");
+        assert_eq!(serde_json::from_str::<Value>(&text(output))?["drafted"], 0);
+    }
+    let args = [
+        "bench",
+        "--tokens",
+        "4",
+        "--json",
+        "--speculate",
+        "ngram",
+        "--accept",
+        "2",
+    ];
+    let lines = text(split(&Launch::new(device, 2), LLAMA, &args).output()?);
+    let line: Value = serde_json::from_str(lines.lines().next().unwrap())?;
+    assert_eq!(
+        json!([
+            line["speculate"],
+            line["synthetic_acceptance"],
+            line["tokens_per_round"]
+        ]),
+        json!(["off", null, 1.0])
+    );
     Ok(())
 }
 

@@ -13,6 +13,7 @@ mod pages;
 mod refusals;
 mod replies;
 mod soak;
+mod speculation;
 mod stops;
 
 use std::io::{Read, Write};

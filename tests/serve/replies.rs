@@ -318,7 +318,7 @@ fn template_variables_reach_the_template() {
 
 #[test]
 fn usage_and_metrics_count_what_was_done_and_nothing_is_captured_after_start_up() {
-    let server = start(&["--context", "128"]);
+    let server = start(&["--context", "128", "--speculate", "off"]);
     let captures = server.metric("graph_captures_total");
     let body =
         ask(json!({"prompt": Vec::from_iter(10..80), "max_tokens": 100, "ignore_eos": true}));
