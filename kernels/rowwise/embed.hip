@@ -14,16 +14,19 @@
 KERNEL embed(PARAMETERS) {
   __shared__ float shared[THREADS / WAVE];
   u32 index = blockIdx.x, settled = 0;
-  RowRequest request = requests[index];
-  bool live = request.slot != NONE, is_decode = request.position == NONE;
+  Tile run = runs ? runs[index] : Tile{index, 1};
+  RowRequest request = requests[run.first];
+  bool live = run.count && request.slot != NONE, is_decode = request.position == NONE;
   u32 entry = is_decode ? request.token : request.position / PAGE;
   if (!live) {
     request.position = 0;
   } else if (is_decode) {
     Sequence sequence = sequences[request.slot];
     request.token = sequence.token;
-    request.position = settled = sequence.position;
+    settled = repeats ? sequence.start : sequence.position + (runs ? sequence.drafted - lead : 0);
+    request.position = settled + request.ahead;
   }
+  if (live && text) request.token = text[(u64)request.slot * text_pitch + request.position + lead];
   UNROLL for (int group = 0; group < CACHE_GROUPS && threadIdx.x == 0; group++) {
     Row row = {};
     if (live) {

@@ -5,18 +5,16 @@
 // and temperature, in fixed point. Tokens that tie at the limit are all kept.
 //
 // Penalties read the sequence's counts, which are [slot][VOCAB_PITCH]: how often each token was
-// chosen, with IN_PROMPT set if the prompt has it. Only a sequence with penalties keeps them.
+// chosen, with IN_PROMPT set if the prompt has it. Only a sequence with penalties keeps them. A
+// row that follows drafts counts those too.
 #include "common/random.hip"
 #include "common/reduce.hip"
+#include "sampling/sequence.hip"
 
 #define KEY_BITS 30
 #define KEY_SCALE 33554432.f  // 2^25, so keys span 32 nats: further than the noise can lift a token
 #define LAST_KEY ((1u << KEY_BITS) - 1)
 #define IN_PROMPT 0x80000000u
-
-INLINE bool has_penalties(const Sequence& sequence) {
-  return sequence.repetition_penalty != 1 || sequence.presence_penalty != 0 || sequence.frequency_penalty != 0;
-}
 
 // Both kernels must get the same bits, so nothing is left for the compiler to contract.
 INLINE float penalised(float logit, u32 count, const Sequence& sequence) {
@@ -39,6 +37,7 @@ struct Keys {
   static constexpr u32 MOST_KEPT = 4096;
   const float* logits;
   const u32* counts;  // null if there are no penalties
+  const u32 *drafts, *drafts_end;
   const Sequence& sequence;
   u32* kept;
   u32 kept_count;  // above MOST_KEPT while none are kept
@@ -54,6 +53,9 @@ struct Keys {
         values[i] = *(const Chunk*)(logits + at);
         seen[i] = {};
         if (counts) seen[i] = *(const Chunk*)(counts + at);
+      }
+      for (const u32* draft = drafts; counts && draft != drafts_end; draft++) {
+        UNROLL for (u32 i = 0; i < 4 * LOADS; i++) seen[i / 4].words[i % 4] += *draft == first + i / 4 * STRIDE + i % 4;
       }
       UNROLL for (u32 i = 0; i < LOADS; i++) {
         UNROLL for (u32 k = 0; k < 4; k++) {
@@ -151,7 +153,9 @@ KERNEL cutoff(PARAMETERS) {
   Sequence sequence = sequences[row.slot];
   if (sequence.temperature == 0) return;
   counts = has_penalties(sequence) ? counts + (u64)row.slot * VOCAB_PITCH : nullptr;
-  Keys keys = {logits + (u64)blockIdx.x * VOCAB_PITCH, counts, sequence, kept, NONE, 0};
+  const u32* drafts = text ? text + (u64)row.slot * text_pitch + sequence.position + 1 : nullptr;
+  const u32* drafts_end = drafts + (text ? row.length - 1 - sequence.position : 0);
+  Keys keys = {logits + (u64)blockIdx.x * VOCAB_PITCH, counts, drafts, drafts_end, sequence, kept, NONE, 0};
   float best = MINUS_INFINITY;
   keys.each_logit([&](float logit) { best = fmaxf(best, logit); });
   keys.best = block_reduce<true>(best, shared);
@@ -193,7 +197,9 @@ struct __attribute__((aligned(16))) Argmax {
   }
 };
 
-// Grid: (BLOCKS, rows). Reads the logits once. The last block of a row advances its sequence.
+// Grid: (BLOCKS, rows). Reads the logits once. The last block of a row stores its token.
+//
+// A draft takes the noise that the model will take there, so the two agree when their logits do.
 KERNEL pick(PARAMETERS) {
   hipgraph_release();
   u32 index = blockIdx.y;
@@ -208,13 +214,19 @@ KERNEL pick(PARAMETERS) {
   }
   Sequence sequence = sequences[row.slot];
   Cutoff cutoff = cutoffs ? cutoffs[index] : Cutoff{};
-  counts += (u64)row.slot * VOCAB_PITCH;
+  u32 position = picking == DRAFT ? sequence.position + sequence.drafted : row.length - 1;
+  bool is_penalised = counts && has_penalties(sequence);
+  if (counts) counts += (u64)row.slot * VOCAB_PITCH;
+  if (text) text += (u64)row.slot * text_pitch;
   float scores[PER_THREAD];
   UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] = mine[i];
-  if (has_penalties(sequence)) {
-    UNROLL for (int i = 0; i < PER_THREAD; i++) {
-      scores[i] = penalised(mine[i], first + i * THREADS < VOCAB ? counts[first + i * THREADS] : 0, sequence);
+  if (is_penalised) {
+    u32 seen[PER_THREAD];
+    UNROLL for (int i = 0; i < PER_THREAD; i++) seen[i] = first + i * THREADS < VOCAB ? counts[first + i * THREADS] : 0;
+    for (u32 at = sequence.position + 1; picking != NEXT && at <= position; at++) {
+      UNROLL for (int i = 0; i < PER_THREAD; i++) seen[i] += text[at] == first + i * THREADS;
     }
+    UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] = penalised(mine[i], seen[i], sequence);
   }
 
   Argmax best;
@@ -224,7 +236,7 @@ KERNEL pick(PARAMETERS) {
     if (sequence.temperature > 0) {
       // Small values are exact here, and they are the ones that lift a rare token.
       float uniform =
-          fminf((random_bits(sequence.seed, (u64)(row.length - 1) << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+          fminf((random_bits(sequence.seed, (u64)position << 32 | token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
       score -= sequence.temperature * logf(-log1pf(-uniform));
       if (cutoffs && rank_key(scores[i], cutoff.best, sequence.temperature) > cutoff.key) score = MINUS_INFINITY;
     }
@@ -238,13 +250,17 @@ KERNEL pick(PARAMETERS) {
   best = {};
   for (u32 block = threadIdx.x; block < BLOCKS; block += THREADS) best.add(maxima[block]);
   best.gather();
-  if (threadIdx.x == 0) {
-    u32 token = best.token;
-    choices[index] = {token, logits[token] - best.peak - logf(best.total)};
-    sequences[row.slot].token = token;
-    sequences[row.slot].position = row.length;
-    if (has_penalties(sequence)) counts[token]++;
+  if (threadIdx.x) return;
+  u32 token = best.token;
+  if (picking == DRAFT) {
+    text[position + 1] = token, sequences[row.slot].drafted++;
+    return;
   }
+  choices[index] = {token, logits[token] - best.peak - logf(best.total)};
+  if (picking != NEXT) return;
+  advance(sequences[row.slot], position, 1, token);
+  if (text) text[position + 1] = token;
+  if (is_penalised) counts[token]++;
 }
 
 #endif

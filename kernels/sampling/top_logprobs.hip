@@ -1,7 +1,7 @@
 // Lists each row's likeliest tokens, by the logits as the model gave them.
 //
 // Grid: one block a row. Reads the logits once, and one thread's share again for each token listed.
-// It follows `pick`, whose choice ties a row's logits to its log-probabilities.
+// It follows `pick`, whose choice ties a row's logits to its log-probabilities. A refused row has none.
 #include "common/reduce.hip"
 
 // The order is by falling logit, and then by rising token.
@@ -19,6 +19,7 @@ KERNEL top_logprobs(PARAMETERS) {
   u32 wanted = sequences[row.slot].top_logprobs;
   logits += (u64)index * VOCAB_PITCH;
   Choice choice = choices[index];
+  if (choice.token == NONE) return;
   float offset = choice.logprob - logits[choice.token];
 
   // The last token listed, and the first after it in this thread's share. VOCAB stands for none.

@@ -59,18 +59,18 @@ impl Decoder {
     ///
     /// # Errors
     /// [`Error::TooLarge`] if the weights and the KV cache do not fit, [`Error::InvalidSetting`]
-    /// for an impossible option, and the engine's.
+    /// for an impossible option, [`Error::UnfitDraft`], and the engine's.
     pub fn new<'a>(
         device: &Device,
         source: impl Into<Source<'a>>,
         options: &DecoderOptions,
         progress: impl Fn(Progress),
     ) -> Result<Self> {
-        let source = source.into();
         let loader = Loader {
             device,
-            source,
-            share: &source.share(0, 1)?,
+            source: source.into(),
+            rank: 0,
+            ranks: 1,
             options,
             progress: &|now| {
                 progress(now);
@@ -111,7 +111,7 @@ impl Decoder {
     /// # Errors
     /// The engine's.
     pub fn capture_all(&mut self, progress: impl Fn(Progress)) -> Result<()> {
-        let mut graphs = self.model().graphs();
+        let mut graphs = self.executor.graphs();
         graphs.truncate(self.options.max_graphs);
         for (index, graph) in graphs.iter().enumerate() {
             self.with_ranks(Some(Order::Capture(index)), |executor| {
@@ -130,13 +130,13 @@ impl Decoder {
     /// The most tokens in a prompt and its output together: [`DecoderOptions::max_context_tokens`],
     /// cut to what the model allows and the KV cache holds. A prompt must be shorter.
     pub fn context_tokens(&self) -> usize {
-        self.model().limits.context
+        self.executor.limits.context
     }
 
     /// How many sequences decode together: [`DecoderOptions::max_batch`], or fewer if their recurrent
     /// state would leave the KV cache too few pages.
     pub fn max_batch(&self) -> usize {
-        self.model().limits.batch
+        self.executor.limits.batch
     }
 
     /// [`DecoderOptions::speculate`], or `Off` in a model that is split over GPUs.
@@ -150,20 +150,20 @@ impl Decoder {
     /// The size of one sequence's recurrent state, which is 0 in most models. In a split model, it is
     /// one rank's.
     pub fn recurrent_state_bytes(&self) -> usize {
-        self.model().limits.slot_bytes
+        self.executor.limits.slot_bytes
     }
 
     /// The tokens that the KV cache has room for, over all sequences. Layers that have a window
     /// need room for fewer, and do not count unless all have one.
     pub fn kv_cache_tokens(&self) -> usize {
-        let pools = self.model().limits.pools.iter();
+        let pools = self.executor.limits.pools.iter();
         pools.map(|it| it.pages).max().unwrap_or(0) * PAGE_TOKENS
     }
 
     /// The size of the KV cache with any recurrent state and its snapshots, or in a split model that
     /// of one rank's. On the CPU, only the part that has been used takes memory.
     pub fn kv_cache_bytes(&self) -> usize {
-        self.model().limits.cache_bytes()
+        self.executor.limits.cache_bytes()
     }
 
     /// Starts serving requests that come and go. It begins with an empty KV cache, so keep one
@@ -219,16 +219,12 @@ impl Decoder {
     /// left out, since which are read depends on the tokens: see [`expert_use`](Self::expert_use).
     /// So is each sequence's [recurrent state](Self::recurrent_state_bytes).
     pub fn step_bytes(&self, context_tokens: usize) -> usize {
-        let Model {
-            limits,
-            weight_bytes,
-            ..
-        } = self.model();
+        let (limits, weight_bytes) = (&self.executor.limits, self.model().weight_bytes);
         let caches = limits.pools.iter().map(|pool| {
             let tokens = context_tokens.min(pool.window.saturating_mul(limits.batch));
             tokens.saturating_mul(pool.page_bytes / PAGE_TOKENS)
         });
-        caches.fold(*weight_bytes, usize::saturating_add)
+        caches.fold(weight_bytes, usize::saturating_add)
     }
 
     /// What the experts of a mixture have done so far. It waits for the device.
@@ -236,7 +232,7 @@ impl Decoder {
     /// # Errors
     /// If the device has failed.
     pub fn expert_use(&self) -> Result<ExpertUse> {
-        let reads = self.model().expert_reads(self.executor.engine.stream())?;
+        let reads = self.executor.expert_reads()?;
         Ok(ExpertUse {
             layers: reads.layers,
             experts: reads.experts,
@@ -250,7 +246,7 @@ impl Decoder {
             is_eager,
             batch: Cow::Borrowed(batch),
         };
-        self.with_ranks(Some(order), |executor| executor.run(0, batch))
+        self.with_ranks(Some(order), |executor| executor.run(batch))
     }
 
     /// Does `work`. In a split model, it first sends `order`, and does not wait for a lost rank.
@@ -270,14 +266,11 @@ impl Decoder {
     }
 
     fn load(loader: &Loader, free_bytes: usize) -> Result<Self> {
-        let limits = loader.limits(free_bytes)?;
-        let mut executor = Executor::new(loader.device, loader.options.max_graphs)?;
-        loader.load(&mut executor, limits)?;
         Ok(Self {
             config: loader.source.config().clone(),
             options: loader.options.clone(),
             leader: None,
-            executor,
+            executor: loader.load(free_bytes)?,
         })
     }
 

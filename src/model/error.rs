@@ -49,6 +49,16 @@ pub enum Error {
     )]
     AlreadyQuantized,
 
+    /// A model cannot draft for another.
+    #[error(
+        "the draft model does not fit: {cause}; use a smaller model of the same vocabulary, or none"
+    )]
+    #[non_exhaustive]
+    UnfitDraft {
+        /// Why not.
+        cause: String,
+    },
+
     /// The logits hold a NaN or an infinity.
     #[error(
         "the model's output is not a number: its weights are damaged, or a query, key or value, or \

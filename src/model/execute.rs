@@ -1,11 +1,13 @@
 //! Models on a device, and the graphs of their steps. It knows launches and buffers, and no layer.
 
 mod blas;
+mod drafting;
 mod executor;
 mod load;
 mod model;
 mod source;
 mod state;
+mod steps;
 mod weights;
 
 pub(super) use self::executor::Executor;
@@ -14,6 +16,3 @@ pub(super) use self::load::{Loader, programs};
 pub(super) use self::model::Model;
 pub use self::source::{Quantization, Source};
 pub(super) use self::state::Pending;
-
-#[cfg(test)]
-mod tests;

@@ -2,6 +2,7 @@
 //! twin, which is the CPU back end's kernel and the reference that the GPU's is tested against.
 #![allow(unsafe_code)]
 
+pub(super) mod accept;
 pub(super) mod add_norm;
 mod arguments;
 pub(super) mod attention;
@@ -16,6 +17,8 @@ pub(super) mod fold;
 pub(super) mod fused_linear;
 pub(super) mod gate;
 pub(super) mod gather;
+pub(super) mod join;
+pub(super) mod ngram;
 pub(super) mod random;
 pub(super) mod rotate;
 pub(super) mod route;
@@ -32,8 +35,8 @@ pub(super) use self::arguments::Arguments;
 pub(super) use self::catalog::{Catalog, Kernels, Planned, Spec};
 pub(super) use self::sizes::{Heads, Sizes};
 pub(super) use self::structs::{
-    Choice, Cutoff, ExpertReads, GROUP_ROWS, MOST_GROUPS, NONE, PAGE_TOKENS, Row, RowRequest,
-    Sequence, Tile,
+    Choice, Cutoff, ExpertReads, GROUP_ROWS, MOST_GROUPS, NONE, PAGE_TOKENS, Picking, Row,
+    RowRequest, Sequence, Tile,
 };
 pub(super) use self::tuning::Target;
 

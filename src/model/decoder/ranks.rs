@@ -26,6 +26,7 @@ impl Decoder {
     ///
     /// The result is used as any decoder is, and dropping it ends the others' calls. Until then it
     /// has the communicator to itself. Sizes in bytes, in `options` too, are those of one rank.
+    /// It makes no drafts, whatever `options` and `source` ask.
     ///
     /// # Errors
     /// Those of `new`; [`CannotSplit`](crate::model::Error::CannotSplit); and [`Error::RanksFailed`]
@@ -65,16 +66,16 @@ impl Decoder {
             return Err(Error::InvalidArgument(message.into()).into());
         }
         let (mut decoder, channel) = load(communicator, source.into(), None, &progress)?;
-        let limits = &decoder.model().limits;
+        let limits = &decoder.executor.limits;
         let most_bytes = Order::most_bytes(limits);
         let mut checker = Checker::new(limits.clone(), decoder.config.vocab_size);
-        let (graphs, executor) = (decoder.model().graphs(), &mut decoder.executor);
+        let (graphs, executor) = (decoder.executor.graphs(), &mut decoder.executor);
         loop {
             match channel.receive(most_bytes)? {
                 Order::Step { is_eager, batch } => {
                     channel.accept(checker.check(&batch))?;
                     executor.mode = if is_eager { Mode::Eager } else { Mode::Graph };
-                    communicator.watch(|| executor.run(0, &batch).map(drop))?;
+                    communicator.watch(|| executor.run(&batch).map(drop))?;
                 }
                 Order::Capture(index) => {
                     channel.accept(below("the graph", index, graphs.len()))?;
@@ -121,7 +122,8 @@ fn load(
         let loader = Loader {
             device,
             source,
-            share: &source.share(rank, ranks)?,
+            rank,
+            ranks,
             options: &options,
             progress: &|now| {
                 progress(now);

@@ -7,14 +7,15 @@ use super::Decoder;
 use crate::model::execute::Pending;
 use crate::model::kernels::NONE;
 use crate::model::kernels::top_logprobs::MOST_LISTED;
-use crate::model::schedule::{Batcher, STEPS_IN_FLIGHT, Usage};
+use crate::model::schedule::{Batcher, Round, STEPS_IN_FLIGHT, Usage};
 use crate::model::{Request, Result, Update};
 use crate::{Counters, Stats};
 
-/// A queued step: its results, and the request of each sampled row.
+/// A queued step: its results, and the request of each sequence that it samples.
 struct InFlight {
     pending: Pending,
     requests: Vec<usize>,
+    round: Option<Round>,
 }
 
 /// Serves requests that come and go at any time. From [`Decoder::scheduler`].
@@ -55,7 +56,7 @@ impl<'a> Scheduler<'a> {
     pub(super) fn new(decoder: &'a mut Decoder) -> Self {
         Self {
             batcher: Batcher::new(
-                decoder.model().limits.clone(),
+                decoder.executor.limits.clone(),
                 decoder.config.end_tokens.clone(),
             ),
             decoder,
@@ -69,7 +70,7 @@ impl<'a> Scheduler<'a> {
     /// Those of [`Decoder::generate`]. A refused request takes no number and disturbs no other.
     pub fn submit(&mut self, request: Request) -> Result<usize> {
         request.check(&self.decoder.config)?;
-        (self.decoder.model().limits).check_prompt(&request, &self.decoder.options)?;
+        (self.decoder.executor.limits).check_prompt(&request, &self.decoder.options)?;
         Ok(self.batcher.submit(request))
     }
 
@@ -136,6 +137,7 @@ impl<'a> Scheduler<'a> {
             self.in_flight.push_back(InFlight {
                 pending: self.decoder.run(&batch)?,
                 requests: batch.sampled_requests,
+                round: batch.round,
             });
         }
         let Some(step) = self.in_flight.pop_front() else {
@@ -147,11 +149,11 @@ impl<'a> Scheduler<'a> {
             Ok((choices.wait()?, likeliest.map(|it| it.wait()).transpose()?))
         })?;
         let mut updates = Vec::with_capacity(step.requests.len());
-        let step_yield = self.decoder.model().limits.step_yield;
-        for (row, request) in step.requests.into_iter().enumerate() {
-            let first = row * step_yield;
-            let made = choices[first..][..step_yield].iter();
+        let width = Round::width(step.round);
+        for (first, request) in (0..).step_by(width).zip(step.requests) {
+            let made = choices[first..][..width].iter();
             let end = first + made.take_while(|it| it.token != NONE).count();
+            self.batcher.arrive(request, step.round, end - first);
             for at in first..end {
                 if let Some(likeliest) = &likeliest
                     && let listed @ 1.. = self.batcher.top_logprobs(request)
@@ -161,7 +163,7 @@ impl<'a> Scheduler<'a> {
                     let tokens = listed.iter().map(|it| (it.token, it.logprob)).collect();
                     updates.push(Update::TopLogprobs { request, tokens });
                 }
-                updates.extend(self.batcher.accept(request, choices[at], at + 1 == end));
+                updates.extend(self.batcher.accept(request, choices[at], at + 1 < end));
             }
         }
         Ok(Some(updates))

@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::model::{Graph, Model};
-use super::state::Pending;
+use super::model::Model;
+use super::state::{Pending, State};
+use super::steps::{Graph, Steps};
+use crate::model::kernels::ExpertReads;
 use crate::model::layers::Launch;
-use crate::model::schedule::Batch;
-use crate::{Communicator, Counters, Device, EagerReason, Engine, EngineOptions, Error, Result};
+use crate::model::schedule::{Batch, Limits};
+use crate::{Communicator, Counters, EagerReason, Engine, Error, Result};
 
 /// How a [`Decoder`](crate::model::Decoder) launches its steps. Both ways give the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,7 +24,10 @@ pub enum Mode {
 pub(crate) struct Executor {
     pub engine: Engine<Graph>,
     pub mode: Mode,
+    pub limits: Limits,
+    /// The model, and then any draft model.
     pub models: Vec<Model>,
+    state: State,
     /// If the models are split over ranks.
     communicator: Option<Communicator>,
     /// Those that some rank failed to capture, and that all therefore run eagerly.
@@ -32,34 +37,49 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    #[expect(
-        clippy::field_reassign_with_default,
-        reason = "the decoder uses the engine as another crate must"
-    )]
-    pub fn new(device: &Device, max_graphs: usize) -> Result<Self> {
-        let mut options = EngineOptions::default();
-        options.max_entries = max_graphs;
-        Ok(Self {
-            engine: Engine::with_options(&device.stream()?, &options)?,
+    pub(super) fn new(
+        engine: Engine<Graph>,
+        limits: Limits,
+        state: State,
+        models: Vec<Model>,
+    ) -> Self {
+        Self {
+            engine,
             mode: Mode::default(),
-            models: Vec::new(),
+            limits,
+            models,
+            state,
             communicator: None,
             eager_graphs: HashSet::new(),
             fallbacks: 0,
-        })
+        }
     }
 
-    /// Queues one step of a model, and a read of what its sampled rows choose.
-    pub fn run(&mut self, model: usize, batch: &Batch) -> Result<Pending> {
-        (self.models[model].state).describe(self.engine.stream(), batch)?;
-        for graph in self.models[model].graphs_of(batch) {
+    /// Queues one step, and a read of what its sampled rows choose.
+    pub fn run(&mut self, batch: &Batch) -> Result<Pending> {
+        self.state.describe(self.engine.stream(), batch)?;
+        for graph in self.steps().of(batch.into()) {
             self.launch(graph)?;
         }
-        self.models[model].state.read(self.engine.stream(), batch)
+        self.state.read(self.engine.stream(), batch)
+    }
+
+    /// Every graph that a step can have, with those for prompts first and those of rounds last.
+    pub fn graphs(&self) -> Vec<Graph> {
+        self.steps().all(&self.limits)
+    }
+
+    /// Waits for the steps that are queued.
+    pub fn expert_reads(&self) -> Result<ExpertReads> {
+        Ok(self
+            .engine
+            .stream()
+            .read(&self.state.expert_reads)?
+            .wait()?[0])
     }
 
     /// Replays a graph, which is captured the first time.
-    pub fn launch(&mut self, graph: Graph) -> Result<()> {
+    fn launch(&mut self, graph: Graph) -> Result<()> {
         if self.mode == Mode::Eager {
             return self.issue(&graph);
         }
@@ -107,12 +127,21 @@ impl Executor {
         let is_collective = |it: &Launch| matches!(it, Launch::AllReduce(_) | Launch::AllGather(_));
         let stream = self.engine.stream();
         (self.models.iter())
-            .try_for_each(|it| it.warm_up(stream, Some(communicator), is_collective))
+            .try_for_each(|it| it.warm_up(stream, Some(communicator), &self.state, is_collective))
     }
 
     fn issue(&self, graph: &Graph) -> Result<()> {
         let (stream, communicator) = (self.engine.stream(), self.communicator.as_ref());
-        (graph.iter())
-            .try_for_each(|&(model, part)| self.models[model].issue(stream, communicator, part))
+        (graph.iter()).try_for_each(|&(model, part)| {
+            self.models[model].issue(stream, communicator, &self.state, part)
+        })
+    }
+
+    fn steps(&self) -> Steps<'_> {
+        let drafter = self.models.iter().find(|it| it.drafts);
+        Steps {
+            plan: &self.models[0].plan,
+            drafter: drafter.map(|it| (it.number, &it.plan)),
+        }
     }
 }

@@ -1,19 +1,20 @@
-//! Puts a model on a device, with every kernel compiled and every buffer in place.
+//! Puts a decoder's models on a device, with every kernel compiled and every buffer in place.
 
 use std::cell::Cell;
 use std::sync::mpsc;
 
 use super::blas::Blas;
+use super::drafting::Lineup;
 use super::executor::Executor;
 use super::model::Model;
 use super::source::Source;
 use super::state::State;
 use super::weights::Weights;
-use crate::model::kernels::{Catalog, Kernels, Spec, Target};
-use crate::model::layers::{Bounds, Launch, Plan, Scratch, Share, Workspace};
-use crate::model::schedule::{DecoderOptions, Limits};
+use crate::model::kernels::{Kernels, Spec, Target};
+use crate::model::layers::{Bounds, Launch, Plan, Scratch, Workspace};
+use crate::model::schedule::{DecoderOptions, Limits, Speculation};
 use crate::model::{Error, Progress, Result};
-use crate::{Backend, Buffer, Compiler, Device, Program, Stream};
+use crate::{Backend, Buffer, Compiler, Device, Engine, EngineOptions, Program, Stream};
 
 /// Contexts up to this length share a graph.
 const SHORTEST_CONTEXT: usize = 256;
@@ -25,36 +26,132 @@ pub(crate) fn programs(
     ranks: usize,
 ) -> Result<Vec<Program>> {
     let target = Target::new(compiler.arch(), compiler.wave_size(), 1);
-    let bounds = Bounds::widest(source.config().context_limit().1);
-    let share = source.share(0, ranks)?;
-    let mut catalog = Plan::new(&share, target, bounds, true).resources.catalog;
-    if source.is_made_on_device(&share) {
-        catalog.plan(Spec::Randomise, [1; 3]);
+    let mut bounds = Bounds::widest(source.config().context_limit().1);
+    let lineup = match ranks {
+        1 => Lineup::new(source, &DecoderOptions::default(), true)?,
+        _ => {
+            bounds.round_rows = 0;
+            Lineup::split(source, 0, ranks)?
+        }
+    };
+    let mut programs = Vec::new();
+    for (plan, (source, share)) in plans(&lineup, target, bounds, true)
+        .into_iter()
+        .zip(&lineup.models)
+    {
+        let mut catalog = plan.resources.catalog;
+        if source.is_made_on_device(share) {
+            catalog.plan(Spec::Randomise, [1; 3]);
+        }
+        programs.extend(catalog.programs());
     }
-    Ok(catalog.programs())
+    Ok(programs)
+}
+
+fn plans(lineup: &Lineup, target: Target, mut bounds: Bounds, may_use_blas: bool) -> Vec<Plan> {
+    let mut plans = Vec::new();
+    for (_, share) in &lineup.models {
+        let plan = Plan::new(share, target, bounds, may_use_blas);
+        bounds.tile_tokens = plan.resources.tile_tokens;
+        plans.push(plan);
+    }
+    plans
 }
 
 pub(crate) struct Loader<'a> {
     pub device: &'a Device,
     pub source: Source<'a>,
-    pub share: &'a Share,
+    pub rank: usize,
+    pub ranks: usize,
     pub options: &'a DecoderOptions,
     /// An error from it ends the loading.
     pub progress: &'a dyn Fn(Progress) -> Result<()>,
 }
 
-impl Loader<'_> {
-    /// The limits within which the model fits `free_bytes`.
-    pub fn limits(&self, free_bytes: usize) -> Result<Limits> {
-        let (info, weight_bytes) = (self.device.info(), self.share.bytes());
-        let (needs, context) = (&self.share.needs, self.source.config().context_limit().1);
-        let room_bytes = free_bytes.saturating_sub(weight_bytes);
+impl<'a> Loader<'a> {
+    /// Loads the models within `free_bytes`.
+    #[expect(
+        clippy::field_reassign_with_default,
+        reason = "the decoder uses the engine as another crate must"
+    )]
+    pub fn load(&self, free_bytes: usize) -> Result<Executor> {
+        let (info, options) = (self.device.info(), self.options);
+        // A twin spreads over the CPU's threads by itself, and gains nothing from splits.
+        let is_gpu = info.backend != Backend::Cpu;
+        let multiprocessors = if is_gpu { info.multiprocessors } else { 1 };
+        let target = Target::new(&info.arch, info.wave_size, multiprocessors);
+        let (lineup, mut limits) = match self.fit(free_bytes, true) {
+            // A draft head that nobody asked for must not keep its model off the device.
+            Err(Error::TooLarge { .. }) if options.speculate == Speculation::Auto => {
+                self.fit(free_bytes, false)?
+            }
+            outcome => outcome?,
+        };
+        limits.drafting = lineup.drafting(target, is_gpu);
+        let bounds = Bounds {
+            batch: limits.batch,
+            step_tokens: limits.step_tokens,
+            shortest_context: SHORTEST_CONTEXT,
+            context: limits.context,
+            round_rows: limits.drafting.most_rows(limits.batch),
+            forced_mean: options.synthetic_acceptance,
+            tile_tokens: 1,
+        };
+        let plans = plans(&lineup, target, bounds, options.blas && is_gpu);
+
+        let mut engine_options = EngineOptions::default();
+        engine_options.max_entries = options.max_graphs;
+        let engine = Engine::with_options(&self.device.stream()?, &engine_options)?;
+        let stream = engine.stream();
+        let loaded = self.weights_and_kernels(stream, &lineup, &plans)?;
+        let needs = Vec::from_iter(lineup.models.iter().map(|it| &it.1.needs));
+        let state = State::new(&engine, &needs, &limits, &plans)?;
+        let mut models = Vec::new();
+        for (((_, share), plan), (weights, kernels)) in lineup.models.iter().zip(plans).zip(loaded)
+        {
+            let [weight_bytes, expert_bytes] = share.step_bytes();
+            let mut model = Model {
+                number: models.len(),
+                drafts: share.drafts(),
+                weight_bytes,
+                expert_bytes,
+                blas: None,
+                blas_fault: None,
+                scratch: allocate(stream, &plan.resources.scratch)?,
+                plan,
+                kernels,
+                weights,
+            };
+            if !model.plan.blas_parts.is_empty() {
+                let adopted = Blas::open(stream, share.needs.sizes, target).and_then(|blas| {
+                    model.blas = blas;
+                    model.warm_up(stream, None, &state, |it| matches!(it, Launch::Blas(..)))
+                });
+                if let Err(error) = adopted {
+                    tracing::warn!(%error, "the installed BLAS is not used");
+                    (model.blas, model.blas_fault) = (None, Some(error.to_string()));
+                }
+            }
+            models.push(model);
+        }
+        Ok(Executor::new(engine, limits, state, models))
+    }
+
+    /// The models, and the limits within which they fit `free_bytes`.
+    fn fit(&self, free_bytes: usize, room_for_head: bool) -> Result<(Lineup<'a>, Limits)> {
+        let lineup = match self.ranks {
+            1 => Lineup::new(self.source, self.options, room_for_head)?,
+            ranks => Lineup::split(self.source, self.rank, ranks)?,
+        };
+        let (info, shares) = (self.device.info(), || lineup.models.iter().map(|it| &it.1));
+        let weight_bytes: usize = shares().map(|it| it.bytes()).sum();
         let limits = Limits::new(
             self.options,
-            &needs.groups,
-            needs.slot_bytes,
-            context,
-            room_bytes,
+            // A draft model's are the sums.
+            &lineup.models[lineup.models.len() - 1].1.needs.groups,
+            lineup.models[0].1.needs.slot_bytes,
+            self.source.config().context_limit().1,
+            free_bytes.saturating_sub(weight_bytes),
             info.backend,
         )?;
 
@@ -68,89 +165,46 @@ impl Loader<'_> {
             });
         }
         let spare_bytes = free_bytes - weight_bytes - cache_bytes;
-        Ok(limits.with_room_for(spare_bytes / 2 / self.share.row_bytes()))
-    }
-
-    /// Adds the model to `executor`, which is on the same device.
-    pub fn load(&self, executor: &mut Executor, limits: Limits) -> Result<()> {
-        let (needs, info) = (&self.share.needs, self.device.info());
-        // A twin spreads over the CPU's threads by itself, and gains nothing from splits.
-        let is_gpu = info.backend != Backend::Cpu;
-        let multiprocessors = if is_gpu { info.multiprocessors } else { 1 };
-        let target = Target::new(&info.arch, info.wave_size, multiprocessors);
-        let bounds = Bounds {
-            batch: limits.batch,
-            step_tokens: limits.step_tokens,
-            shortest_context: SHORTEST_CONTEXT,
-            context: limits.context,
-        };
-        let plan = Plan::new(self.share, target, bounds, self.options.blas && is_gpu);
-
-        let stream = executor.engine.stream();
-        let (weights, kernels) = self.weights_and_kernels(stream, &plan.resources.catalog)?;
-        let [weight_bytes, expert_bytes] = self.share.step_bytes();
-        let mut model = Model {
-            number: executor.models.len(),
-            weight_bytes,
-            expert_bytes,
-            blas: None,
-            blas_fault: None,
-            state: State::new(&executor.engine, needs, &limits, &plan)?,
-            scratch: allocate(stream, &plan.resources.scratch)?,
-            limits,
-            plan,
-            kernels,
-            weights,
-        };
-        if !model.plan.blas_parts.is_empty() {
-            let adopted = Blas::open(stream, needs.sizes, target).and_then(|blas| {
-                model.blas = blas;
-                model.warm_up(stream, None, |it| matches!(it, Launch::Blas(..)))
-            });
-            if let Err(error) = adopted {
-                tracing::warn!(%error, "the installed BLAS is not used");
-                (model.blas, model.blas_fault) = (None, Some(error.to_string()));
-            }
-        }
-        executor.models.push(model);
-        Ok(())
+        let row_bytes: usize = shares().map(|it| it.row_bytes()).sum();
+        let limits = limits.with_room_for(spare_bytes / 2 / row_bytes);
+        Ok((lineup, limits))
     }
 
     /// The kernels compile on other threads while the weights arrive.
     fn weights_and_kernels(
         &self,
         stream: &Stream,
-        catalog: &Catalog,
-    ) -> Result<(Weights, Kernels)> {
+        lineup: &Lineup,
+        plans: &[Plan],
+    ) -> Result<Vec<(Weights, Kernels)>> {
+        let catalogs = || plans.iter().map(|it| &it.resources.catalog);
+        let total_bytes = lineup.models.iter().map(|it| it.1.bytes() as u64).sum();
         let so_far = Cell::new(Progress {
-            total_kernels: catalog.len(),
-            ..Progress::of_bytes(0, 0)
+            total_kernels: catalogs().map(|it| it.len()).sum(),
+            ..Progress::of_bytes(0, total_bytes)
         });
-        let report = |now: Progress| {
+        let report = |done_bytes, kernels| {
+            let mut now = so_far.get();
+            (now.done_bytes, now.done_kernels) = (done_bytes, now.done_kernels + kernels);
             so_far.set(now);
             (self.progress)(now)
         };
         let (device, (sender, compiled)) = (self.device, mpsc::channel());
         std::thread::scope(|scope| {
-            let compiling = scope.spawn(|| catalog.load(device, sender));
-            let weights = Weights::load(stream, self.source, self.share, &|bytes| {
-                let before = so_far.get();
-                report(Progress {
-                    done_kernels: before.done_kernels + compiled.try_iter().count(),
-                    total_kernels: before.total_kernels,
-                    ..bytes
-                })
-            })?;
-            for () in &compiled {
-                let mut now = so_far.get();
-                now.done_kernels += 1;
-                report(now)?;
+            let compiling = scope.spawn(move || {
+                let each = catalogs().map(|it| it.load(device, sender.clone()));
+                each.collect::<crate::Result<Vec<_>>>()
+            });
+            let mut weights = Vec::new();
+            for (source, share) in &lineup.models {
+                let before = so_far.get().done_bytes;
+                weights.push(Weights::load(stream, *source, share, &|its| {
+                    report(before + its.done_bytes, compiled.try_iter().count())
+                })?);
             }
-            let kernels = compiling.join();
-            Ok((
-                weights,
-                kernels.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
-            ))
+            (compiled.iter()).try_for_each(|()| report(total_bytes, 1))?;
+            let kernels = (compiling.join()).unwrap_or_else(|it| std::panic::resume_unwind(it))?;
+            Ok(weights.into_iter().zip(kernels).collect())
         })
     }
 }

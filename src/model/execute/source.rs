@@ -30,7 +30,8 @@ pub enum Source<'a> {
     /// # Ok::<(), hipgraph::model::Error>(())
     /// ```
     Quantized(&'a Source<'a>, Quantization),
-    /// Those of a model, and of a smaller one with the same vocabulary that drafts for it.
+    /// Those of a model, and of a smaller one with the same vocabulary that drafts for it. To
+    /// quantise the draft too, give it as `Quantized` itself.
     WithDraft(&'a Source<'a>, &'a Source<'a>),
 }
 
@@ -66,7 +67,7 @@ impl<'a> Source<'a> {
     /// [`Error::CannotSplit`], and those of sizes or a quantisation
     /// that no decoder takes.
     pub fn check_split(self, ranks: usize) -> Result<()> {
-        self.share(0, ranks).map(drop)
+        self.share(0, ranks, false).map(drop)
     }
 
     /// `None` if the weights are random.
@@ -83,13 +84,18 @@ impl<'a> Source<'a> {
         self.checkpoint().is_none() && !share.needs.sizes.is_packed
     }
 
-    pub(crate) fn share(self, rank: usize, ranks: usize) -> Result<Share> {
-        Share::new(
-            &self.config().architecture()?,
-            &self.storage()?,
-            rank,
-            ranks,
-        )
+    pub(super) fn draft(self) -> Option<Self> {
+        match self {
+            Self::Checkpoint(_) | Self::Random(_) => None,
+            Self::Quantized(source, _) => source.draft(),
+            Self::WithDraft(_, draft) => Some(*draft),
+        }
+    }
+
+    pub(crate) fn share(self, rank: usize, ranks: usize, with_draft_head: bool) -> Result<Share> {
+        let mut model = self.config().architecture()?;
+        model.draft_head = model.draft_head.filter(|_| with_draft_head);
+        Share::new(&model, &self.storage()?, rank, ranks)
     }
 
     pub(crate) fn storage(self) -> Result<Storage> {

@@ -13,8 +13,8 @@ use crate::model::layers::{Needs, Plan};
 use crate::model::schedule::{Batch, Limits};
 use crate::{Buffer, Engine, ParamArray, Result, Stream, Ticket};
 
-/// The queued reads of a step's results. Each sampled row has room for `step_yield` choices, of which
-/// those that it did not make have the token [`NONE`], and each choice has room for a list.
+/// The queued reads of a step's results. Each sampled row has a choice, whose token is [`NONE`] if it
+/// follows a refused draft, and room for a list.
 pub(crate) struct Pending {
     pub choices: Ticket<Choice>,
     pub likeliest: Option<Ticket<Choice>>,
@@ -31,7 +31,8 @@ pub(super) struct State {
     pub prefill_requests: ParamArray<RowRequest>,
     pub tiles: ParamArray<Tile>,
     tile_tokens: usize,
-    /// Its rows by sequence, and those cut at the ends of pages. Only recurrent layers read these.
+    /// Its rows by sequence, and those cut at the ends of pages. Only recurrent layers read these,
+    /// and the kernels of a round the first.
     pub runs: ParamArray<Tile>,
     pub chunks: ParamArray<Tile>,
     /// The rows of a prefill step that choose a token.
@@ -43,7 +44,11 @@ pub(super) struct State {
     /// `[slot][group][entry]`, from the first table of each group on.
     pub tables: Vec<Buffer<u32>>,
     pub table_pitch: u32,
-    pub caches: Vec<Buffer<u8>>,
+    /// `[slot][position]`: the tokens so far, and then any drafts. Only if the decoder makes those.
+    pub text: Option<Buffer<u32>>,
+    pub text_pitch: u32,
+    /// By model and layer.
+    pub caches: Vec<Vec<Buffer<u8>>>,
     /// The recurrent state of each sequence, and then of each snapshot.
     pub slots: Buffer<u8>,
     slot_bytes: usize,
@@ -55,31 +60,34 @@ pub(super) struct State {
 impl State {
     pub fn new<K: Hash + Eq>(
         engine: &Engine<K>,
-        needs: &Needs,
+        needs: &[&Needs],
         limits: &Limits,
-        plan: &Plan,
+        plans: &[Plan],
     ) -> Result<Self> {
-        let (stream, rows) = (engine.stream(), plan.decode_rows);
+        let most = |of: fn(&Plan) -> usize| plans.iter().map(of).fold(1, usize::max);
+        let (stream, rows) = (engine.stream(), most(|it| it.decode_rows));
         let all = (stream.zeros_unpooled(limits.cache_bytes())?).labelled("KV cache");
         // The slots come first, and the pages after them.
         let mut end = (limits.batch + limits.snapshots) * limits.slot_bytes;
         let slots = all.view(..end)?;
-        let [runs, chunks] = plan.resources.most_runs.unwrap_or([1; 2]);
-        let cache = |&(group, token_bytes): &(usize, usize)| {
+        let [runs, chunks] = plans[0].resources.most_runs.unwrap_or([1; 2]);
+        let mut cache = |&(group, token_bytes): &(usize, usize)| {
             let start = end;
             end += limits.pools[group].pages * PAGE_TOKENS * token_bytes;
             all.view(start..end)
         };
         let (groups, entries) = (limits.pools.len(), limits.context.div_ceil(PAGE_TOKENS));
         let tables = (stream.zeros(limits.batch * groups * entries)?).labelled("page tables");
-        let (vocab_pitch, choices) = (needs.sizes.vocab_pitch, rows * limits.step_yield);
+        let vocab_pitch = needs[0].sizes.vocab_pitch;
+        let text =
+            (limits.drafting.is_on()).then(|| stream.zeros_unpooled(limits.batch * limits.context));
         Ok(Self {
             decode_requests: engine.param_array(rows, RowRequest::PAD)?,
             requested: Vec::new(),
-            prefill_requests: engine.param_array(plan.prefill_rows, RowRequest::PAD)?,
-            tiles: engine.param_array(plan.resources.most_tiles, Tile::zeroed())?,
-            tile_tokens: plan.resources.tile_tokens,
-            runs: engine.param_array(runs, Tile::zeroed())?,
+            prefill_requests: engine.param_array(plans[0].prefill_rows, RowRequest::PAD)?,
+            tiles: engine.param_array(most(|it| it.resources.most_tiles), Tile::zeroed())?,
+            tile_tokens: plans[0].resources.tile_tokens,
+            runs: engine.param_array(runs.max(rows), Tile::zeroed())?,
             chunks: engine.param_array(chunks, Tile::zeroed())?,
             sampled: engine.param_array(rows, NONE)?,
             sequences: stream.zeros(limits.batch)?.labelled("sequences"),
@@ -89,11 +97,15 @@ impl State {
                 .map(|it| tables.view(it * entries..))
                 .collect::<Result<_>>()?,
             table_pitch: (groups * entries) as u32,
-            caches: needs.caches.iter().map(cache).collect::<Result<_>>()?,
+            text: text.transpose()?.map(|it| it.labelled("text")),
+            text_pitch: limits.context as u32,
+            caches: (needs.iter())
+                .map(|it| it.caches.iter().map(&mut cache).collect())
+                .collect::<Result<_>>()?,
             slots,
             slot_bytes: limits.slot_bytes,
-            choices: stream.zeros(choices)?.labelled("choices"),
-            likeliest: stream.zeros(choices * MOST_LISTED)?.labelled("likeliest"),
+            choices: stream.zeros(rows)?.labelled("choices"),
+            likeliest: stream.zeros(rows * MOST_LISTED)?.labelled("likeliest"),
             expert_reads: stream.zeros(1)?.labelled("expert reads"),
         })
     }
@@ -102,9 +114,14 @@ impl State {
     pub fn describe(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
         self.admit(stream, batch)?;
         if batch.rows.len() > batch.sampled_rows.len() {
+            // That may replace the runs.
+            self.requested.clear();
             return self.describe_prefill(batch);
         }
         if self.requested != batch.rows {
+            if batch.round.is_some() {
+                (self.runs).set(&tiles_of(batch.rows.chunk_by(|a, b| a.slot == b.slot)))?;
+            }
             self.decode_requests.set(&batch.rows)?;
             self.requested.clone_from(&batch.rows);
         }
@@ -119,7 +136,7 @@ impl State {
         })
     }
 
-    /// Queues the settings, shared pages, recurrent state and counts of the sequences that join with `batch`.
+    /// Queues the settings, shared pages, recurrent state, text and counts of the sequences that join with `batch`.
     fn admit(&self, stream: &Stream, batch: &Batch) -> Result<()> {
         for run in batch.admitted.chunk_by(|a, b| a.slot + 1 == b.slot) {
             let sequences = Vec::from_iter(run.iter().map(|it| it.sequence));
@@ -139,7 +156,17 @@ impl State {
                 None if self.slot_bytes > 0 => stream.fill(&slot(it.slot)?, 0)?,
                 None => {}
             }
-            if let Some((prompt, chosen)) = &it.history {
+            let Some((prompt, chosen)) = &it.history else {
+                continue;
+            };
+            if let Some(text) = &self.text {
+                let (first, tokens) = (
+                    it.slot * self.text_pitch as usize,
+                    [&prompt[..], chosen].concat(),
+                );
+                stream.write(&text.view(first..first + tokens.len())?, &tokens)?;
+            }
+            if it.sequence.has_penalties() {
                 let place = (self.counts)
                     .view(it.slot * self.vocab_pitch..(it.slot + 1) * self.vocab_pitch)?;
                 stream.write(&place, &sample::counts(self.vocab_pitch, prompt, chosen))?;

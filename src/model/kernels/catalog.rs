@@ -15,7 +15,8 @@ use super::gather::Gather;
 use super::rotate::Rotation;
 use super::source::KernelSource;
 use super::tiled_linear::TiledLinear;
-use super::{Sizes, cap, fold, random, route, sample, top_logprobs};
+use super::{Sizes, accept, cap, fold, join, ngram, random, route, sample, top_logprobs};
+use crate::model::quant::DType;
 use crate::{Arg, Backend, Device, Dim3, Kernel, Launch, Program, Result, Stream};
 
 /// A kernel, with everything that is fixed when it is compiled but the model's [`Sizes`].
@@ -37,6 +38,10 @@ pub(crate) enum Spec {
     Cutoff,
     Pick,
     TopLogprobs,
+    Ngram,
+    /// With the type of its output.
+    Join(DType),
+    Accept,
     Randomise,
 }
 
@@ -58,6 +63,9 @@ impl Spec {
             Self::Cutoff => sample::cutoff_source(sizes),
             Self::Pick => sample::pick_source(sizes),
             Self::TopLogprobs => top_logprobs::source(sizes),
+            Self::Ngram => ngram::source(sizes),
+            Self::Join(it) => join::source(it, sizes),
+            Self::Accept => accept::source(sizes),
             Self::Randomise => random::source(sizes),
         }
     }

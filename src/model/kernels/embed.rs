@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 use super::arguments::arguments;
 use super::cpu::Matrix;
 use super::source::{KernelSource, Recipe, float};
-use super::{GROUP_ROWS, NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes};
+use super::{GROUP_ROWS, NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes, Tile};
 use crate::cpu::Call;
 use crate::model::quant::DType;
 use crate::model::quant::number::{Number, with_number};
@@ -13,7 +13,15 @@ use crate::model::quant::packing::Packing;
 
 arguments! {
     requests: "const RowRequest*",
+    /// Null, unless each row is for the next draft of one of these runs of requests.
+    runs: "const Tile*",
     sequences: "const Sequence*",
+    /// Whether decode rows are those of the step that has just moved their sequences on.
+    repeats: "u32",
+    /// `[slot][position]`. Unless it is null, a row's token is there, `lead` past its position.
+    text: "const u32*",
+    text_pitch: "u32",
+    lead: "u32",
     embedding: "const Weight::Stored*",
     /// The token of its first row.
     first_token: "u32",
@@ -75,15 +83,24 @@ fn resolve<'a>(
 ) -> usize {
     let (slot, mut settled) = (request.slot as usize, 0);
     let mut entry = request.position as usize / PAGE_TOKENS;
-    let is_decode = request.position == NONE;
+    let (is_decode, lead) = (request.position == NONE, call.value::<u32>(AT.lead));
     if is_decode {
         // SAFETY: a live request names one of the sequences.
         let sequence = unsafe { call.pointer::<Sequence>(AT.sequences).add(slot).read() };
         entry = request.token as usize;
-        (request.token, request.position) = (sequence.token, sequence.position);
-        settled = sequence.position;
+        settled = match call.value::<u32>(AT.repeats) {
+            1.. => sequence.start,
+            0 if call.pointer::<Tile>(AT.runs).is_null() => sequence.position,
+            0 => sequence.position + sequence.drafted - lead,
+        };
+        (request.token, request.position) = (sequence.token, settled + request.ahead);
     }
-    let position = request.position as usize;
+    let (position, text) = (request.position as usize, call.pointer::<u32>(AT.text));
+    if !text.is_null() {
+        let first = slot * call.value::<u32>(AT.text_pitch) as usize;
+        // SAFETY: each slot's text has room for a token after every row.
+        request.token = unsafe { text.add(first + position + lead as usize).read() };
+    }
     let (own_entry, offset) = (position / PAGE_TOKENS, position % PAGE_TOKENS);
     let pitch = call.value::<u32>(AT.table_pitch) as usize;
     // SAFETY: each slot has its tables, and nothing else borrows them.
@@ -112,9 +129,8 @@ fn twin<I: Number>(embed: Embed, sizes: Sizes, call: &Call) {
     let (count, parts) = (call.grid().x as usize, embed.parts);
     let (pitch, pairs) = (sizes.hidden_pitch, sizes.rope_pairs);
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
-    let (requests, embedding, gain, frequencies, rows, rope, residual, input, squares) = unsafe {
+    let (embedding, gain, frequencies, rows, rope, residual, input, squares) = unsafe {
         (
-            call.slice::<RowRequest>(AT.requests, count),
             Matrix::of(
                 call,
                 AT.embedding,
@@ -132,7 +148,20 @@ fn twin<I: Number>(embed: Embed, sizes: Sizes, call: &Call) {
             call.slice_mut::<f32>(AT.squares, count * parts),
         )
     };
-    for (index, &request) in requests.iter().enumerate() {
+    let (requests, runs) = (
+        call.pointer::<RowRequest>(AT.requests),
+        call.pointer::<Tile>(AT.runs),
+    );
+    for index in 0..count {
+        // SAFETY: each row has a request, or a run of them if there are runs.
+        let request = unsafe {
+            match (!runs.is_null()).then(|| runs.add(index).read()) {
+                Some(Tile { count: 0, .. }) => RowRequest::PAD,
+                run => requests
+                    .add(run.map_or(index, |it| it.first as usize))
+                    .read(),
+            }
+        };
         let residual = &mut residual[index * pitch..][..pitch];
         let its_rows = rows[index..].iter_mut().step_by(GROUP_ROWS);
         residual.fill(0.0);

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::arguments::arguments;
 use super::random::random_bits;
 use super::source::{KernelSource, Recipe};
-use super::{Choice, Cutoff, Row, Sequence, Sizes};
+use super::{Choice, Cutoff, Picking, Row, Sequence, Sizes};
 use crate::cpu::Call;
 
 const PICK_THREADS: usize = 256;
@@ -49,6 +49,9 @@ pub(crate) mod cutoff {
         sequences: "const Sequence*",
         logits: "const float*",
         counts: "const u32*",
+        /// Null unless rows have drafts.
+        text: "const u32*",
+        text_pitch: "u32",
         cutoffs: "Cutoff*",
     }
 }
@@ -60,7 +63,13 @@ pub(crate) mod pick {
         /// Null if no row has a top-k, a top-p or a min-p.
         cutoffs: "const Cutoff*",
         sequences: "Sequence*",
+        /// Null for a draft model, which takes no penalties.
         counts: "u32*",
+        /// Null if the decoder makes no drafts.
+        text: "u32*",
+        text_pitch: "u32",
+        /// A [`Picking`](super::Picking).
+        picking: "u32",
         choices: "Choice*",
         maxima: "Argmax*",
         arrivals: "u32*",
@@ -94,9 +103,21 @@ fn rank_key(logit: f32, best: f32, temperature: f32) -> u32 {
     }
 }
 
-fn penalised<'a>(logits: &'a [f32], counts: &[u32], sequence: &Sequence) -> Cow<'a, [f32]> {
-    if !sequence.has_penalties() {
+fn penalised<'a>(
+    logits: &'a [f32],
+    counts: Option<&[u32]>,
+    drafts: &[u32],
+    sequence: &Sequence,
+) -> Cow<'a, [f32]> {
+    let Some(mut counts) = counts
+        .filter(|_| sequence.has_penalties())
+        .map(<[u32]>::to_vec)
+    else {
         return logits.into();
+    };
+    // A draft model's vocabulary may have more padding.
+    for &draft in drafts.iter().filter(|it| (**it as usize) < logits.len()) {
+        counts[draft as usize] += 1;
     }
     let penalise = |(&logit, &count): (&f32, &u32)| {
         if count == 0 {
@@ -114,7 +135,19 @@ fn penalised<'a>(logits: &'a [f32], counts: &[u32], sequence: &Sequence) -> Cow<
         };
         logit.mul_add(scale, -cost)
     };
-    logits.iter().zip(counts).map(penalise).collect()
+    logits.iter().zip(&counts).map(penalise).collect()
+}
+
+/// A slot's line of the buffer at `position`, unless that is null.
+///
+/// # Safety
+/// The buffer has `pitch` words for each slot, and nothing else borrows them.
+#[expect(clippy::mut_from_ref, reason = "as `Call::slice_mut`")]
+unsafe fn line_of(call: &Call, position: usize, slot: u32, pitch: usize) -> Option<&mut [u32]> {
+    let first = slot as usize * pitch;
+    // SAFETY: the caller vouches for the buffer.
+    let line = || unsafe { &mut call.slice_mut(position, first + pitch)[first..] };
+    (!call.pointer::<u32>(position).is_null()).then(line)
 }
 
 fn best_of(logits: &[f32]) -> f32 {
@@ -156,10 +189,12 @@ fn cutoff(sizes: Sizes, call: &Call) {
         if sequence.temperature == 0.0 {
             continue;
         }
-        let first = row.slot as usize * sizes.vocab_pitch;
-        // SAFETY: each sequence has a count for every token.
-        let counts = unsafe { call.slice::<u32>(AT.counts, first + sizes.vocab) };
-        let logits = penalised(logits, &counts[first..], &sequence);
+        let text_pitch = call.value::<u32>(AT.text_pitch) as usize;
+        // SAFETY: each sequence has a count for every token, and a text unless that is null.
+        let [counts, text] = [(AT.counts, sizes.vocab_pitch), (AT.text, text_pitch)]
+            .map(|(at, pitch)| unsafe { line_of(call, at, row.slot, pitch) });
+        let drafts = text.map(|it| &it[sequence.position as usize + 1..row.length as usize]);
+        let logits = penalised(logits, counts.as_deref(), drafts.unwrap_or(&[]), &sequence);
         let best = best_of(&logits);
         let keys = logits
             .iter()
@@ -188,6 +223,8 @@ fn cutoff(sizes: Sizes, call: &Call) {
 fn pick(sizes: Sizes, call: &Call) {
     use pick::AT;
     let count = call.grid().y as usize;
+    let text_pitch = call.value::<u32>(AT.text_pitch) as usize;
+    let is = |picking: Picking| call.value::<u32>(AT.picking) == picking as u32;
     let has_cutoffs = !call.pointer::<Cutoff>(AT.cutoffs).is_null();
     // SAFETY: the launch passes distinct buffers of the shapes that the kernel states.
     let (rows, logits, cutoffs, choices) = unsafe {
@@ -199,17 +236,23 @@ fn pick(sizes: Sizes, call: &Call) {
         )
     };
     for (index, row, logits) in live(sizes, rows, logits) {
-        // SAFETY: a live row names one of the sequences, and no other row names the same.
+        // SAFETY: a live row names one of the sequences, and nothing else borrows it.
         let sequence = unsafe {
             &mut *call
                 .pointer::<Sequence>(AT.sequences)
                 .add(row.slot as usize)
         };
         let (temperature, cutoff) = (sequence.temperature, cutoffs.map(|all| all[index]));
-        let first = row.slot as usize * sizes.vocab_pitch;
-        // SAFETY: each sequence has a count for every token, and nothing else borrows them.
-        let counts = unsafe { call.slice_mut::<u32>(AT.counts, first + sizes.vocab) };
-        let scores = penalised(logits, &counts[first..], sequence);
+        // SAFETY: each sequence has a count for every token and a text, unless those are null.
+        let [counts, text] = [(AT.counts, sizes.vocab_pitch), (AT.text, text_pitch)]
+            .map(|(at, pitch)| unsafe { line_of(call, at, row.slot, pitch) });
+        let position = match is(Picking::Draft) {
+            true => sequence.position + sequence.drafted,
+            false => row.length - 1,
+        };
+        let drafts = (text.as_deref().filter(|_| !is(Picking::Next)))
+            .map(|it| &it[sequence.position as usize + 1..position as usize + 1]);
+        let scores = penalised(logits, counts.as_deref(), drafts.unwrap_or(&[]), sequence);
         let mut argmax = (f32::NEG_INFINITY, 0);
         for (token, &logit) in (0u32..).zip(scores.iter()) {
             let mut score = logit;
@@ -217,10 +260,7 @@ fn pick(sizes: Sizes, call: &Call) {
                 if cutoff.is_some_and(|it| rank_key(logit, it.best, temperature) > it.key) {
                     continue;
                 }
-                let bits = random_bits(
-                    sequence.seed,
-                    u64::from(row.length - 1) << 32 | u64::from(token),
-                );
+                let bits = random_bits(sequence.seed, u64::from(position) << 32 | u64::from(token));
                 let uniform = ((bits as f32 + 0.5) / (1u64 << 32) as f32).min(1f32.next_down());
                 score -= temperature * (-(-uniform).ln_1p()).ln();
             }
@@ -228,16 +268,26 @@ fn pick(sizes: Sizes, call: &Call) {
                 argmax = (score, token);
             }
         }
-        let (token, peak) = (argmax.1, best_of(logits));
+        let token = argmax.1;
+        if let Some(text) = text.filter(|_| !is(Picking::Verdict)) {
+            text[position as usize + 1] = token;
+        }
+        if is(Picking::Draft) {
+            sequence.drafted += 1;
+            continue;
+        }
+        let peak = best_of(logits);
         let total: f64 = logits
             .iter()
             .map(|logit| f64::from((logit - peak).exp()))
             .sum();
         let logprob = logits[token as usize] - peak - total.ln() as f32;
         choices[index] = Choice { token, logprob };
-        (sequence.token, sequence.position) = (token, row.length);
-        if sequence.has_penalties() {
-            counts[first + token as usize] += 1;
+        if is(Picking::Next) {
+            sequence.advance(position, 1, token);
+            if let Some(counts) = counts.filter(|_| sequence.has_penalties()) {
+                counts[token as usize] += 1;
+            }
         }
     }
 }

@@ -25,10 +25,11 @@ const FILES: &[(&str, &str)] = files! {
     "attention": "attention", "cache", "flash", "head", "merge", "rotate";
     "common": "codes", "numbers", "packed", "prelude", "random", "reduce";
     "delta": "chunks", "finish", "heads", "recurrent", "scan", "solve";
+    "drafts": "accept", "join", "ngram";
     "experts": "choose", "route", "work";
     "linear": "epilogue", "gemm", "gemv", "matmul", "packed_product";
     "rowwise": "add_norm", "embed", "fold", "gate", "gather", "randomise";
-    "sampling": "cap", "sample", "top_logprobs";
+    "sampling": "cap", "sample", "sequence", "top_logprobs";
     "units": "direct", "dot", "halves", "instructions", "pipeline", "tiles";
 };
 

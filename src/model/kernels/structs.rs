@@ -32,6 +32,17 @@ pub(super) enum Unit {
     Wmma4,
 }
 
+/// What the token that `pick` chooses for a row is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Picking {
+    /// Its sequence's next.
+    Next,
+    /// One that stands if `accept` keeps the drafts before it.
+    Verdict,
+    /// Its sequence's next draft.
+    Draft,
+}
+
 /// Declares structs for Rust, and `STRUCTS`, which describes them for C.
 macro_rules! device_structs {
     ($($(#[$doc:meta])* $name:ident, aligned to $align:literal {
@@ -116,7 +127,7 @@ device_structs! {
         experts: u64,
     }
 
-    /// What the device knows of a sequence. `pick` advances it, so the host need not.
+    /// What the device knows of a sequence. `pick` or `accept` advances it, so the host need not.
     Sequence, aligned to 8 {
         token: u32,
         position: u32,
@@ -184,6 +195,12 @@ impl ExpertReads {
 }
 
 impl Sequence {
+    /// Takes in the tokens that the rows from position `start` on have `yielded`, of which `token` is
+    /// the last.
+    pub(super) fn advance(&mut self, start: u32, yielded: u32, token: u32) {
+        (self.token, self.position, self.start, self.drafted) = (token, start + yielded, start, 0);
+    }
+
     pub fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0
             || self.presence_penalty != 0.0
@@ -204,6 +221,8 @@ pub(super) fn header() -> String {
         ("MFMA", Unit::Mfma as usize),
         ("WMMA3", Unit::Wmma3 as usize),
         ("WMMA4", Unit::Wmma4 as usize),
+        ("NEXT", Picking::Next as usize),
+        ("DRAFT", Picking::Draft as usize),
         ("STRIP_SPAN", SPAN),
         ("SCALE", Scaling::Scale as usize),
         ("SCALE_AND_OFFSET", Scaling::ScaleAndOffset as usize),

@@ -3,6 +3,7 @@
 
 mod attending;
 mod delta;
+mod drafts;
 mod experts;
 mod packed;
 mod products;

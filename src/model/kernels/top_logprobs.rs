@@ -2,7 +2,7 @@
 
 use super::sample::{live, row_threads};
 use super::source::{KernelSource, Recipe};
-use super::{Choice, Row, Sequence, Sizes};
+use super::{Choice, NONE, Row, Sequence, Sizes};
 use crate::cpu::Call;
 
 /// The room that each row has in the kernel's output.
@@ -40,7 +40,7 @@ fn twin(sizes: Sizes, call: &Call) {
         let sequences = call.pointer::<Sequence>(AT.sequences);
         // SAFETY: a live row names one of the sequences.
         let wanted = unsafe { sequences.add(row.slot as usize).read() }.top_logprobs as usize;
-        if wanted == 0 {
+        if wanted == 0 || choices[index].token == NONE {
             continue;
         }
         let offset = choices[index].logprob - logits[choices[index].token as usize];

@@ -52,6 +52,10 @@ impl Target {
             .filter(|_| rows > 1 && sizes.weight_type != DType::F32)
     }
 
+    pub fn has_matrix_units(&self, sizes: Sizes) -> bool {
+        self.unit_for(sizes, 2).is_some()
+    }
+
     /// The type in which products read the rows of a step.
     pub fn input(&self, sizes: Sizes, rows: usize) -> DType {
         match sizes.is_packed || self.unit_for(sizes, rows).is_some() {

@@ -57,6 +57,15 @@ impl Architecture {
             .min()
     }
 
+    /// Makes no layer attend further back than `most` positions.
+    pub fn narrow_windows(&mut self, most: usize) {
+        for block in self.layers.iter_mut().flatten() {
+            if let Operation::Attention(it) = &mut block.operation {
+                it.window = Some(it.window.map_or(most, |own| own.min(most)));
+            }
+        }
+    }
+
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
         self.layers
             .iter()

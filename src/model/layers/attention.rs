@@ -168,10 +168,17 @@ impl Attention {
     }
 }
 
+impl Declared {
+    fn queries(&self, builder: &mut Builder) -> Operand {
+        let heads = self.scores.heads;
+        builder.padded("queries", heads.queries * heads.pitch, DType::F32)
+    }
+}
+
 impl Emit for Declared {
     fn emit(&self, builder: &mut Builder) {
         let (heads, (cache, group)) = (self.scores.heads, self.cache);
-        let queries = builder.padded("queries", heads.queries * heads.pitch, DType::F32);
+        let queries = self.queries(builder);
         let (target, input, rows) = (builder.target, builder.input_type(), builder.rows);
         let (mut kernel, splits, tiles) = match builder.pass {
             Pass::Decode { context } | Pass::Verify { context, .. } => {
@@ -222,6 +229,11 @@ impl Emit for Declared {
             arrivals: builder.words("arrivals", heads.queries),
         };
         builder.launch(Spec::Attention(kernel), kernel.grid(splits, tiles), args);
+    }
+
+    fn emit_state(&self, builder: &mut Builder) {
+        let queries = self.queries(builder);
+        builder.rotate(self.qkv, self.rotation, self.gains, queries, self.cache);
     }
 
     fn input(&self, builder: &mut Builder) -> Operand {

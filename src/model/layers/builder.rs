@@ -25,6 +25,11 @@ pub(super) trait Emit: Send + Sync {
     /// What [`output`](Self::output) multiplies.
     fn input(&self, builder: &mut Builder) -> Operand;
 
+    /// Does only as much as adds the rows to its state.
+    fn emit_state(&self, builder: &mut Builder) {
+        self.emit(builder);
+    }
+
     /// The matrix whose product is added to the residual.
     fn output(&self) -> Linear;
 }
@@ -174,6 +179,11 @@ impl Builder<'_> {
     /// The same, for steps of all sizes.
     pub fn shared_words(&mut self, label: &'static str, per_row: usize) -> Operand {
         self.buffer(Workspace::Shared, label, 0, self.rows * per_row * 4)
+    }
+
+    /// So many words for each of a `batch` of sequences, which last from step to step.
+    pub fn slot_words(&mut self, label: &'static str, batch: usize, per_slot: usize) -> Operand {
+        self.buffer(Workspace::Shared, label, 0, batch * per_slot * 4)
     }
 
     fn workspace(&self) -> Workspace {

@@ -5,10 +5,13 @@
 //! model's embedding and its table of logits. Its tensors are named as those of one more layer.
 
 use super::architecture::Block;
-use super::launch::Operand;
+use super::builder::{Addition, Builder};
+use super::embedding::{Embedding, Reading};
+use super::launch::Operand::{self, Null};
 use super::needs::{Linear, Needs, Obstacle};
 use super::stack::Stack;
 use super::weights::{Name, Order};
+use crate::model::kernels::{Spec, join};
 
 const JOIN: Name = Name("fc", "nextn.eh_proj");
 const EMBEDDING_NORM: Name = Name("pre_fc_norm_embedding", "nextn.enorm");
@@ -19,7 +22,7 @@ pub(super) struct DraftHead {
     embedding_gain: Operand,
     hidden_gain: Operand,
     join: Linear,
-    stack: Stack,
+    pub stack: Stack,
 }
 
 impl DraftHead {
@@ -37,5 +40,44 @@ impl DraftHead {
                 it.norm(LAST_NORM, 1.0)
             })?,
         })
+    }
+
+    /// Takes rows up to its attention. `model_gain` is that of the model's last norm.
+    pub fn emit_start(
+        &self,
+        builder: &mut Builder,
+        reading: Reading,
+        embedding: Embedding,
+        model_gain: Operand,
+        batch: usize,
+    ) {
+        let pitch = builder.sizes.hidden_pitch;
+        let embedded = builder.words("embedded", pitch);
+        embedding.launch(builder, reading, 1, embedded, self.embedding_gain, 0);
+        let output = builder.padded("joined", self.join.shape[1], builder.input_type());
+        let args = join::Named {
+            rows: builder.row_list(0),
+            sequences: Operand::Sequences,
+            embedded,
+            residual: builder.residual(),
+            kept: builder.slot_words("kept residuals", batch, pitch),
+            model_gain,
+            head_gain: match reading {
+                Reading::Draft => self.stack.last_gain(),
+                _ => Null,
+            },
+            embedding_gain: self.embedding_gain,
+            hidden_gain: self.hidden_gain,
+            output,
+        };
+        builder.launch(Spec::Join(builder.input_type()), [builder.rows, 1, 1], args);
+        let addition = Addition {
+            matrix: self.join,
+            post_gain: Null,
+            scale: 1.0,
+            residual_scale: Null,
+        };
+        builder.add(addition, output, 0, self.stack.gains[0]);
+        self.stack.emit_before_hinge(builder);
     }
 }

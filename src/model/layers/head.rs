@@ -2,10 +2,12 @@
 
 use super::builder::Builder;
 use super::embedding::vocab_share;
-use super::launch::Operand::{self, Choices, Counts, Likeliest, Null, Sequences};
+use super::launch::Operand::{
+    self, Choices, Counts, Likeliest, Null, Number, Sequences, Text, TextPitch,
+};
 use super::needs::Linear;
 use super::weights::Name;
-use crate::model::kernels::{Cutoff, Spec, cap, sample, top_logprobs};
+use crate::model::kernels::{Cutoff, Picking, Spec, cap, sample, top_logprobs};
 
 pub(super) const NORM: Name = Name("model.norm", "output_norm");
 pub(crate) const TABLE: Name = Name("lm_head", "output");
@@ -24,7 +26,7 @@ pub(super) fn emit_logits(builder: &mut Builder, head: Linear, cap: Option<f32>)
 }
 
 /// With `cutoff`, some row has a top-k, a top-p or a min-p.
-pub(super) fn emit_choice(builder: &mut Builder, cutoff: bool) {
+pub(super) fn emit_choice(builder: &mut Builder, picking: Picking, cutoff: bool) {
     let (rows, logits) = (builder.row_list(0), logits(builder));
     let mut cutoffs = Null;
     if cutoff {
@@ -34,6 +36,8 @@ pub(super) fn emit_choice(builder: &mut Builder, cutoff: bool) {
             sequences: Sequences,
             logits,
             counts: Counts,
+            text: if picking == Picking::Next { Null } else { Text },
+            text_pitch: TextPitch,
             cutoffs,
         };
         builder.launch(Spec::Cutoff, [builder.rows, 1, 1], args);
@@ -44,7 +48,10 @@ pub(super) fn emit_choice(builder: &mut Builder, cutoff: bool) {
         logits,
         cutoffs,
         sequences: Sequences,
-        counts: Counts,
+        counts: if builder.needs.is_draft { Null } else { Counts },
+        text: Text,
+        text_pitch: TextPitch,
+        picking: Number(picking as u32),
         choices: Choices,
         maxima: builder.shared_words("maxima", 4 * blocks),
         arrivals: builder.words("arrivals", 1),

@@ -46,6 +46,9 @@ pub(crate) enum Operand {
     TablePitch,
     /// The recurrent state of every sequence and snapshot.
     Slots,
+    /// Each sequence's tokens and drafts, by position. Null if the decoder makes no drafts.
+    Text,
+    TextPitch,
     Frequencies,
     // The host writes or reads the rest.
     DecodeRequests,

@@ -77,6 +77,8 @@ pub(crate) struct Needs {
     pub groups: Vec<Group>,
     /// What a sequence's recurrent state takes in all layers together.
     pub slot_bytes: usize,
+    /// Whether it drafts for another model. It then has that one's groups, and their pages.
+    pub is_draft: bool,
     pub(super) storage: Storage,
     /// What is added to the stored gains of norms.
     pub(super) gain_offset: f32,
@@ -96,6 +98,7 @@ impl Needs {
             caches: Vec::new(),
             groups: Vec::new(),
             slot_bytes: 0,
+            is_draft: false,
             storage,
             gain_offset: 0.0,
             layer: None,
@@ -289,8 +292,14 @@ impl Needs {
 
     /// Pages of keys and values for this layer. Returns them and their group.
     pub(super) fn cache(&mut self, window: Option<usize>, token_bytes: usize) -> (Operand, usize) {
-        let others = self.groups.iter().take_while(|it| it.window != window);
-        let group = others.count();
+        let reach = |window: Option<usize>| window.unwrap_or(usize::MAX);
+        let suits = |it: &Group| match self.is_draft {
+            true => reach(it.window) >= reach(window),
+            false => it.window == window,
+        };
+        let suitable = self.groups.iter().enumerate().filter(|it| suits(it.1));
+        let narrowest = suitable.min_by_key(|it| reach(it.1.window));
+        let group = narrowest.map_or(self.groups.len(), |it| it.0);
         assert!(group < MOST_GROUPS, "no family has so many windows");
         match self.groups.get_mut(group) {
             Some(group) => group.token_bytes += token_bytes,

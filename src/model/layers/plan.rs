@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 
 use super::builder::{Builder, Pass, Resources, Routes};
-use super::head;
 use super::launch::Launch;
 use super::share::Share;
+use super::{head, round};
 use crate::Ladder;
-use crate::model::kernels::{Catalog, GROUP_ROWS, Target};
+use crate::model::kernels::{Catalog, GROUP_ROWS, Picking, Target};
 
 /// A matrix unit takes eight rows at the price of two, so there is nothing between 1 and 8.
 pub(crate) const DECODE_LADDER: [usize; 7] = [1, 8, 16, 32, 64, 128, 256];
 pub(crate) const PREFILL_LADDER: [usize; 11] = [
     64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, GROUP_ROWS,
 ];
+/// With more rows, a step is bound by arithmetic, and a refused draft is no longer cheap.
+pub(crate) const MOST_ROUND_ROWS: usize = 64;
 
 /// A run of launches, for up to so many rows. A graph is made of one or more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,6 +32,30 @@ pub(crate) enum Part {
     Choose { rows: usize, cutoff: bool },
     /// Follows a step in which some row wants its likeliest tokens.
     TopLogprobs { rows: usize },
+    /// Makes all the drafts of a round from each sequence's own text.
+    Ngram { rows: usize },
+    /// Has a draft model or a draft head make one more draft for each sequence.
+    Draft { rows: usize, context: usize },
+    /// A round's `Decode`.
+    Verify { rows: usize, context: usize },
+    /// A round's `Choose`, which also keeps the drafts that were right.
+    Accept { rows: usize, cutoff: bool },
+    /// Shows a draft model or a draft head the rows of a `Decode` or a `Verify`, once they have chosen.
+    Follow { rows: usize, context: usize },
+    /// The same for a `Prefill`.
+    FollowPrefill { rows: usize },
+}
+
+impl Part {
+    fn context(self) -> usize {
+        match self {
+            Self::Decode { context, .. }
+            | Self::Draft { context, .. }
+            | Self::Verify { context, .. }
+            | Self::Follow { context, .. } => context,
+            _ => 0,
+        }
+    }
 }
 
 /// The steps that a plan must have room for.
@@ -40,9 +66,21 @@ pub(crate) struct Bounds {
     /// Contexts up to this length share a graph.
     pub shortest_context: usize,
     pub context: usize,
+    /// The most rows in a round, or 0 if there are none.
+    pub round_rows: usize,
+    /// See [`round::emit_accept`].
+    pub forced_mean: Option<f32>,
+    /// For a draft model, the rows in a tile of its target's prefill attention. Otherwise 1.
+    pub tile_tokens: usize,
 }
 
 impl Bounds {
+    /// The lengths of the contexts that have parts of their own.
+    pub fn contexts(&self) -> Vec<usize> {
+        let ladder = Ladder::powers_of_two(self.shortest_context as u32, self.context as u32);
+        ladder.rungs().map(|it| it as usize).collect()
+    }
+
     /// Those of every plan for a model of this context at once.
     pub fn widest(context: usize) -> Self {
         Self {
@@ -50,6 +88,9 @@ impl Bounds {
             step_tokens: GROUP_ROWS,
             shortest_context: 1,
             context,
+            round_rows: MOST_ROUND_ROWS,
+            forced_mean: None,
+            tile_tokens: 1,
         }
     }
 }
@@ -59,6 +100,7 @@ pub(crate) struct Plan {
     /// What those are to be replaced by, if there is a BLAS.
     pub blas_parts: BTreeMap<Part, Vec<Launch>>,
     pub resources: Resources,
+    pub bounds: Bounds,
     /// The rows of the largest parts.
     pub decode_rows: usize,
     pub prefill_rows: usize,
@@ -75,13 +117,13 @@ impl Plan {
         let mut ladder = DECODE_LADDER.to_vec();
         ladder.retain(|&rows| target.fuses(sizes, rows) || rows >= PREFILL_LADDER[0]);
         let ladders = [
-            rungs_up_to(&ladder, bounds.batch),
+            rungs_up_to(&ladder, bounds.batch.max(bounds.round_rows)),
             rungs_up_to(&PREFILL_LADDER, bounds.step_tokens),
         ];
         let mut resources = Resources {
             catalog: Catalog::new(sizes),
             scratch: Vec::new(),
-            tile_tokens: 1,
+            tile_tokens: bounds.tile_tokens,
             most_tiles: 1,
             most_runs: None,
         };
@@ -100,7 +142,14 @@ impl Plan {
                 beside: None,
                 has_shared_split: false,
             };
-            lower(share, builder, ladders, bounds)
+            let parts = BTreeMap::new();
+            Lowering {
+                share,
+                builder,
+                bounds,
+                parts,
+            }
+            .all(ladders)
         };
         let parts = lower(false);
         let suits_blas =
@@ -115,56 +164,122 @@ impl Plan {
             prefill_rows: ladders[1][ladders[1].len() - 1],
             parts,
             blas_parts,
+            bounds,
             resources,
         }
     }
 
-    /// The smallest part of the same kind that has room for `part`. A decode part's rows must be
-    /// those of a rung.
+    /// The smallest part of the same kind that has room for `part`.
     pub fn fitting(&self, part: Part) -> Part {
-        let found = self.parts.range(part..).next();
-        *found.expect("every step is within the plan's bounds").0
+        let mut larger = self.parts.range(part..).map(|it| *it.0);
+        let found = larger.find(|it| it.context() >= part.context());
+        found.expect("every step is within the plan's bounds")
     }
 }
 
-fn lower(
-    share: &Share,
-    mut builder: Builder,
-    [decode, prefill]: [&[usize]; 2],
+struct Lowering<'a> {
+    share: &'a Share,
+    builder: Builder<'a>,
     bounds: Bounds,
-) -> BTreeMap<Part, Vec<Launch>> {
-    let mut parts = BTreeMap::new();
-    let mut emit = |rows, pass, emit: &dyn Fn(&mut Builder)| {
-        (builder.rows, builder.pass, builder.squares) = (rows, pass, None);
-        emit(&mut builder);
-        std::mem::take(&mut builder.launches)
-    };
-    let contexts = Ladder::powers_of_two(bounds.shortest_context as u32, bounds.context as u32);
-    for &rows in decode {
-        for context in contexts.rungs().map(|it| it as usize) {
-            let launches = emit(rows, Pass::Decode { context }, &|it| share.emit_body(it));
-            // Contexts with the same launches share the part of the longest.
-            parts.retain(|_, shorter| *shorter != launches);
-            parts.insert(Part::Decode { rows, context }, launches);
+    parts: BTreeMap<Part, Vec<Launch>>,
+}
+
+impl Lowering<'_> {
+    fn all(mut self, [decode, prefill]: [&[usize]; 2]) -> BTreeMap<Part, Vec<Launch>> {
+        let (share, batch) = (self.share, self.bounds.batch);
+        let is_target = !share.needs.is_draft;
+        let up_to = |rows| rungs_up_to(decode, rows).last().copied().unwrap_or(0);
+        let round_rows = self.bounds.round_rows;
+        for &rows in decode {
+            self.builder.rows = rows;
+            if is_target {
+                self.endings(rows);
+            }
+            if is_target && rows <= up_to(batch) {
+                self.plain_step(rows);
+            }
+            if is_target && rows > 1 && rows <= up_to(round_rows) {
+                self.round(rows);
+            }
+            if share.drafts() && rows <= up_to(batch.min(round_rows / 2)) {
+                let part = |context| (Part::Draft { rows, context }, Pass::Decode { context });
+                self.by_context(part, |it| share.emit_draft(it, batch));
+            }
+            if share.drafts() {
+                let pass = |context| Pass::Verify { context, batch };
+                let part = |context| (Part::Follow { rows, context }, pass(context));
+                self.by_context(part, |it| share.emit_follow(it, batch));
+            }
         }
-        let mut add = |part, emit_part: &dyn Fn(&mut Builder)| {
-            parts.insert(part, emit(rows, Pass::Decode { context: 0 }, emit_part));
-        };
-        add(Part::Gather { rows }, &|it| {
-            share.emit_gather(it, PREFILL_LADDER[0])
+        for &rows in prefill {
+            self.builder.rows = rows;
+            let pass = Pass::Prefill { batch };
+            if is_target {
+                self.add(Part::Prefill { rows }, pass, |it| share.emit_body(it));
+            }
+            if share.drafts() {
+                let part = Part::FollowPrefill { rows };
+                self.add(part, pass, |it| share.emit_follow(it, batch));
+            }
+        }
+        self.parts
+    }
+
+    /// What plain steps and rounds have in common.
+    fn endings(&mut self, rows: usize) {
+        let (share, pass) = (self.share, Pass::Decode { context: 0 });
+        self.add(Part::Logits { rows }, pass, |it| share.emit_tail(it));
+        self.add(Part::TopLogprobs { rows }, pass, head::emit_top_logprobs);
+    }
+
+    fn plain_step(&mut self, rows: usize) {
+        let (share, pass) = (self.share, Pass::Decode { context: 0 });
+        let part = |context| (Part::Decode { rows, context }, Pass::Decode { context });
+        self.by_context(part, |it| share.emit_body(it));
+        self.add(Part::Gather { rows }, pass, |it| {
+            share.emit_gather(it, PREFILL_LADDER[0]);
         });
-        add(Part::Logits { rows }, &|it| share.emit_tail(it));
         for cutoff in [false, true] {
-            add(Part::Choose { rows, cutoff }, &|it| {
-                head::emit_choice(it, cutoff)
+            self.add(Part::Choose { rows, cutoff }, pass, |it| {
+                head::emit_choice(it, Picking::Next, cutoff);
             });
         }
-        add(Part::TopLogprobs { rows }, &head::emit_top_logprobs);
     }
-    for &rows in prefill {
-        let batch = bounds.batch;
-        let launches = emit(rows, Pass::Prefill { batch }, &|it| share.emit_body(it));
-        parts.insert(Part::Prefill { rows }, launches);
+
+    fn round(&mut self, rows: usize) {
+        let (share, forced_mean) = (self.share, self.bounds.forced_mean);
+        let batch = self.bounds.batch.min(rows / 2);
+        let pass = |context| Pass::Verify { context, batch };
+        self.add(Part::Ngram { rows }, pass(0), |it| {
+            round::emit_ngram(it, batch)
+        });
+        let part = |context| (Part::Verify { rows, context }, pass(context));
+        self.by_context(part, |it| share.emit_body(it));
+        for cutoff in [false, true] {
+            self.add(Part::Accept { rows, cutoff }, pass(0), |it| {
+                head::emit_choice(it, Picking::Verdict, cutoff);
+                round::emit_accept(it, batch, forced_mean);
+                share.emit_commit(it);
+            });
+        }
     }
-    parts
+
+    fn add(&mut self, part: Part, pass: Pass, emit: impl Fn(&mut Builder)) {
+        (self.builder.pass, self.builder.squares) = (pass, None);
+        emit(&mut self.builder);
+        (self.parts).insert(part, std::mem::take(&mut self.builder.launches));
+    }
+
+    /// Contexts with the same launches share the part of the longest.
+    fn by_context(&mut self, part: impl Fn(usize) -> (Part, Pass), emit: impl Fn(&mut Builder)) {
+        let mut shorter = None;
+        for (part, pass) in self.bounds.contexts().into_iter().map(part) {
+            self.add(part, pass, &emit);
+            if let Some(shorter) = shorter.replace(part)
+                && self.parts[&shorter] == self.parts[&part]
+            {
+                self.parts.remove(&shorter);
+            }
+        }
+    }
 }

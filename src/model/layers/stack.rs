@@ -65,6 +65,10 @@ impl Stack {
         })
     }
 
+    pub fn last_gain(&self) -> Operand {
+        self.gains[self.blocks.len()]
+    }
+
     /// The last operation that has state.
     pub fn hinge(&self) -> &dyn Emit {
         &*self.blocks[self.last_stateful].0

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::speculation::Round;
 use crate::model::kernels::{MOST_GROUPS, RowRequest, Sequence};
 
 /// The work of one step. A sequence's rows are adjacent, with consecutive positions.
@@ -9,7 +10,9 @@ use crate::model::kernels::{MOST_GROUPS, RowRequest, Sequence};
 pub(crate) struct Batch {
     pub admitted: Vec<Admission>,
     pub rows: Vec<RowRequest>,
-    /// The rows that choose a token, and the request of each.
+    /// If it is a round. Every sequence then has a row for its last token, and one for each draft.
+    pub round: Option<Round>,
+    /// The rows that choose a token, and the request of each of their sequences.
     pub sampled_rows: Vec<u32>,
     pub sampled_requests: Vec<usize>,
     /// The longest sequence, in tokens.
@@ -31,6 +34,6 @@ pub(crate) struct Admission {
     pub shared_pages: [Vec<u32>; MOST_GROUPS],
     /// The snapshot that its recurrent state starts as. Without one, that starts at zero.
     pub snapshot: Option<u32>,
-    /// If it has penalties: its prompt, and what it had chosen before it was preempted.
+    /// If it has penalties or gets drafts: its prompt, and what it had chosen before it was preempted.
     pub history: Option<(Vec<u32>, Vec<u32>)>,
 }

@@ -1,7 +1,7 @@
 //! Decides what each step reads. It knows no device.
 //!
 //! The device feeds each chosen token back by itself, so a step is planned before the tokens of the
-//! last have reached the host. A step yields from one token to `step_yield` for a sequence, so a
+//! last have reached the host. A step yields from one token for a sequence to one for each of its rows, so a
 //! window slides by the tokens that have arrived, and pages are reserved for the most that can. What a
 //! step wrote past the tokens that it yielded is overwritten later.
 //!
@@ -15,6 +15,8 @@ use super::batch::Batch;
 use super::job::{Job, Running};
 use super::limits::Limits;
 use super::pages::Prefixes;
+use super::policy::Policy;
+use super::speculation::Round;
 use super::state::{Lengths, State};
 use crate::model::error::Error;
 use crate::model::kernels::Choice;
@@ -54,6 +56,7 @@ pub(crate) struct Batcher {
     running: BTreeMap<usize, Running>,
     submitted: usize,
     totals: Usage,
+    policy: Policy,
 }
 
 impl Batcher {
@@ -66,6 +69,7 @@ impl Batcher {
             running: BTreeMap::new(),
             submitted: 0,
             totals: Usage::default(),
+            policy: Policy::default(),
             limits,
         }
     }
@@ -83,6 +87,9 @@ impl Batcher {
             request,
             end,
             in_flight: 0,
+            drafts_in_flight: 0,
+            drafted: 0,
+            accepted: 0,
             reused_tokens: None,
         };
         self.waiting.insert(self.submitted, job);
@@ -120,21 +127,30 @@ impl Batcher {
     /// Decode rows first, then the prompts that were begun, then new ones. Returns `None` if
     /// nothing can be done until more tokens have arrived.
     pub fn next_batch(&mut self) -> Option<Batch> {
-        self.make_room();
-        let (mut batch, step_tokens) = (Batch::default(), self.limits.step_tokens);
+        let (context, step_tokens) = (self.limits.context, self.limits.step_tokens);
+        let round = self.next_round();
+        self.make_room(Round::width(round));
+        // A step with a prompt has no drafts, so whether one starts must be known first.
+        let mut newcomer = round.and_then(|_| self.admit());
+        let mut batch = Batch {
+            round: round.filter(|_| newcomer.is_none()),
+            ..Batch::default()
+        };
+        let width = Round::width(batch.round);
         for (&id, running) in &mut self.running {
-            if running.is_decoding && running.wants_rows() {
-                running.add_decode_row(id, &mut batch, &mut self.state, self.limits.step_yield);
+            if running.is_decoding && running.wants_rows(context) {
+                running.add_decode_rows(id, &mut batch, &mut self.state, width);
             }
         }
         let decode_rows = batch.rows.len();
         for (&id, running) in self.running.iter_mut().filter(|it| !it.1.is_decoding) {
             running.add_prompt_rows(id, &mut batch, &mut self.state, step_tokens);
         }
-        while batch.rows.len() < step_tokens
-            && let Some((id, mut running)) = self.admit()
+        while batch.round.is_none()
+            && batch.rows.len() < step_tokens
+            && let Some((id, mut running)) = newcomer.take().or_else(|| self.admit())
         {
-            batch.admitted.push(running.admission());
+            (batch.admitted).push(running.admission(self.limits.drafting.is_on()));
             running.add_prompt_rows(id, &mut batch, &mut self.state, step_tokens);
             self.running.insert(id, running);
         }
@@ -149,9 +165,23 @@ impl Batcher {
         job.map_or(0, |it| it.request.top_logprobs)
     }
 
-    /// Takes a token that the oldest queued step chose for a request, and says whether it `is_last`
-    /// of those. Returns `None` if the request has ended.
-    pub fn accept(&mut self, id: usize, choice: Choice, is_last: bool) -> Option<Update> {
+    /// Learns that the oldest queued step has `yielded` so many tokens for a request.
+    pub fn arrive(&mut self, id: usize, round: Option<Round>, yielded: usize) {
+        let running = self.running.get_mut(&id).map(|it| &mut it.job);
+        let Some(job) = running.or_else(|| self.waiting.get_mut(&id)) else {
+            return;
+        };
+        job.in_flight -= 1;
+        if let Some(round) = round {
+            job.drafts_in_flight -= round.drafts;
+            job.drafted += round.drafts;
+            self.totals.drafted_tokens += round.drafts as u64;
+            self.policy.observe(round, yielded - 1);
+        }
+    }
+
+    /// Takes the next of those, and whether it `was_draft`. Returns `None` if the request has ended.
+    pub fn accept(&mut self, id: usize, choice: Choice, was_draft: bool) -> Option<Update> {
         if choice.logprob.is_nan() {
             let (request, error) = (id, Error::NotFinite);
             return self.remove(id).then_some(Update::Failed { request, error });
@@ -165,43 +195,53 @@ impl Batcher {
             }
             None => self.waiting.get_mut(&id)?,
         };
-        job.in_flight -= usize::from(is_last);
+        job.accepted += usize::from(was_draft);
+        self.totals.accepted_tokens += u64::from(was_draft);
         job.request.prompt.push(choice.token);
         let finish = if job.request.stop_at_end_token && self.end_tokens.contains(&choice.token) {
             Some(Finish::EndToken)
         } else {
             (job.request.prompt.len() == job.end.0).then_some(job.end.1)
         };
-        let reused_tokens = job.reused_tokens.unwrap_or(0);
-        if finish.is_some() {
-            self.remove(id);
-        }
-        Some(Update::Token(Token {
+        let token = Token {
             request: id,
             id: choice.token,
             logprob: choice.logprob,
             finish,
-            reused_tokens,
-            drafted: 0,
-            accepted: 0,
-        }))
+            reused_tokens: job.reused_tokens.unwrap_or(0),
+            drafted: job.drafted,
+            accepted: job.accepted,
+        };
+        if finish.is_some() {
+            self.remove(id);
+        }
+        Some(Update::Token(token))
+    }
+
+    fn next_round(&mut self) -> Option<Round> {
+        if !self.limits.drafting.is_on() || self.running.values().any(|it| !it.is_decoding) {
+            return None;
+        }
+        let running = self.running.values_mut();
+        let mut sequences = Vec::from_iter(running.filter(|it| it.wants_rows(self.limits.context)));
+        self.policy.choose(&self.limits, &mut sequences)
     }
 
     /// Slides each window, and gives each sequence pages for its next rows, oldest first. When one
     /// has none for a single row, the youngest is preempted: it gives up its pages, and is prefilled
     /// again later.
-    fn make_room(&mut self) {
-        let (mut short, step_yield) = (Vec::new(), self.limits.step_yield);
+    fn make_room(&mut self, width: usize) {
+        let (mut short, context) = (Vec::new(), self.limits.context);
         for (&id, running) in &mut self.running {
             let position = running.settled();
             self.state.slide(&mut running.held, position);
-            if running.wants_rows() && running.held.room() < running.reach(step_yield) {
+            if running.wants_rows(context) && running.held.room() < running.reach(width) {
                 short.push(id);
             }
         }
         for id in short {
             while let Some(running) = self.running.get_mut(&id) {
-                let reach = running.reach(step_yield);
+                let reach = running.reach(width);
                 self.state.grow(&mut running.held, reach);
                 let least = if running.is_decoding {
                     reach
@@ -238,14 +278,7 @@ impl Batcher {
         self.free_slots.pop();
         job.reused_tokens.get_or_insert(reused);
         self.totals.reused_tokens += reused as u64;
-        let running = Running {
-            job,
-            slot,
-            held,
-            prefilled: reused,
-            is_decoding: false,
-        };
-        Some((id, running))
+        Some((id, Running::new(job, slot, held, reused)))
     }
 
     fn release(&mut self, id: usize) -> Option<Job> {

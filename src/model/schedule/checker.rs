@@ -47,6 +47,8 @@ impl Checker {
             ..
         } = self.limits;
         ensure(!batch.rows.is_empty(), "a step has no rows")?;
+        let is_plain = batch.round.is_none() && batch.rows.iter().all(|it| it.ahead == 0);
+        ensure(is_plain, "a step has drafts")?;
         at_most("the number of rows", batch.rows.len(), step_tokens)?;
         at_most("the number of admissions", batch.admitted.len(), slots)?;
         (batch.admitted.iter()).try_for_each(|admission| self.admit(admission))?;

@@ -1,9 +1,10 @@
 //! One request in the batcher: how far it has come, and the rows that it adds to a step.
 
 use super::batch::{Admission, Batch};
+use super::echo::Echo;
 use super::pages::Prefixes;
 use super::state::{Held, State};
-use crate::model::kernels::{PAGE_TOKENS, RowRequest};
+use crate::model::kernels::{NONE, PAGE_TOKENS, RowRequest};
 use crate::model::request::{Finish, Request};
 
 /// A request that has not ended. Its prompt grows by each token that is accepted.
@@ -12,8 +13,12 @@ pub(super) struct Job {
     /// How long the prompt may grow, and why.
     pub end: (usize, Finish),
     pub prefixes: Prefixes,
-    /// The queued steps that choose tokens for it.
+    /// The queued steps that choose tokens for it, and the drafts in those.
     pub in_flight: usize,
+    pub drafts_in_flight: usize,
+    /// Its drafts that have been checked, and those that became tokens.
+    pub drafted: usize,
+    pub accepted: usize,
     /// The length of the prompt as it was submitted.
     pub prompt_tokens: usize,
     /// How many of those it found in the cache when it first took a slot.
@@ -29,9 +34,25 @@ pub(super) struct Running {
     pub prefilled: usize,
     /// Whether that is all, so that the device knows the next token.
     pub is_decoding: bool,
+    /// The last end of a page that a decode row may have reached, and the slot of its snapshot.
+    snapshot: (usize, u32),
+    echo: Echo,
 }
 
 impl Running {
+    /// The first `reused` of its tokens are in the cache.
+    pub fn new(job: Job, slot: u32, held: Held, reused: usize) -> Self {
+        Self {
+            snapshot: (job.request.prompt.len(), NONE),
+            job,
+            slot,
+            held,
+            prefilled: reused,
+            is_decoding: false,
+            echo: Echo::default(),
+        }
+    }
+
     /// How far it has surely come: no later row is before this position.
     pub fn settled(&self) -> usize {
         match self.is_decoding {
@@ -40,21 +61,32 @@ impl Running {
         }
     }
 
-    /// Whether the queued steps may leave it short of its last token.
-    pub fn wants_rows(&self) -> bool {
-        self.job.request.prompt.len() + self.job.in_flight < self.job.end.0
+    /// Whether the queued steps may leave it short of its last token, and surely leave it room.
+    pub fn wants_rows(&self, context: usize) -> bool {
+        let may_be_short = self.job.request.prompt.len() + self.job.in_flight < self.job.end.0;
+        may_be_short && (!self.is_decoding || self.room(context) > 0)
     }
 
-    /// How many positions it can have written after its next step, if that has room for them.
-    pub fn reach(&self, step_yield: usize) -> usize {
+    /// How many rows the `context` has room for, if every queued draft is accepted.
+    pub fn room(&self, context: usize) -> usize {
+        context - 1 - self.reach(0)
+    }
+
+    /// How many positions it can have written after its next step, of `width` rows if it is decoding.
+    pub fn reach(&self, width: usize) -> usize {
         let (job, tokens) = (&self.job, self.job.request.prompt.len());
         match self.is_decoding {
-            true => (tokens - 1 + (job.in_flight + 1) * step_yield).min(job.end.0 - 1),
+            true => tokens - 1 + job.in_flight + job.drafts_in_flight + width,
             false => tokens,
         }
     }
 
-    pub fn admission(&self) -> Admission {
+    /// See [`Echo::rate`].
+    pub fn echo(&mut self) -> f32 {
+        self.echo.rate(&self.job.request.prompt, self.job.end.0)
+    }
+
+    pub fn admission(&self, gets_drafts: bool) -> Admission {
         let sequence = self.job.request.sequence();
         let (prompt, chosen) = self.job.request.prompt.split_at(self.job.prompt_tokens);
         Admission {
@@ -63,26 +95,32 @@ impl Running {
             reused_pages: self.prefilled / PAGE_TOKENS,
             shared_pages: self.held.pages_before(self.prefilled),
             snapshot: self.held.trail.as_ref().and_then(|it| it.start),
-            history: (sequence.has_penalties()).then(|| (prompt.to_vec(), chosen.to_vec())),
+            history: (gets_drafts || sequence.has_penalties())
+                .then(|| (prompt.to_vec(), chosen.to_vec())),
         }
     }
 
-    pub fn add_decode_row(
+    pub fn add_decode_rows(
         &mut self,
         id: usize,
         batch: &mut Batch,
         state: &mut State,
-        step_yield: usize,
+        width: usize,
     ) {
-        let reach = self.reach(step_yield);
+        let reach = self.reach(width);
         let (entry, pages) = ((reach - 1) / PAGE_TOKENS, self.held.pages_of(reach - 1));
         let mut row = RowRequest::decode(self.slot, entry as u32, pages);
-        // Otherwise only the device knows the row's position.
-        if step_yield == 1 {
-            row.snapshot = state.snapshot(&mut self.held, &self.job.prefixes, reach - 1);
+        // Only the device knows which row ends a page, so all that may do so name the snapshot.
+        let page_end = reach - reach % PAGE_TOKENS;
+        if page_end > self.snapshot.0 {
+            let slot = state.snapshot(&mut self.held, &self.job.prefixes, page_end - 1);
+            self.snapshot = (page_end, slot);
         }
-        batch.rows.push(row);
-        self.sample_last_row(id, batch, reach);
+        if self.settled() + self.job.in_flight < self.snapshot.0 {
+            row.snapshot = self.snapshot.1;
+        }
+        (batch.rows).extend((0..width as u32).map(|ahead| RowRequest { ahead, ..row }));
+        self.sample(id, batch, width, reach);
     }
 
     /// Adds as much of the prompt as there is room for, in its pages and in a step of `step_tokens`.
@@ -109,13 +147,16 @@ impl Running {
         self.prefilled = end;
         if end == prompt.len() {
             self.is_decoding = true;
-            self.sample_last_row(id, batch, end);
+            self.sample(id, batch, 1, end);
         }
     }
 
-    fn sample_last_row(&mut self, id: usize, batch: &mut Batch, length: usize) {
+    /// Has the last `width` rows choose tokens.
+    fn sample(&mut self, id: usize, batch: &mut Batch, width: usize, length: usize) {
         self.job.in_flight += 1;
-        batch.sampled_rows.push(batch.rows.len() as u32 - 1);
+        self.job.drafts_in_flight += width - 1;
+        let end = batch.rows.len() as u32;
+        batch.sampled_rows.extend(end - width as u32..end);
         batch.sampled_requests.push(id);
         batch.context = batch.context.max(length);
         batch.cutoff |= self.job.request.has_cutoff();

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use super::options::{DecoderOptions, ORIGIN};
 use super::slots::{Budget, Slots};
+use super::speculation::Drafting;
 use crate::Backend;
 use crate::model::error::Result;
 use crate::model::kernels::PAGE_TOKENS;
@@ -33,8 +34,7 @@ pub(crate) struct Limits {
     pub snapshots: usize,
     /// At least `batch`.
     pub step_tokens: usize,
-    /// The most tokens that a step chooses for a sequence. The queued steps' must fit one page.
-    pub step_yield: usize,
+    pub drafting: Drafting,
 }
 
 /// The pages of a group of layers.
@@ -160,7 +160,7 @@ impl Limits {
             slot_bytes,
             snapshots: slots.snapshots,
             step_tokens: step_tokens.max(2 * batch).min(batch * context),
-            step_yield: 1,
+            drafting: Drafting::default(),
         })
     }
 

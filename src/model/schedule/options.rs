@@ -9,7 +9,7 @@ use crate::model::error::Result;
 use crate::model::kernels::PAGE_TOKENS;
 use crate::model::request::require;
 
-pub(super) const ORIGIN: &str = "the `DecoderOptions`";
+pub(crate) const ORIGIN: &str = "the `DecoderOptions`";
 
 /// Settings for [`Decoder::new`](crate::model::Decoder::new). Start from `default()` and change fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::costs::Costs;
+use crate::model::layers::MOST_ROUND_ROWS;
+
 /// The most drafts that a round checks for a sequence. Two queued rounds then span a page at most.
 pub(crate) const MOST_DRAFTS: usize = 15;
 
@@ -21,4 +24,54 @@ pub enum Speculation {
     Draft,
     /// Runs the head for multi-token prediction that Qwen3.5's files carry.
     Mtp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Drafter {
+    Ngram,
+    /// A draft model or a draft head. No decoder has both.
+    Model,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Round {
+    pub drafter: Drafter,
+    /// For each sequence.
+    pub drafts: usize,
+}
+
+impl Round {
+    /// The rows that each sequence has in a decode step.
+    pub fn width(round: Option<Self>) -> usize {
+        round.map_or(1, |it| it.drafts + 1)
+    }
+}
+
+/// The rounds that a decoder may take. By default there are none.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Drafting {
+    /// The longest of each drafter.
+    pub longest: Vec<Round>,
+    /// If rounds are to be taken only when they pay.
+    pub costs: Option<Costs>,
+}
+
+impl Drafting {
+    pub fn is_on(&self) -> bool {
+        !self.longest.is_empty()
+    }
+
+    /// Those that so many `sequences` can take, with each drafter's longest last.
+    pub fn rounds(&self, sequences: usize) -> impl Iterator<Item = Round> {
+        let most = (MOST_ROUND_ROWS / sequences).saturating_sub(1);
+        (self.longest.iter()).flat_map(move |&it| {
+            (1..=it.drafts.min(most)).map(move |drafts| Round { drafts, ..it })
+        })
+    }
+
+    /// The most rows in a round of a `batch`, or 0 if there are no rounds.
+    pub fn most_rows(&self, batch: usize) -> usize {
+        let widest = self.longest.iter().map(|it| it.drafts + 1).max();
+        (batch * widest.unwrap_or(0)).min(MOST_ROUND_ROWS)
+    }
 }

@@ -29,10 +29,10 @@ pub(in crate::model::decoder) enum Order<'a> {
 
 impl Order<'_> {
     /// More than any order within `limits` takes. A `u32` takes up to 5 bytes, so 8 for each token of
-    /// a sequence cover its history and its pages, and 32 cover a row. A sequence's settings are
+    /// a sequence cover its history and its pages, and 40 cover a row. A sequence's settings are
     /// under 256.
     pub fn most_bytes(limits: &Limits) -> usize {
-        limits.batch * (8 * limits.context + 256) + 32 * limits.step_tokens
+        limits.batch * (8 * limits.context + 256) + 40 * limits.step_tokens
     }
 }
 
@@ -121,14 +121,14 @@ mod tests {
             let admission = Admission {
                 snapshot: Some(u32::MAX),
                 slot: usize::MAX,
-                sequence: bytemuck::cast([u32::MAX; 12]),
+                sequence: bytemuck::cast([u32::MAX; 14]),
                 reused_pages: usize::MAX,
                 shared_pages: std::array::from_fn(|_| vec![u32::MAX; context / PAGE_TOKENS]),
                 history: Some((vec![u32::MAX; context], Vec::new())),
             };
             let longest = Batch {
                 admitted: vec![admission; batch],
-                rows: vec![bytemuck::cast([u32::MAX; 6]); step_tokens],
+                rows: vec![bytemuck::cast([u32::MAX; 7]); step_tokens],
                 sampled_rows: vec![u32::MAX; batch],
                 sampled_requests: vec![usize::MAX; batch],
                 context: usize::MAX,
@@ -144,7 +144,7 @@ mod tests {
                 batch,
                 context,
                 pools: Vec::new(),
-                step_yield: 1,
+                drafting: Default::default(),
                 step_tokens,
             };
             assert!(postcard::to_allocvec(&order).unwrap().len() < Order::most_bytes(&limits));

@@ -190,7 +190,12 @@ pub(super) fn compare_embed(
             prompt,
             RowRequest::PAD,
         ]),
+        runs: Value::Null,
         sequences: given(&[GREEDY; 2]),
+        repeats: Value::Scalar(0),
+        text: Value::Null,
+        text_pitch: Value::Scalar(0),
+        lead: Value::Scalar(0),
         embedding,
         // One of the two live rows has an earlier token.
         first_token: Value::Scalar(20),

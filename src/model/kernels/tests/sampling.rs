@@ -10,7 +10,7 @@ use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::kernels::*;
 use crate::model::quant::DType::{Bf16, F32};
 
-fn record<T: bytemuck::Pod>(values: &[T]) -> Value {
+pub(super) fn record<T: bytemuck::Pod>(values: &[T]) -> Value {
     Value::Record(cast_slice(values).to_vec())
 }
 
@@ -28,7 +28,7 @@ fn cutoff_and_pick_match_their_twins() {
         &Vec::from_iter(every(2)),
         &chosen,
     ));
-    for (temperature, top_k, top_p, min_p, penalties) in [
+    let cases = [
         (0.0, 0, 1.0, 0.0, [1.0, 0.0, 0.0]),
         (1.0, 40, 1.0, 0.0, [1.0, 0.0, 0.0]),
         (0.5, 0, 0.8, 0.0, [1.0, 0.0, 0.0]),
@@ -40,7 +40,22 @@ fn cutoff_and_pick_match_their_twins() {
         (0.0, 0, 1.0, 0.0, [1.0, -0.5, -0.3]),
         (3.0, 1, 1.0, 0.0, [0.7, 0.1, 0.3]),
         (1.0, 50, 0.9, 0.01, [1.3, 0.4, 0.2]),
-    ] {
+    ];
+    // Many of the drafts are among the likeliest tokens, and one comes twice.
+    let floats: Vec<f32> = pod_collect_to_vec(&logits);
+    let mut likeliest = Vec::from_iter(every(1));
+    likeliest.sort_by(|a, b| floats[*b as usize].total_cmp(&floats[*a as usize]));
+    let text = Vec::from_iter(
+        [0; 20]
+            .into_iter()
+            .chain([0, 0, 3, 0, 0, 1, 2, 9, 4].map(|it| likeliest[it]))
+            .chain([0; 11]),
+    );
+    let pickings = [Picking::Next, Picking::Verdict, Picking::Draft];
+    let all = cases
+        .into_iter()
+        .flat_map(|case| pickings.map(|it| (case, it)));
+    for ((temperature, top_k, top_p, min_p, penalties), picking) in all {
         let [repetition_penalty, presence_penalty, frequency_penalty] = penalties;
         let sequence = Sequence {
             temperature,
@@ -50,6 +65,8 @@ fn cutoff_and_pick_match_their_twins() {
             repetition_penalty,
             presence_penalty,
             frequency_penalty,
+            position: 1,
+            drafted: if picking == Picking::Draft { 5 } else { 0 },
             ..GREEDY
         };
         let args = cutoff::Named {
@@ -57,6 +74,8 @@ fn cutoff_and_pick_match_their_twins() {
             sequences: given(&[sequence; 2]),
             logits: given(&logits),
             counts: given(&counts),
+            text: given(&text).only_if(picking != Picking::Next),
+            text_pitch: Value::Scalar(20),
             cutoffs: record(&[0u32; 4]),
         };
         let values = args.into_list();
@@ -72,6 +91,9 @@ fn cutoff_and_pick_match_their_twins() {
             cutoffs: given(&cutoffs).only_if(temperature > 0.0),
             sequences: record(&[sequence; 2]),
             counts: record(&counts),
+            text: record(&text),
+            text_pitch: Value::Scalar(20),
+            picking: Value::Scalar(picking as u32),
             choices: record(&[0u32; 4]),
             maxima: input(F32, 2 * 4 * blocks),
             arrivals: given(&[0u32; 2]),
@@ -104,7 +126,14 @@ fn top_logprobs_matches_its_twin() {
                 },
             ]),
             logits: given(logits),
-            choices: given(&[choice; 3]),
+            choices: given(&[
+                choice,
+                Choice {
+                    token: if top_logprobs == 7 { NONE } else { 9 },
+                    ..choice
+                },
+                choice,
+            ]),
             likeliest: record(&[choice; 3 * MOST_LISTED]),
         };
         compare(

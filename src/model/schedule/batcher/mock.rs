@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use crate::model::kernels::{Choice, NONE, PAGE_TOKENS, RowRequest, Sequence};
 use crate::model::request::Request;
-use crate::model::schedule::{Batch, Limits};
+use crate::model::schedule::{Batch, Limits, Round};
 
 pub const END_TOKEN: u32 = 0;
 /// In a prompt, it makes every later logit NaN.
@@ -121,7 +121,7 @@ impl MockDevice {
 
     /// Gives the tokens of each sampled row.
     pub fn run(&mut self, batch: &Batch) -> Vec<Vec<Choice>> {
-        assert!(batch.rows.len() <= self.limits.step_tokens);
+        assert!(batch.round.is_some() || batch.rows.len() <= self.limits.step_tokens);
         for it in &batch.admitted {
             self.sequences.insert(it.slot, it.sequence);
             let start = it.snapshot.map(|slot| self.states[slot as usize].0);
@@ -139,7 +139,7 @@ impl MockDevice {
             end += rows.len() as u32;
             if rows[0].position == NONE {
                 let first = self.sequences[&slot].position as usize;
-                choices.push(self.decode(rows[0], batch.context));
+                choices.push(self.decode(rows, batch));
                 spans.push((slot, first..self.sequences[&slot].position as usize));
                 continue;
             }
@@ -167,18 +167,18 @@ impl MockDevice {
         choices
     }
 
-    /// Drafts `step_yield` positions, as far as `context`, and keeps some of them.
-    fn decode(&mut self, row: RowRequest, context: usize) -> Vec<Choice> {
-        let (slot, most) = (row.slot as usize, self.limits.step_yield);
+    /// Writes every row, and keeps some of them.
+    fn decode(&mut self, rows: &[RowRequest], batch: &Batch) -> Vec<Choice> {
+        let (row, slot) = (rows[0], rows[0].slot as usize);
         self.enter(&row, row.token as usize);
         let Sequence {
             position, token, ..
         } = self.sequences[&slot];
-        let first = position as usize;
-        let end = (first + most)
-            .min(context)
-            .min((row.token as usize + 1) * PAGE_TOKENS);
-        let kept = (first + 1 + token as usize % most).min(end);
+        let (first, end) = (position as usize, position as usize + rows.len());
+        assert_eq!(rows.len(), Round::width(batch.round));
+        assert!(end <= batch.context && batch.context < self.limits.context);
+        assert!(end <= (row.token as usize + 1) * PAGE_TOKENS);
+        let kept = first + 1 + token as usize % rows.len();
         let mut choices = Vec::new();
         for at in first..end {
             self.write(
@@ -187,7 +187,7 @@ impl MockDevice {
                 self.sequences[&slot].token + u32::from(at >= kept),
             );
             if at < kept {
-                self.advance(&row, at, self.sequences[&slot].token);
+                self.advance(&rows[at - first], at, self.sequences[&slot].token);
                 choices.push(self.pick(slot, at + 1));
             }
         }
@@ -198,8 +198,7 @@ impl MockDevice {
     fn advance(&mut self, row: &RowRequest, position: usize, token: u32) {
         let state = &mut self.states[row.slot as usize];
         state.0 = state.0.then(token);
-        if row.snapshot != NONE {
-            assert_eq!((position + 1) % PAGE_TOKENS, 0);
+        if row.snapshot != NONE && (position + 1).is_multiple_of(PAGE_TOKENS) {
             self.states[row.snapshot as usize] = *state;
         }
     }

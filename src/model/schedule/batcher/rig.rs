@@ -5,15 +5,15 @@ use std::collections::VecDeque;
 use super::mock::{END_TOKEN, MockDevice, POISON, solo};
 use super::*;
 use crate::model::layers::Group;
-use crate::model::schedule::Checker;
 use crate::model::schedule::limits::Pool;
+use crate::model::schedule::{Checker, Drafter, Drafting};
 
 /// A batcher with two steps in flight, as the scheduler keeps it. Another rank must accept each.
 pub struct Rig {
     pub batcher: Batcher,
     checker: Checker,
     device: MockDevice,
-    in_flight: VecDeque<Vec<(usize, Choice, bool)>>,
+    in_flight: VecDeque<(Batch, Vec<Vec<Choice>>)>,
     pub requests: Vec<Request>,
     pub answers: Vec<Vec<u32>>,
     pub ended: Vec<bool>,
@@ -61,7 +61,7 @@ impl Rig {
             && let Some(batch) = self.batcher.next_batch()
         {
             // A checker follows the lengths, which it can only while each step adds one.
-            assert!(limits.step_yield > 1 || self.checker.check(&batch) == Ok(()));
+            assert!(limits.drafting.is_on() || self.checker.check(&batch) == Ok(()));
             let salt_of = |seed: u64| self.requests[seed as usize].cache_salt;
             for admission in &batch.admitted {
                 if let Some(slot) = admission.snapshot {
@@ -74,18 +74,21 @@ impl Rig {
                     salts.for_each(|salt| assert_eq!(salt, salt_of(admission.sequence.seed)));
                 }
             }
-            let rows = batch.sampled_requests.iter().zip(self.device.run(&batch));
-            let tokens = rows.flat_map(|(&id, made)| {
-                (0..made.len()).map(move |at| (id, made[at], at + 1 == made.len()))
-            });
-            self.in_flight.push_back(tokens.collect());
+            let made = self.device.run(&batch);
+            self.in_flight.push_back((batch, made));
         }
         assert!(
             !self.in_flight.is_empty() || !self.ended.contains(&false),
             "it is stuck"
         );
-        for (id, choice, is_last) in self.in_flight.pop_front().unwrap_or_default() {
-            let update = self.batcher.accept(id, choice, is_last);
+        let (batch, made) = self.in_flight.pop_front().unwrap_or_default();
+        let mut updates = Vec::new();
+        for (&id, made) in batch.sampled_requests.iter().zip(made) {
+            self.batcher.arrive(id, batch.round, made.len());
+            let mut accept = |at| self.batcher.accept(id, made[at], at + 1 < made.len());
+            updates.extend((0..made.len()).map(|at| (id, accept(at))));
+        }
+        for (id, update) in updates {
             assert_eq!(update.is_none(), self.ended[id]);
             let expected = || solo(&self.requests[id], &limits);
             match update {
@@ -133,7 +136,7 @@ impl Rig {
 }
 
 pub fn limits(batch: usize, context: usize, pages: usize, step_tokens: usize) -> Limits {
-    grouped(batch, context, &[(None, pages)], step_tokens, 1)
+    grouped(batch, context, &[(None, pages)], step_tokens, 0)
 }
 
 /// Each group has its window and its pages.
@@ -142,7 +145,7 @@ pub fn grouped(
     context: usize,
     groups: &[(Option<usize>, usize)],
     step_tokens: usize,
-    step_yield: usize,
+    drafts: usize,
 ) -> Limits {
     let pool = |&(window, pages)| Pool {
         pages,
@@ -159,7 +162,13 @@ pub fn grouped(
         context: pools.iter().map(Pool::context).fold(context, usize::min),
         pools,
         step_tokens: step_tokens.max(batch),
-        step_yield,
+        drafting: Drafting {
+            longest: Vec::from_iter((drafts > 0).then_some(Round {
+                drafter: Drafter::Ngram,
+                drafts,
+            })),
+            costs: None,
+        },
     }
 }
 

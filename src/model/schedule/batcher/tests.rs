@@ -45,7 +45,7 @@ proptest! {
     fn every_request_ends_with_its_own_tokens_and_every_page_comes_back(
         (batch, context, pages, step_tokens) in (1..7usize, 2..260usize, 1..20usize, 1..100usize),
         (window, window_pages, kinds) in (2..100usize, 1..12usize, prop_oneof![Just(0..1), Just(0..2), Just(1..2)]),
-        step_yield in prop_oneof![2 => Just(1), 1 => 2..17usize],
+        drafts in prop_oneof![Just(0), 1..16usize],
         snapshots in prop::option::of(0..9usize),
         actions in actions(),
     ) {
@@ -53,7 +53,7 @@ proptest! {
         let mut rig = Rig::new(Limits {
             slot_bytes: usize::from(snapshots.is_some()),
             snapshots: snapshots.unwrap_or(0),
-            ..grouped(batch, context, &groups[kinds], step_tokens, step_yield)
+            ..grouped(batch, context, &groups[kinds], step_tokens, drafts)
         });
         for action in actions {
             let count = rig.requests.len();
@@ -88,7 +88,7 @@ fn a_small_pool_preempts_and_a_whole_one_never_does() {
 #[test]
 fn a_window_s_small_pool_preempts_and_its_prefixes_are_reused() {
     for (pages, preempts) in [(5, true), (4 * 4 + 2, false)] {
-        let mut rig = Rig::new(grouped(4, 400, &[(None, 99), (Some(40), pages)], 64, 1));
+        let mut rig = Rig::new(grouped(4, 400, &[(None, 99), (Some(40), pages)], 64, 0));
         (1..=12).for_each(|token| {
             rig.submit(vec![token; 20 + 150 * usize::from(token % 4 == 0)], 140, 0)
         });
