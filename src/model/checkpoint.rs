@@ -2,6 +2,7 @@
 //!
 //! Opening checks every tensor against the configuration, so loading cannot fail halfway.
 
+mod draft_head;
 mod end_tokens;
 mod experts;
 mod fp8;
@@ -21,9 +22,13 @@ use super::formats::files;
 use super::formats::gguf::{Metadata, is_gguf, names};
 use super::formats::shards::{self, ShardIndex};
 use super::formats::weights_file::{Contents, Entry, Opener, WeightsFile};
-use super::layers::{Share, Storage, embedding, head};
+use super::layers::{Storage, Stored, embedding, head};
+use super::quant::blocks::BlockType;
 use super::quant::{DType, Format, Rows, Tensor};
 use super::text::tokenizer::Tokenizer;
+
+/// A tensor's name in a file, that file's place in a checkpoint's list, and what its header says.
+type Listed = (String, usize, Entry);
 
 /// A model in the Hugging Face format or in GGUF, checked and ready to load.
 ///
@@ -98,10 +103,15 @@ impl Checkpoint {
             tensors: BTreeMap::new(),
             stacks: BTreeMap::new(),
         };
-        checkpoint.map_weights(opener)?;
+        let listed = checkpoint.map_weights(opener)?;
+        checkpoint.add(&listed, |config, name| (config.family.tensor_name)(name))?;
         checkpoint.settle_tied_head();
-        checkpoint.check_tensors()?;
-        checkpoint.check_scales()?;
+        let (own, drafting) = draft_head::expected_tensors(&checkpoint.config)?;
+        checkpoint.check_tensors(own)?;
+        checkpoint.add_draft_head(drafting, |head, expected| {
+            head.add(&listed, draft_head::tensor_name)?;
+            head.check_tensors(expected)
+        });
         Ok(checkpoint)
     }
 
@@ -151,7 +161,8 @@ impl Checkpoint {
         self.gguf.is_some()
     }
 
-    /// How the weights are stored. They keep their type on the device, unless there is a mix.
+    /// How the weights are stored. They keep their type on the device, unless there is a mix. A draft
+    /// head has no say in that: unless the model is quantised, it takes the model's type.
     pub(crate) fn storage(&self) -> Result<Storage> {
         let mut storage = Storage {
             pairs_are_adjacent: self.is_gguf() && self.config.family.gguf_pairs_are_adjacent,
@@ -165,24 +176,34 @@ impl Checkpoint {
             DType::F32
         };
         let mut is_quantized = false;
-        for stored in Share::tensors(&self.config.architecture()?)? {
-            let experts = 0..stored.experts.as_ref().map_or(1, |it| it.count);
-            let formats = experts.map(|it| Ok(self.rows(&stored.name, it)?.tensor.format));
-            let formats: Vec<Format> = formats.collect::<Result<_>>()?;
+        let (own, drafting) = draft_head::expected_tensors(&self.config)?;
+        for stored in own {
+            let formats = self.formats(&stored)?;
             is_quantized |= formats.iter().any(|it| matches!(it, Format::Blocks(_)));
-            match formats[0] {
-                // Experts share a layout, so if only some are quantised, all become f16.
-                Format::Blocks(_) if formats.iter().any(|it| *it != formats[0]) => {}
-                Format::Blocks(kind) => storage.blocks.extend([(stored.name, kind)]),
-                Format::Plain(dtype) if stored.is_typical() => {
-                    let is_mix = storage.weight_type.is_some_and(|it| it != dtype);
-                    storage.weight_type = Some(if is_mix { of_a_mix } else { dtype });
-                }
-                _ => {}
+            if let Some(kind) = common_blocks(&formats) {
+                storage.blocks.insert(stored.name, kind);
+            } else if let Format::Plain(dtype) = formats[0]
+                && stored.is_typical()
+            {
+                let is_mix = storage.weight_type.is_some_and(|it| it != dtype);
+                storage.weight_type = Some(if is_mix { of_a_mix } else { dtype });
             }
         }
-        storage.weight_type.take_if(|_| is_quantized);
+        if is_quantized {
+            storage.weight_type = None;
+            for stored in drafting {
+                let kind = common_blocks(&self.formats(&stored)?);
+                storage.blocks.extend(kind.map(|it| (stored.name, it)));
+            }
+        }
         Ok(storage)
+    }
+
+    /// The type of a tensor, or of each expert's part of it.
+    fn formats(&self, stored: &Stored) -> Result<Vec<Format>> {
+        let experts = 0..stored.experts.as_ref().map_or(1, |it| it.count);
+        let formats = experts.map(|it| Ok(self.rows(&stored.name, it)?.tensor.format));
+        formats.collect()
     }
 
     /// Lets the system drop the pages of a tensor's bytes. They stay valid: a later read faults them in.
@@ -202,9 +223,16 @@ impl Checkpoint {
         }
     }
 
-    fn map_weights(&mut self, opener: Opener) -> Result<()> {
+    fn map_weights(&mut self, opener: Opener) -> Result<Vec<Listed>> {
+        let mut listed = Vec::new();
+        let mut keep = |file: WeightsFile, belongs: &dyn Fn(&str) -> bool| {
+            let entries = file.entries().iter().filter(|(name, _)| belongs(name));
+            listed.extend(entries.map(|(name, it)| (name.clone(), self.files.len(), it.clone())));
+            self.files.push(file);
+        };
         if let Some(file) = WeightsFile::open(&self.path.join(files::WEIGHTS), opener)? {
-            return self.add(file, |_| true);
+            keep(file, &|_| true);
+            return Ok(listed);
         }
         let index =
             ShardIndex::read(&self.path)?.ok_or_else(|| shards::explain_absence(&self.path))?;
@@ -214,26 +242,23 @@ impl Checkpoint {
                 path,
                 cure: "model.safetensors.index.json lists this shard, so download it too",
             })?;
-            self.add(file, |name| {
+            keep(file, &|name| {
                 index.shard_of(name).is_none_or(|home| home == shard)
-            })?;
+            });
         }
-        Ok(())
+        Ok(listed)
     }
 
-    fn add(&mut self, file: WeightsFile, belongs: impl Fn(&str) -> bool) -> Result<()> {
-        for (name, entry) in file.entries().iter().filter(|(name, _)| belongs(name)) {
-            let place = (self.files.len(), entry.clone());
-            if let Some(usual) = (self.config.family.tensor_name)(name)
-                && self.tensors.insert(usual, place).is_some()
+    /// Adds the tensors that have a `usual` name.
+    fn add(&mut self, listed: &[Listed], usual: fn(&Config, &str) -> Option<String>) -> Result<()> {
+        for (name, file, entry) in listed {
+            if let Some(usual) = usual(&self.config, name)
+                && self.tensors.insert(usual, (*file, entry.clone())).is_some()
             {
-                return Err(files::damaged(
-                    file.path(),
-                    format!("holds a second `{name}`"),
-                ));
+                let problem = format!("holds a second `{name}`");
+                return Err(files::damaged(self.files[*file].path(), problem));
             }
         }
-        self.files.push(file);
         Ok(())
     }
 
@@ -257,9 +282,9 @@ impl Checkpoint {
         }
     }
 
-    fn check_tensors(&mut self) -> Result<()> {
+    fn check_tensors(&mut self, needed: Vec<Stored>) -> Result<()> {
         let mut expected = BTreeMap::new();
-        for it in Share::tensors(&self.config.architecture()?)? {
+        for it in needed {
             let Some(stack) = Stack::find(&it, false, |name| self.tensors.contains_key(name))
             else {
                 expected.insert(it.name, (it.shape, false));
@@ -301,7 +326,15 @@ impl Checkpoint {
                 });
             }
         }
-        Ok(())
+        self.check_scales()
+    }
+}
+
+/// Experts share a layout, so if only some are quantised, all become f16.
+fn common_blocks(formats: &[Format]) -> Option<BlockType> {
+    match formats[0] {
+        Format::Blocks(kind) if formats.iter().all(|it| *it == formats[0]) => Some(kind),
+        _ => None,
     }
 }
 

@@ -41,7 +41,8 @@ pub(crate) struct Family {
     /// What transformers assumes for the keys that are absent. A key that is here, even as null, is
     /// the family's own, and is not refused for it.
     pub defaults: fn() -> Value,
-    /// The usual name of a stored tensor, or `None` if it has no bearing on the logits.
+    /// The usual name of a stored tensor, or `None` if it has no bearing on the logits, as a draft
+    /// head has none.
     pub tensor_name: fn(&str) -> Option<String>,
     pub describe: fn(&Config) -> Result<Architecture>,
 }
@@ -79,6 +80,7 @@ pub struct Config {
     pub(crate) stored_lacks_values: bool,
     pub(crate) rope_divisors: Vec<f32>,
     stray_window: Option<usize>,
+    draft_head_fault: Option<String>,
 }
 
 impl Config {
@@ -107,6 +109,7 @@ impl Config {
             stored_lacks_values: false,
             rope_divisors: Vec::new(),
             stray_window: None,
+            draft_head_fault: None,
         };
         config.vocab_size = config.size("vocab_size")?;
         config.hidden_size = config.size("hidden_size")?;
@@ -130,15 +133,29 @@ impl Config {
 
     /// What the model computes, with the sizes as they now are.
     pub(crate) fn architecture(&self) -> Result<Architecture> {
-        match self.size_fault() {
-            None => (self.family.describe)(self),
-            Some((field, _, value, expected)) => Err(Error::InvalidSetting {
+        if let Some((field, _, value, expected)) = self.size_fault() {
+            return Err(Error::InvalidSetting {
                 origin: "the `Config`".into(),
                 key: field.into(),
                 value: value.to_string(),
                 expected,
-            }),
+            });
         }
+        let mut model = (self.family.describe)(self)?;
+        model
+            .draft_head
+            .take_if(|_| self.draft_head_fault.is_some());
+        Ok(model)
+    }
+
+    /// Why the draft head that the settings name cannot be loaded. The architecture then has none.
+    pub(crate) fn draft_head_fault(&self) -> Option<&str> {
+        self.draft_head_fault.as_deref()
+    }
+
+    pub(crate) fn drop_draft_head(&mut self, cause: &Error) {
+        let layer = self.layers;
+        self.draft_head_fault = Some(format!("it is read as layer {layer}, and {cause}"));
     }
 
     pub(crate) fn settings(&self) -> &Settings {

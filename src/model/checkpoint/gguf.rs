@@ -4,23 +4,25 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry::Vacant;
 use std::path::Path;
 
-use super::Checkpoint;
 use super::experts::Stack;
 use super::gguf_config::GgufConfig;
 use super::json_config::PLAIN;
+use super::{Checkpoint, draft_head};
 use crate::model::config::{Config, MOST_LAYERS};
 use crate::model::error::{Error, Result};
 use crate::model::formats::weights_file::{Entry, Opener, WeightsFile};
 use crate::model::formats::{files, gguf};
 use crate::model::layers::attention::{Biases, gguf_lacks_values};
 use crate::model::layers::rope::GGUF_DIVISORS;
-use crate::model::layers::{self, Share, embedding, head};
+use crate::model::layers::{self, embedding, head};
 use crate::model::quant::Format;
+
+type Tensors = BTreeMap<String, (usize, Entry)>;
 
 /// The tensors that have not been taken yet, by their names in the files.
 struct Stored<'a> {
     files: &'a [WeightsFile],
-    tensors: BTreeMap<String, (usize, Entry)>,
+    tensors: Tensors,
 }
 
 pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
@@ -35,54 +37,39 @@ pub(super) fn open(path: &Path, opener: Opener) -> Result<Checkpoint> {
         None | Some(0) => 0,
         Some(_) => config.count(key, MOST_LAYERS)?,
     };
-    for layer in config.layers..config.layers + drafts {
-        let prefix = format!("blk.{layer}.");
-        stored.tensors.retain(|name, _| !name.starts_with(&prefix));
-    }
+    let in_draft_head = |name: &str| {
+        let layer = name.strip_prefix("blk.").and_then(|it| it.split_once('.'));
+        let layer = layer.and_then(|(number, _)| number.parse().ok());
+        layer.is_some_and(|it| (config.layers..config.layers + drafts).contains(&it))
+    };
+    let draft_tensors: Tensors;
+    (draft_tensors, stored.tensors) =
+        (stored.tensors.into_iter()).partition(|it| in_draft_head(&it.0));
+    stored.check_types()?;
     let has = |name: &str| stored.tensors.contains_key(name);
     config.tied_head = !has(&head::TABLE.spelt(None, "weight")[1]);
     config.stored_biases = Some(Biases::in_gguf(has));
     config.stored_lacks_values = (0..config.layers).any(|it| gguf_lacks_values(it, has));
     stored.take_rope_divisors(&mut config)?;
 
-    let expected = Share::tensors(&config.architecture()?)?;
-    for pieces in expected.chunk_by(|a, b| a.gguf_whole == b.gguf_whole) {
-        stored.split_whole(pieces)?;
-    }
-    let (mut tensors, mut stacks) = (BTreeMap::new(), BTreeMap::new());
-    for it in &expected {
-        let has = |name: &str| stored.tensors.contains_key(name) || tensors.contains_key(name);
-        let Some(stack) = Stack::find(it, true, has) else {
-            // The converter drops a convolution's dimension of one input.
-            let shape = match it.shape[..] {
-                [channels, 1, taps] => &vec![channels, taps],
-                _ => &it.shape,
-            };
-            tensors.insert(it.name.clone(), stored.take(&it.gguf_name, shape)?);
-            continue;
-        };
-        for (name, shape, _) in stack.expected() {
-            if let Vacant(place) = tensors.entry(name.clone()) {
-                place.insert(stored.take(&name, &shape)?);
-            }
-        }
-        stacks.insert(it.name.clone(), stack);
-    }
-    if let Some((name, (file, _))) = stored.tensors.first_key_value() {
-        return Err(Error::Unsupported {
-            path: files[*file].path().into(),
-            feature: format!("a tensor `{name}`"),
-            cure: PLAIN,
-        });
-    }
-    Ok(Checkpoint {
+    let (own, drafting) = draft_head::expected_tensors(&config)?;
+    let (tensors, stacks) = stored.take_all(&own)?;
+    let mut checkpoint = Checkpoint {
         path: path.into(),
         config,
         gguf: Some(metadata),
         files,
         tensors,
         stacks,
-    })
+    };
+    checkpoint.add_draft_head(drafting, |head, expected| {
+        let (files, tensors) = (&head.files, draft_tensors);
+        let stored = Stored { files, tensors };
+        stored.check_types()?;
+        (head.tensors, head.stacks) = stored.take_all(&expected)?;
+        Ok(())
+    });
+    Ok(checkpoint)
 }
 
 impl<'a> Stored<'a> {
@@ -91,19 +78,61 @@ impl<'a> Stored<'a> {
         let mut stored = Self { files, tensors };
         for (index, file) in files.iter().enumerate() {
             for (name, entry) in file.entries() {
-                if let Err(type_name) = &entry.format {
-                    return Err(Error::Unsupported {
-                        path: file.path().into(),
-                        feature: format!("`{name}` stored as {type_name}"),
-                        cure: "use a file of the types F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, \
-                               Q5_1, Q2_K to Q6_K, IQ4_XS, IQ4_NL, IQ3_S, IQ3_XXS and MXFP4, such as \
-                               Q4_K_M",
-                    });
-                }
                 stored.add(name.clone(), index, entry.clone())?;
             }
         }
         Ok(stored)
+    }
+
+    fn check_types(&self) -> Result<()> {
+        for (name, (file, entry)) in &self.tensors {
+            if let Err(type_name) = &entry.format {
+                return Err(Error::Unsupported {
+                    path: self.files[*file].path().into(),
+                    feature: format!("`{name}` stored as {type_name}"),
+                    cure: "use a file of the types F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, \
+                           Q2_K to Q6_K, IQ4_XS, IQ4_NL, IQ3_S, IQ3_XXS and MXFP4, such as Q4_K_M",
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// A checkpoint's tensors and stacks, if those that are left are just the `expected`.
+    fn take_all(
+        mut self,
+        expected: &[layers::Stored],
+    ) -> Result<(Tensors, BTreeMap<String, Stack>)> {
+        for pieces in expected.chunk_by(|a, b| a.gguf_whole == b.gguf_whole) {
+            self.split_whole(pieces)?;
+        }
+        let (mut tensors, mut stacks) = (BTreeMap::new(), BTreeMap::new());
+        for it in expected {
+            let has = |name: &str| self.tensors.contains_key(name) || tensors.contains_key(name);
+            let Some(stack) = Stack::find(it, true, has) else {
+                // The converter drops a convolution's dimension of one input.
+                let shape = match it.shape[..] {
+                    [channels, 1, taps] => &vec![channels, taps],
+                    _ => &it.shape,
+                };
+                tensors.insert(it.name.clone(), self.take(&it.gguf_name, shape)?);
+                continue;
+            };
+            for (name, shape, _) in stack.expected() {
+                if let Vacant(place) = tensors.entry(name.clone()) {
+                    place.insert(self.take(&name, &shape)?);
+                }
+            }
+            stacks.insert(it.name.clone(), stack);
+        }
+        if let Some((name, (file, _))) = self.tensors.first_key_value() {
+            return Err(Error::Unsupported {
+                path: self.files[*file].path().into(),
+                feature: format!("a tensor `{name}`"),
+                cure: PLAIN,
+            });
+        }
+        Ok((tensors, stacks))
     }
 
     fn add(&mut self, name: String, file: usize, entry: Entry) -> Result<()> {

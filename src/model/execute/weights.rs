@@ -200,7 +200,7 @@ impl Loader<'_> {
                             bytes: &bytes,
                         }
                         .to_f32();
-                        bytes = narrowed(dtype, values.into_iter()).into();
+                        bytes = narrowed(dtype, values.into_iter().take(plan.columns.len())).into();
                     }
                     to[..bytes.len()].copy_from_slice(&bytes);
                 });

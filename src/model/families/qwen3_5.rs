@@ -103,8 +103,8 @@ fn describe(config: &Config) -> Result<Architecture> {
     let mut attention = config.attention(Biases::default(), config.rope()?);
     (attention.biases, attention.head_norms, attention.is_gated) = (Biases::default(), true, true);
     let (delta_net, are_full) = (delta_net(config)?, full_layers(config)?);
-    let mut model = config.stack(|layer| {
-        let operation = match are_full[layer] {
+    let layer = |is_full: bool| {
+        let operation = match is_full {
             true => Operation::Attention(attention.clone()),
             false => Operation::DeltaNet(delta_net),
         };
@@ -112,8 +112,13 @@ fn describe(config: &Config) -> Result<Architecture> {
             Block::new(Name("input_layernorm", "attn_norm"), operation),
             Block::mlp(Name("post_attention_layernorm", "post_attention_norm"), mlp),
         ]
-    })?;
+    };
+    let mut model = config.stack(|index| layer(are_full[index]))?;
     model.gains_lack_one = true;
+    // The model does without a draft head, so a count that is no number is no error.
+    if let Ok(Some(1..)) = config.optional_size("mtp_num_hidden_layers") {
+        model.draft_head = Some(layer(true).into());
+    }
     Ok(model)
 }
 

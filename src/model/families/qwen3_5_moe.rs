@@ -36,7 +36,7 @@ fn describe(config: &Config) -> Result<Architecture> {
     let width = config.width("moe_intermediate_size")?;
     let mut experts = config.experts("num_experts_per_tok", width, Activation::Silu)?;
     experts.shared_width = Some(config.width("shared_expert_intermediate_size")?);
-    for layer in &mut model.layers {
+    for layer in model.layers.iter_mut().chain(&mut model.draft_head) {
         layer[1].operation = Operation::Experts(experts);
     }
     Ok(model)

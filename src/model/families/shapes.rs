@@ -92,12 +92,16 @@ impl Config {
                 json!({
                     "hidden_size": 5120, "intermediate_size": 17_408, "num_hidden_layers": 64,
                     "num_attention_heads": 24, "linear_num_value_heads": 48,
+                    "mtp_num_hidden_layers": 1,
                     "max_position_embeddings": 262_144, "rope_theta": 1e7,
                 }),
             ),
             "qwen3.6-35b-a3b" => (
                 &qwen3_5_moe::FAMILY,
-                json!({"max_position_embeddings": 262_144, "rope_theta": 1e7}),
+                json!({
+                    "max_position_embeddings": 262_144, "rope_theta": 1e7,
+                    "mtp_num_hidden_layers": 1,
+                }),
             ),
             _ => {
                 let (name, known) = (name.into(), &Self::SHAPES);
