@@ -46,8 +46,8 @@ fn every_method_gives_the_answers_of_plain_decoding() {
         for sampling in ["", "--temperature 0.8 --seed 7 --presence-penalty 0.5"] {
             let answers = |method: &str| {
                 let words = "generate --raw --logprobs --max-tokens 40 --batch 2";
-                let mut command = on(model, &format!("{words} {sampling} {method} --prompts"));
-                command.arg(folder.file("prompts"));
+                let mut command = on(model, &format!("{words} {sampling} {method}"));
+                command.arg("--prompts").arg(folder.file("prompts"));
                 objects(command)
             };
             let plain = answers("--speculate off");

@@ -46,8 +46,12 @@ impl Drafting {
         (options.draft_tokens, options.synthetic_acceptance) = (self.draft_tokens, self.accept);
         let allows_shape = matches!(target, Source::Random(_));
         let target = open::quantized(&target, quantize);
+        let check_and_work = |source: Source<'_>| {
+            (source.check_speculation(&options)).map_err(|error| self.blame(error))?;
+            work(source, &options)
+        };
         let Some(name) = &self.draft_model else {
-            return work(target, &options);
+            return check_and_work(target);
         };
         let model = match allows_shape && Config::SHAPES.contains(&&**name) {
             true => Model::Shape(Config::shape(name)?),
@@ -62,6 +66,31 @@ impl Drafting {
             Err(error) => return Err(format!("--draft-model {name}: {error}").into()),
             Ok(()) => draft,
         };
-        work(Source::WithDraft(&target, &draft), &options)
+        check_and_work(Source::WithDraft(&target, &draft))
+    }
+
+    /// The library's refusal, with the flag in place of its option.
+    fn blame(&self, error: Error) -> String {
+        match (&error, &self.draft_model) {
+            (Error::UnfitDraft { .. }, Some(name)) => format!("--draft-model {name}: {error}"),
+            (Error::InvalidSetting { key, expected, .. }, _) if key == "speculate" => {
+                format!(
+                    "--speculate {} cannot work; give {expected}",
+                    self.method().name()
+                )
+            }
+            (
+                Error::InvalidSetting {
+                    key,
+                    value,
+                    expected,
+                    ..
+                },
+                _,
+            ) if key == "synthetic_acceptance" => {
+                format!("--accept is {value}; raise --draft-tokens, or give {expected}")
+            }
+            _ => error.to_string(),
+        }
     }
 }
