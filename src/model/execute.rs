@@ -16,3 +16,6 @@ pub(super) use self::load::{Loader, programs};
 pub(super) use self::model::Model;
 pub use self::source::{Quantization, Source};
 pub(super) use self::state::Pending;
+
+#[cfg(test)]
+mod tests;

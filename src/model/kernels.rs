@@ -42,3 +42,5 @@ pub(super) use self::tuning::Target;
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+pub(super) use self::tests::rig::gpu;

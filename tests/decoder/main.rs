@@ -22,6 +22,7 @@ mod references;
 mod requests;
 mod sampling;
 mod scheduling;
+mod speculation;
 mod split;
 mod split_failures;
 mod split_models;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
         sampling::CASES,
         penalties::CASES,
         requests::CASES,
+        speculation::CASES,
         split::CASES,
         split_failures::CASES,
         split_models::CASES,

@@ -175,3 +175,6 @@ impl fmt::Debug for Scheduler<'_> {
         f.debug_tuple("Scheduler").field(&self.usage()).finish()
     }
 }
+
+#[cfg(test)]
+mod tests;

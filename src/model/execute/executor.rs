@@ -27,7 +27,7 @@ pub(crate) struct Executor {
     pub limits: Limits,
     /// The model, and then any draft model.
     pub models: Vec<Model>,
-    state: State,
+    pub(super) state: State,
     /// If the models are split over ranks.
     communicator: Option<Communicator>,
     /// Those that some rank failed to capture, and that all therefore run eagerly.
@@ -79,7 +79,7 @@ impl Executor {
     }
 
     /// Replays a graph, which is captured the first time.
-    fn launch(&mut self, graph: Graph) -> Result<()> {
+    pub(super) fn launch(&mut self, graph: Graph) -> Result<()> {
         if self.mode == Mode::Eager {
             return self.issue(&graph);
         }
@@ -137,7 +137,7 @@ impl Executor {
         })
     }
 
-    fn steps(&self) -> Steps<'_> {
+    pub(super) fn steps(&self) -> Steps<'_> {
         let drafter = self.models.iter().find(|it| it.drafts);
         Steps {
             plan: &self.models[0].plan,

@@ -7,7 +7,7 @@ mod drafts;
 mod experts;
 mod packed;
 mod products;
-mod rig;
+pub(super) mod rig;
 mod rowwise;
 mod sampling;
 

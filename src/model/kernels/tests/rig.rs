@@ -10,7 +10,7 @@ use crate::model::quant::number::{narrowed, widened};
 use crate::{Arg, Backend, Buffer, Device};
 
 /// A GPU of the back end that `HIPGRAPH_TEST_BACKEND` names, or else the best.
-pub(super) fn gpu() -> (Device, Target) {
+pub(crate) fn gpu() -> (Device, Target) {
     let device = match std::env::var("HIPGRAPH_TEST_BACKEND") {
         Ok(name) => {
             let backend = Backend::ALL.iter().find(|it| it.to_string() == name);
