@@ -26,6 +26,12 @@ INLINE u32 column_of(u32 head, u32 key_head, u32 channel) {
   return 2 * KEY_CHANNELS + head * VALUE_SIZE + (channel - 2 * KEY_SIZE);
 }
 
+// The slot that gets a copy of the state after a row, or NONE. A decode row may ask in vain.
+INLINE u32 snapshot_of(const RowRequest* requests, const Row* rows, u32 index) {
+  u32 asked = requests[index].snapshot;
+  return rows[index].length % PAGE ? NONE : asked;
+}
+
 INLINE float silu(float x) { return glu(x, 1); }
 INLINE float convolved(Quad taps, Quad inputs) { return silu(taps.dot(inputs)); }
 INLINE float unit_scale(float sum_of_squares) { return rsqrtf(sum_of_squares + 1e-6f); }

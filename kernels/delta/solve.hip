@@ -17,7 +17,7 @@ KERNEL delta(PARAMETERS) {
   auto head_of = [&](u32 r) { return (IS_TILED ? r * KEY_HEADS + key_head : key_head * RATIO + r) - first_head; };
   u32 any_head = NONE, slot = requests[chunk.first].slot;
   UNROLL for (int r = 0; r < RATIO; r++) any_head = min(any_head, head_of(r));
-  u32 snapshot = requests[chunk.first + (lane < chunk.count ? lane : 0)].snapshot;
+  u32 snapshot = snapshot_of(requests, rows, chunk.first + (lane < chunk.count ? lane : 0));
   // How many of the three rows before the chunk are in this step.
   int earlier = 0;
   UNROLL for (u32 back = 1; back <= 3; back++) {

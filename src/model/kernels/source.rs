@@ -24,7 +24,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files! {
     "attention": "attention", "cache", "flash", "head", "merge", "rotate";
     "common": "codes", "numbers", "packed", "prelude", "random", "reduce";
-    "delta": "chunks", "finish", "heads", "recurrent", "scan", "solve";
+    "delta": "chunks", "commit", "finish", "heads", "journal", "lines", "recurrent", "scan", "solve", "verify";
     "experts": "choose", "route", "work";
     "linear": "epilogue", "gemm", "gemv", "matmul", "packed_product";
     "rowwise": "add_norm", "embed", "fold", "gate", "gather", "randomise";

@@ -22,6 +22,9 @@ pub(super) trait Emit: Send + Sync {
     /// Takes the normalised residual as far as [`input`](Self::input).
     fn emit(&self, builder: &mut Builder);
 
+    /// In a round, takes its state past the rows that were accepted.
+    fn emit_commit(&self, _builder: &mut Builder) {}
+
     /// What [`output`](Self::output) multiplies.
     fn input(&self, builder: &mut Builder) -> Operand;
 

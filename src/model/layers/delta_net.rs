@@ -10,7 +10,7 @@ use super::launch::Operand::{self, Null, Number};
 use super::needs::{Linear, Needs, Obstacle};
 use super::weights::{Joined, Name, Order};
 use crate::model::kernels::Spec;
-use crate::model::kernels::delta::{self, DeltaHeads, SOLVED_BYTES};
+use crate::model::kernels::delta::{self, Delta, DeltaHeads, SOLVED_BYTES};
 pub(crate) use crate::model::kernels::delta::{HEAD_SIZES, MOST_RATIO, TAPS};
 
 const QKV: Name = Name("linear_attn.in_proj_qkv", "attn_qkv");
@@ -126,46 +126,77 @@ impl DeltaNet {
     }
 }
 
+impl Declared {
+    /// `counts` are the most sequences and the most chunks in the step.
+    fn launch(&self, builder: &mut Builder, kernel: Delta, sums: Operand, counts: [usize; 2]) {
+        let heads = self.heads;
+        // All of a model's delta-nets have the same heads.
+        let in_heads = |bytes| bytes / size_of::<f32>() / heads.state_len();
+        let slot_heads = in_heads(builder.needs.slot_bytes);
+        let (journal, sequences) = match builder.pass {
+            Pass::Verify { .. } => {
+                let per_row = slot_heads / heads.values * heads.entry_len();
+                (builder.shared_words("journal", per_row), Operand::Sequences)
+            }
+            _ => (Null, Null),
+        };
+        let mut scratch = |label, bytes: usize| match kernel.is_chunked() {
+            true => builder.words(label, bytes / 4),
+            false => Null,
+        };
+        let args = delta::Named {
+            mixed: scratch("mixed", 2 * heads.channels()),
+            solved: scratch("solved", SOLVED_BYTES * heads.values),
+            journal,
+            sequences,
+            requests: builder.requests(),
+            rows: builder.row_list(0),
+            runs: Operand::Runs,
+            chunks: Operand::Chunks,
+            sums,
+            taps: self.taps,
+            rates: self.rates,
+            time_biases: self.time_biases,
+            gain: self.gain,
+            first_head: Number(self.first_head as u32),
+            states: Operand::Slots,
+            slot_heads: Number(slot_heads as u32),
+            first_state: Number(in_heads(self.first_byte) as u32),
+            output: self.input(builder),
+        };
+        let grid = kernel.grid(builder.rows, counts, slot_heads);
+        builder.launch(Spec::Delta(kernel), grid, args);
+    }
+}
+
 impl Emit for Declared {
     fn emit(&self, builder: &mut Builder) {
-        let (heads, rows) = (self.heads, builder.rows);
+        let (heads, rows, sizes, target) =
+            (self.heads, builder.rows, builder.sizes, builder.target);
         let sums = builder.unsplit_sums(self.joined);
-        let (has_runs, [sequences, chunks]) = match builder.pass {
-            Pass::Decode { .. } => (false, [rows; 2]),
-            Pass::Prefill { batch } | Pass::Verify { batch, .. } => {
-                (true, builder.runs_and_chunks(batch))
+        let (kernels, counts) = match builder.pass {
+            Pass::Decode { .. } => (target.delta(sizes, heads, rows, false), [rows; 2]),
+            Pass::Prefill { batch } => (
+                target.delta(sizes, heads, rows, true),
+                builder.runs_and_chunks(batch),
+            ),
+            Pass::Verify { batch, .. } => {
+                let [verify, _] = target.delta_round(sizes, heads, rows);
+                (vec![verify], [batch; 2])
             }
         };
-        // All of a model's delta-nets have heads of one size.
-        let in_heads = |bytes| Number((bytes / size_of::<f32>() / heads.state_len()) as u32);
-        for kernel in builder.target.delta(builder.sizes, heads, rows, has_runs) {
-            let mut scratch = |label, bytes: usize| match kernel.is_chunked() {
-                true => builder.words(label, bytes / 4),
-                false => Null,
-            };
-            let args = delta::Named {
-                mixed: scratch("mixed", 2 * heads.channels()),
-                solved: scratch("solved", SOLVED_BYTES * heads.values),
-                requests: builder.requests(),
-                rows: builder.row_list(0),
-                runs: Operand::Runs,
-                chunks: Operand::Chunks,
-                sums,
-                taps: self.taps,
-                rates: self.rates,
-                time_biases: self.time_biases,
-                gain: self.gain,
-                first_head: Number(self.first_head as u32),
-                states: Operand::Slots,
-                slot_heads: in_heads(builder.needs.slot_bytes),
-                first_state: in_heads(self.first_byte),
-                output: self.input(builder),
-            };
-            builder.launch(
-                Spec::Delta(kernel),
-                kernel.grid(rows, sequences, chunks),
-                args,
-            );
+        for kernel in kernels {
+            self.launch(builder, kernel, sums, counts);
+        }
+    }
+
+    /// The model's first delta-net does it for all.
+    fn emit_commit(&self, builder: &mut Builder) {
+        if let (0, Pass::Verify { batch, .. }) = (self.first_byte, builder.pass) {
+            let [_, commit] = builder
+                .target
+                .delta_round(builder.sizes, self.heads, builder.rows);
+            self.launch(builder, commit, Null, [batch; 2]);
         }
     }
 

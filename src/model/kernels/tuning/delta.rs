@@ -7,6 +7,9 @@ use crate::model::kernels::source::Pipeline;
 use crate::model::kernels::structs::Unit;
 use crate::model::quant::DType;
 
+/// The most rows that a sequence has in a round.
+const LONGEST_RUN: usize = 16;
+
 impl Target {
     /// In the order of their launches. A step that `has_runs` has several rows of a sequence.
     pub fn delta(
@@ -27,9 +30,24 @@ impl Target {
                 vec![Stage::Solve(pipeline), Stage::Scan(pipeline), Stage::Finish]
             }
         };
-        let kernel = |stage| Delta {
+        let kernel = |stage| self.delta_stage(heads, self.input(sizes, rows), stage);
+        stages.into_iter().map(kernel).collect()
+    }
+
+    /// The kernel that verifies a round's rows, and the one that commits those that were accepted.
+    pub fn delta_round(&self, sizes: Sizes, heads: DeltaHeads, rows: usize) -> [Delta; 2] {
+        // Short runs take less shared memory, which leaves room for the kernels that they overlap.
+        let most_rows = rows.next_power_of_two().clamp(4, LONGEST_RUN);
+        [
+            self.delta_stage(heads, self.input(sizes, rows), Stage::Verify(most_rows)),
+            self.delta_stage(heads, DType::F32, Stage::Commit(most_rows)),
+        ]
+    }
+
+    fn delta_stage(&self, heads: DeltaHeads, input: DType, stage: Stage) -> Delta {
+        Delta {
             heads,
-            input: self.input(sizes, rows),
+            input,
             stage,
             // A head that writes weakly would otherwise write nothing.
             operands: if self.flushes_f16 {
@@ -37,7 +55,6 @@ impl Target {
             } else {
                 DType::F16
             },
-        };
-        stages.into_iter().map(kernel).collect()
+        }
     }
 }
