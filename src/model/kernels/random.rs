@@ -16,7 +16,7 @@ fn scramble(x: u64) -> u64 {
 }
 
 /// The value at `counter` of the stream that `seed` names.
-pub(super) fn random_bits(seed: u64, counter: u64) -> u32 {
+pub(crate) fn random_bits(seed: u64, counter: u64) -> u32 {
     let step = counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (scramble(scramble(seed).wrapping_add(step)) >> 32) as u32
 }

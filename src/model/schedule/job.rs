@@ -119,7 +119,9 @@ impl Running {
         if self.settled() + self.job.in_flight < self.snapshot.0 {
             row.snapshot = self.snapshot.1;
         }
-        (batch.rows).extend((0..width as u32).map(|ahead| RowRequest { ahead, ..row }));
+        for ahead in 0..width as u32 {
+            batch.rows.push(RowRequest { ahead, ..row });
+        }
         self.sample(id, batch, width, reach);
     }
 
