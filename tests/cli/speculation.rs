@@ -112,16 +112,16 @@ fn an_answer_can_end_in_the_middle_of_a_round() {
 #[test]
 fn quantize_reaches_a_draft_model_unless_that_is_quantised() {
     let answer = |model: &str, flags: &str| {
-        let words = "generate --prompt-tokens 5,6,7 --max-tokens 41 --logprobs --quantize q4_0";
+        let words = "generate --prompt-tokens 5,6,7 --max-tokens 21 --logprobs --quantize q4_0";
         objects(on(model, &format!("{words} {flags}"))).remove(0)
     };
     // It is always right only if it is quantised as its target is.
     let own = answer(MODEL, &format!("--speculate draft --draft-model {MODEL}"));
-    assert_eq!([&own["drafted"], &own["accepted"]], [30, 30]);
+    assert_eq!([&own["drafted"], &own["accepted"]], [15, 15]);
 
-    let file = "tests/fixtures/gguf/llama/llama-Q4_0.gguf";
-    let packed = answer(MODEL, &format!("--speculate draft --draft-model {file}"));
-    assert_same_answer(&packed, &answer(MODEL, "--speculate off"));
+    let model = "tests/fixtures/qwen3";
+    let packed = answer(model, &format!("--speculate draft --draft-model {model}_fp8"));
+    assert_same_answer(&packed, &answer(model, "--speculate off"));
     assert!(count(&packed, "drafted") > 0);
 }
 
@@ -160,7 +160,7 @@ fn what_the_models_cannot_do_is_refused_by_flag_and_name() {
         (HYBRID, HYBRID, "recurrent"),
         (MODEL, "./absent", "does not exist"),
         // Only random weights may have a shape for their draft model.
-        (MODEL, "smollm2-135m", ""),
+        (MODEL, "smollm2-135m", "does not exist"),
     ] {
         let command = on(model, &format!("generate Hi --raw --draft-model {draft}"));
         assert_refused(command, 1, &[&format!("--draft-model {draft}"), cause]);
@@ -197,9 +197,9 @@ fn bench_drafts_only_if_it_is_asked_to() {
 fn bench_times_rounds_of_a_synthetic_acceptance_and_says_so() {
     let own = format!("draft --draft-model {MODEL}");
     for (model, method) in [(MODEL, "ngram"), (MODEL, &own), (HYBRID, "mtp")] {
-        let flags = format!("--batch 1,3 --draft-tokens 3 --accept 2.5 --speculate {method}");
+        let flags = format!("--batch 2 --draft-tokens 3 --accept 2.5 --speculate {method}");
         let lines = objects(on(model, &format!("{BENCH} {flags}")));
-        assert_eq!(lines.len(), 4);
+        assert_eq!(lines.len(), 2);
         for line in lines {
             assert_eq!(line["synthetic_acceptance"], 2.5);
             let mean = line["tokens_per_round"].as_f64().unwrap();

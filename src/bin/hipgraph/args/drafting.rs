@@ -79,7 +79,7 @@ impl Drafting {
                 "--accept needs --speculate ngram, draft or mtp".into()
             }
             (Off, _) if self.draft_tokens.is_some() => {
-                "--draft-tokens has no use with --speculate off; drop it, or give another method"
+                "--draft-tokens has no use while --speculate is off; drop it, or give a method"
                     .into()
             }
             _ => return None,
