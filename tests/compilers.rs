@@ -31,6 +31,7 @@ macro_rules! for_both {
 }
 for_both![
     the_contracts_sources_compile,
+    the_example_of_speculation_compiles,
     a_program_can_declare_the_c_librarys_names_itself,
     a_programs_own_headers_come_before_the_stand_ins,
     headers_given_as_text_are_cached_by_their_text,
@@ -65,6 +66,15 @@ fn the_contracts_sources_compile(compiler: &Compiler, cache: &Path) {
     compile(compiler, include_str!("contract/headers.hip"));
     compile(compiler, include_str!("contract/arguments.hip"));
     assert_eq!(entries(cache).len(), 2, "the usual includes are cached");
+}
+
+fn the_example_of_speculation_compiles(compiler: &Compiler, _: &Path) {
+    let program = Program::new(include_str!("../examples/speculate/kernels.hip"));
+    let code = compile(
+        compiler,
+        program.define("VOCABULARY", 97).define("DRAFTS", 3),
+    );
+    assert!(holds(&code, b"verify"));
 }
 
 fn a_program_can_declare_the_c_librarys_names_itself(compiler: &Compiler, _: &Path) {
