@@ -85,21 +85,23 @@ impl Config {
         let json = self.settings();
         let Positive(theta) = self.required(theta_key)?;
         let settings = json.parse_at::<RopeSettings>(keys)?;
-        Ok(Rope {
+        let mut rope = Rope {
             theta: (settings.as_ref().and_then(|it| it.rope_theta)).map_or(theta, |it| it.0),
-            share: self.paired_share(keys, settings.as_ref())?,
-            scaling: settings.map_or(Ok(Scaling::None), |it| self.scaling(keys, &it))?,
+            share: 1.0,
+            scaling: (settings.as_ref()).map_or(Ok(Scaling::None), |it| self.scaling(keys, it))?,
             divisors: self.rope_divisors.clone(),
-        })
+        };
+        self.read_share(&mut rope, keys, settings.as_ref())?;
+        Ok(rope)
     }
 
-    /// It must be 1, unless the family has a default for it.
-    fn paired_share(&self, keys: &[&str], rope: Option<&RopeSettings>) -> Result<f64> {
+    /// The share of a head that is in pairs must be 1, unless the family has a default for it.
+    fn read_share(&self, rope: &mut Rope, keys: &[&str], own: Option<&RopeSettings>) -> Result<()> {
         let (json, is_allowed) = (self.settings(), self.settings[1].has(PARTIAL));
         // That type has pairs over the whole head, and reads the same key for itself.
-        let kind = rope.and_then(|it| it.rope_type.as_ref().or(it.r#type.as_ref()));
+        let kind = own.and_then(|it| it.rope_type.as_ref().or(it.r#type.as_ref()));
         let is_proportional = kind.is_some_and(|it| it == "proportional");
-        let inner = rope.and_then(|it| it.partial_rotary_factor.filter(|_| !is_proportional));
+        let inner = own.and_then(|it| it.partial_rotary_factor.filter(|_| !is_proportional));
         let outer: Option<Positive> = self.optional(PARTIAL)?;
         let at_inner = [keys, &[PARTIAL]].concat();
         for (keys, share) in [(&[PARTIAL][..], outer), (&at_inner, inner)] {
@@ -107,13 +109,13 @@ impl Config {
                 return Err(json.unsupported(keys, WHOLE_HEAD));
             }
         }
-        let share = inner.or(outer).map_or(1.0, |it| it.0);
-        let paired = (self.head_size as f64 * share) as usize;
-        if share > 1.0 || paired == 0 || paired % 2 == 1 {
+        rope.share = inner.or(outer).map_or(1.0, |it| it.0);
+        let paired = rope.paired(self.head_size);
+        if rope.share > 1.0 || paired == 0 || paired % 2 == 1 {
             let keys = inner.map_or(&[PARTIAL][..], |_| &at_inner);
             return Err(json.invalid(keys, "a share of the head that makes whole pairs"));
         }
-        Ok(share)
+        Ok(())
     }
 
     fn scaling(&self, keys: &[&str], rope: &RopeSettings) -> Result<Scaling> {

@@ -30,6 +30,10 @@ impl Router {
         weighing: Weighing::Sigmoid,
     };
 
+    pub fn is_shared(self) -> bool {
+        self == Self::SHARED
+    }
+
     /// How many tiles of `tile_rows` the choices of so many `rows` can make.
     pub fn most_tiles(self, rows: usize, tile_rows: usize) -> usize {
         let choices = rows * self.chosen;
@@ -50,14 +54,14 @@ impl Router {
                 "RENORMALISES",
                 (self.weighing == Weighing::SoftmaxOfChosen).into(),
             ),
-            ("IS_SHARED", (self == Self::SHARED).into()),
+            ("IS_SHARED", self.is_shared().into()),
             ("EXPERT_MASK", self.mask()),
         ]
     }
 
     /// Each choice's expert and weight.
     pub(super) fn choose(self, logits: &[f32], scales: Option<&[f32]>) -> Vec<(usize, f32)> {
-        if self == Self::SHARED {
+        if self.is_shared() {
             return vec![(0, sigmoid(logits[0]))];
         }
         let rounded = |logit: &f32| match logit.is_nan() {

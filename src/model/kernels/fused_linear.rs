@@ -3,7 +3,6 @@
 use rayon::prelude::*;
 
 use super::arguments::optional;
-use super::choose::Router;
 use super::cpu::Matrix;
 use super::epilogue::{self, AT, Epilogue, PARAMETERS};
 use super::source::{KernelSource, Recipe, float};
@@ -154,7 +153,7 @@ impl FusedLinear {
                 None => Work::dense(Row::live(call.slice(AT.rows, self.rows)).len()),
                 Some(routed) if routed.is_sorted => routed.sorted(call, AT.tiles, AT.members),
                 Some(routed @ Routed { router, .. }) => {
-                    if !routed.is_down && router != Router::SHARED {
+                    if !routed.is_down && !router.is_shared() {
                         (*call.pointer::<ExpertReads>(AT.reads)).add_layer(router.chosen);
                     }
                     let scales = optional(call, AT.expert_scales, router.experts);

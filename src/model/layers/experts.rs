@@ -97,7 +97,7 @@ impl Experts {
     ) -> Result<Matrices, Obstacle> {
         let sizes = needs.sizes;
         let stacked = |joined, pair| Joined {
-            stacking: (router != Router::SHARED).then_some(Stacking {
+            stacking: (!router.is_shared()).then_some(Stacking {
                 experts: router.experts,
                 pair,
                 is_interleaved: self.is_interleaved,
@@ -140,10 +140,7 @@ impl Matrices {
     /// What down reads.
     fn gated(&self, builder: &mut Builder) -> Operand {
         let pitch = self.down.choices() * self.down.shape[1];
-        let is_shared = self
-            .down
-            .routing
-            .is_some_and(|it| it.router == Router::SHARED);
+        let is_shared = self.down.routing.is_some_and(|it| it.router.is_shared());
         let label = if is_shared { "gated" } else { "gated choices" };
         builder.padded(label, pitch, builder.input_type())
     }

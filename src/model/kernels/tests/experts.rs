@@ -61,7 +61,7 @@ fn sort(device: &Device, router: Router, count: usize, tile_rows: usize, bias: &
         sums: input(F32, 2 * count * pitch),
         splits: Value::Scalar(2),
         pitch: Value::Scalar(pitch as u32),
-        first_logit: Value::Scalar(if router == Router::SHARED { 5 } else { 0 }),
+        first_logit: Value::Scalar(if router.is_shared() { 5 } else { 0 }),
         bias: given(&bias),
         expert_scales: input(F32, pitch).only_if(router.weighing == Weighing::SoftmaxOfAll),
         counts: given(&vec![0u32; router.experts + 1]),

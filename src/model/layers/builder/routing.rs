@@ -67,7 +67,7 @@ impl Builder<'_> {
         let routing = gate_up.routing.expect("it has experts");
         let pitch = logits.router.shape[0];
         let reads = match self.pass {
-            Pass::Decode { .. } | Pass::Verify { .. } if routing.router != Router::SHARED => {
+            Pass::Decode { .. } | Pass::Verify { .. } if !routing.router.is_shared() => {
                 Operand::ExpertReads
             }
             _ => Null,
@@ -132,7 +132,7 @@ impl Builder<'_> {
 
     /// Whether a product needs the routing to find its weights or its rows.
     pub(super) fn reads_routing_early(&self, matrix: Linear) -> bool {
-        (matrix.routing).is_some_and(|it| it.router != Router::SHARED || self.rows > 1)
+        (matrix.routing).is_some_and(|it| !it.router.is_shared() || self.rows > 1)
     }
 
     pub(super) fn routes_of(&self, matrix: Linear) -> Routes {
