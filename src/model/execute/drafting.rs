@@ -67,9 +67,10 @@ impl<'a> Lineup<'a> {
             ),
             None => check(method != Draft, "another method, or give a draft model"),
         }?;
-        let lack = config
-            .draft_head_fault()
-            .unwrap_or("the model has no MTP head");
+        let lack = match config.draft_head_fault() {
+            Some(fault) => format!("the model's MTP head cannot be used: {fault}"),
+            None => "the model has no MTP head".into(),
+        };
         check(
             method != Mtp || has_head,
             &format!("another method, since {lack}"),

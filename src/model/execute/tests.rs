@@ -127,7 +127,7 @@ fn compare_drafts(device: &Device, name: &str, batch: usize, step_tokens: usize)
 }
 
 fn draft_heads_match(device: &Device, least_compared: usize) {
-    for name in ["qwen3_5", "qwen3_5_moe"] {
+    for name in ["qwen3_5", "qwen3_5_moe", "gguf/qwen35"] {
         for (batch, step_tokens) in [(1, 128), (2, 17)] {
             let compared = compare_drafts(device, name, batch, step_tokens);
             assert!(compared >= least_compared, "{name}: {compared}");

@@ -47,12 +47,14 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    fn context(self) -> usize {
+    /// What it has room for besides its rows: a context, or a cutoff.
+    fn extent(self) -> usize {
         match self {
             Self::Decode { context, .. }
             | Self::Draft { context, .. }
             | Self::Verify { context, .. }
             | Self::Follow { context, .. } => context,
+            Self::Choose { cutoff, .. } | Self::Accept { cutoff, .. } => cutoff.into(),
             _ => 0,
         }
     }
@@ -172,7 +174,7 @@ impl Plan {
     /// The smallest part of the same kind that has room for `part`.
     pub fn fitting(&self, part: Part) -> Part {
         let mut larger = self.parts.range(part..).map(|it| *it.0);
-        let found = larger.find(|it| it.context() >= part.context());
+        let found = larger.find(|it| it.extent() >= part.extent());
         found.expect("every step is within the plan's bounds")
     }
 }
