@@ -157,8 +157,8 @@ impl Delta {
             ],
             ..Recipe::new("delta", file, PARAMETERS)
         };
-        let of_round = |name: &str, file, most_rows| {
-            let mut recipe = recipe(&format!("{name}-{most_rows}"), file, LINES_THREADS, 2);
+        let of_round = |name: &str, file, most_rows, resident| {
+            let mut recipe = recipe(&format!("{name}-{most_rows}"), file, LINES_THREADS, resident);
             (recipe.defines).extend([("MOST_ROWS", most_rows), ("ENTRY_LEN", heads.entry_len())]);
             recipe
         };
@@ -177,10 +177,11 @@ impl Delta {
                 recipe.defines.push(("HAS_RUNS", has_runs.into()));
                 recipe.build(sizes, recurrent)
             }
+            // Two blocks would share a multiprocessor while others have none, and take twice as long.
             Stage::Verify(rows) => {
-                of_round("verify", "delta/verify.hip", rows).build(sizes, recurrent)
+                of_round("verify", "delta/verify.hip", rows, 1).build(sizes, recurrent)
             }
-            Stage::Commit(rows) => of_round("commit", "delta/commit.hip", rows)
+            Stage::Commit(rows) => of_round("commit", "delta/commit.hip", rows, 2)
                 .build(sizes, move |call| twins::commit(heads, call)),
             Stage::Solve(pipeline) => {
                 let teams = heads.ratio.next_power_of_two().max(4);
