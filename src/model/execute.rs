@@ -1,11 +1,13 @@
 //! Models on a device, and the graphs of their steps. It knows launches and buffers, and no layer.
 
 mod blas;
+mod drafting;
 mod executor;
 mod load;
 mod model;
 mod source;
 mod state;
+mod steps;
 mod weights;
 
 pub(super) use self::executor::Executor;

@@ -3,10 +3,11 @@
 
 mod attending;
 mod delta;
+mod drafts;
 mod experts;
 mod packed;
 mod products;
-mod rig;
+pub(super) mod rig;
 mod rowwise;
 mod sampling;
 
