@@ -158,7 +158,12 @@ impl Delta {
             ..Recipe::new("delta", file, PARAMETERS)
         };
         let of_round = |name: &str, file, most_rows, resident| {
-            let mut recipe = recipe(&format!("{name}-{most_rows}"), file, LINES_THREADS, resident);
+            let mut recipe = recipe(
+                &format!("{name}-{most_rows}"),
+                file,
+                LINES_THREADS,
+                resident,
+            );
             (recipe.defines).extend([("MOST_ROWS", most_rows), ("ENTRY_LEN", heads.entry_len())]);
             recipe
         };
