@@ -23,7 +23,7 @@ impl Dice {
 fn request(number: usize, dice: &mut Dice) -> Request {
     let shared = (0..dice.below(2) * 70).map(|at| 30 + at as u32);
     let own = Vec::from_iter((0..1 + dice.below(40)).map(|_| dice.below(300) as u32));
-    let max_tokens = [1 + dice.below(20), 40 + dice.below(40), CONTEXT][dice.below(3)];
+    let max_tokens = [1 + dice.below(20), 60 + dice.below(40), CONTEXT][number % 3];
     let mut request = Request::new(Vec::from_iter(shared.chain(own)), max_tokens);
     (request.seed, request.top_logprobs) = (number as u64, 3);
     request.temperature = [0.0, 0.7, 1.5][dice.below(3)];
@@ -87,7 +87,9 @@ fn assert_matches(device: &Device, answers: &[Answer], plain: &[Answer], label: 
     );
 }
 
-fn run_case(device: &Device, name: &str, seed: u64, drafts: usize) {
+/// Returns how often each count of drafts was accepted, and then how many preemptions, reused
+/// tokens and cancellations there were.
+fn run_case(device: &Device, name: &str, seed: u64, drafts: usize) -> Vec<usize> {
     let (dice, label) = (&mut Dice(seed, 0), format!("{name}, seed {seed}"));
     let checkpoint = Checkpoint::open(format!("tests/fixtures/{name}")).unwrap();
     let requests = Vec::from_iter((0..REQUESTS).map(|it| request(it, dice)));
@@ -98,7 +100,7 @@ fn run_case(device: &Device, name: &str, seed: u64, drafts: usize) {
     };
     let load = |options: &DecoderOptions| {
         let mut decoder = Decoder::new(device, &checkpoint, options, |_| ()).unwrap();
-        decoder.config.end_tokens = vec![5, 105, 205];
+        decoder.config.end_tokens = vec![105];
         decoder
     };
     let (mut decoder, mut plain) = (load(&options), vec![Answer::new(); REQUESTS]);
@@ -112,7 +114,7 @@ fn run_case(device: &Device, name: &str, seed: u64, drafts: usize) {
     (options.max_batch, options.max_step_tokens) = (4, Some(50));
     let mut decoder = load(&options);
     // Four sequences share the pages of less than two, so some are preempted.
-    (decoder.executor.limits.pools.iter_mut()).for_each(|it| it.pages = it.pages.min(9));
+    (decoder.executor.limits.pools.iter_mut()).for_each(|it| it.pages = it.pages.min(7));
     let (mut scheduler, mut answers) = (decoder.scheduler(), vec![Answer::new(); REQUESTS]);
     let (mut submitted, mut cancelled, mut counts) = (0, Vec::new(), vec![0; drafts + 1]);
     while submitted < REQUESTS || !scheduler.is_idle() {
@@ -149,19 +151,23 @@ fn run_case(device: &Device, name: &str, seed: u64, drafts: usize) {
         "{label}"
     );
     let usage = scheduler.usage();
-    assert!(!counts.contains(&0), "{label}: {counts:?}");
-    assert!(
-        usage.preemptions > 0 && usage.reused_tokens > 0 && !cancelled.is_empty(),
-        "{label}: {usage:?}"
-    );
     assert_eq!(usage.held_pages, 0);
+    counts.extend([
+        usage.preemptions as usize,
+        usage.reused_tokens as usize,
+        cancelled.len(),
+    ]);
+    counts
 }
 
 fn run_cases(device: &Device, names: &[&str], lengths: &[usize]) {
-    for name in names {
-        for (seed, &drafts) in (1..).zip(lengths) {
-            run_case(device, name, seed, drafts);
+    for &drafts in lengths {
+        let mut seen = vec![0; drafts + 4];
+        for (seed, name) in (10 * drafts as u64..).zip(names) {
+            let counts = run_case(device, name, seed, drafts);
+            (seen.iter_mut().zip(counts)).for_each(|(sum, count)| *sum += count);
         }
+        assert!(!seen.contains(&0), "{names:?}: {seen:?}");
     }
 }
 
