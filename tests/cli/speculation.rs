@@ -120,7 +120,10 @@ fn quantize_reaches_a_draft_model_unless_that_is_quantised() {
     assert_eq!([&own["drafted"], &own["accepted"]], [15, 15]);
 
     let model = "tests/fixtures/qwen3";
-    let packed = answer(model, &format!("--speculate draft --draft-model {model}_fp8"));
+    let packed = answer(
+        model,
+        &format!("--speculate draft --draft-model {model}_fp8"),
+    );
     assert_same_answer(&packed, &answer(model, "--speculate off"));
     assert!(count(&packed, "drafted") > 0);
 }
