@@ -26,15 +26,13 @@ KERNEL attention(PARAMETERS) {
   __shared__ float wave_sums[WAVES][BLOCK_HEADS][ELEMENTS * LANES];
   __shared__ Pair wave_scales[WAVES][BLOCK_HEADS];
   hipgraph_release();
-  u32 index = blockIdx.z, first_head = blockIdx.x * BLOCK_HEADS;
+  Split split(rows);
+  u32 index = split.row, first_head = blockIdx.x * BLOCK_HEADS;
   Row row = rows[index];
   u32 oldest = window_start(row.length), start = oldest / KEYS * KEYS, length = row.length - start;
-  u32 share = MERGES ? CEIL_DIV(CEIL_DIV(length, gridDim.y), SPAN) * SPAN : length;
-  u32 begin = start + blockIdx.y * share, end = min(row.length, begin + share);
-  if (begin >= end) {
-    hipgraph_wait();
-    return;
-  }
+  u32 share = MERGES ? CEIL_DIV(CEIL_DIV(length, split.count), SPAN) * SPAN : length;
+  u32 begin = start + split.index * share, end = min(row.length, begin + share);
+  if (begin >= end) return leave();
 
   u32 team = threadIdx.x / LANES, element = threadIdx.x % LANES * 8;
   auto in_head = [&](int c) { return ELEMENTS * LANES == HEAD_PITCH || element + c * 8 * LANES < HEAD_PITCH; };
@@ -120,7 +118,7 @@ KERNEL attention(PARAMETERS) {
   __syncthreads();
 
   u32 splits = MERGES ? CEIL_DIV(length, share) : 1;
-  Partials mine = {partials + (index * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
+  Partials mine(partials, index, first_head, split.count);
   output += index * ATTENDED_PITCH + first_head * HEAD_SIZE;
   for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
     u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
@@ -131,12 +129,12 @@ KERNEL attention(PARAMETERS) {
       mix.total += weight * wave_scales[wave][h].b;
       mix.sum += weight * wave_sums[wave][h][i];
     }
-    if (SINKS && blockIdx.y == 0) mix.add(sinks[first_head + h], 1, 0);
+    if (SINKS && split.index == 0) mix.add(sinks[first_head + h], 1, 0);
     if (splits == 1) {
       output[item] = Input::narrow(mix.sum / mix.total * output_gate(joined, index, first_head + h, i));
     } else {
-      mine.sums(h, blockIdx.y)[i] = mix.sum;
-      if (i == 0) mine.scale(h, blockIdx.y) = {mix.peak, mix.total};
+      mine.sums(h, split.index)[i] = mix.sum;
+      if (i == 0) mine.scale(h, split.index) = {mix.peak, mix.total};
     }
   }
   if (splits > 1 && arrives_last(arrivals + index * HEADS + first_head, splits)) {

@@ -4,7 +4,7 @@
 // A tile is consecutive rows of one sequence, of which each split takes TOKENS. A block reads that
 // sequence's keys and values for one KV head, KEYS at a step. Its queries are the BLOCK_HEADS heads of
 // each row, 16 to a wave, in its first QUERY_THREADS. Any others only bring keys and values. If TOKENS is 1,
-// each row is its own tile, and with MERGES its context is split.
+// each row is its own tile, and with MERGES its context is split, into shares of LEAST_SHARE keys or more.
 //
 // The sums of a very wide head do not fit in registers, so each block makes one of its VALUE_PARTS.
 #include "attention/cache.hip"
@@ -15,27 +15,24 @@
 #define VALUE_PANELS (HEAD_PANELS / VALUE_PARTS)
 #define STAGE_LINES ((HEAD_PANELS + VALUE_PANELS) * KEYS)
 #define KEY_TILES (KEYS / 16)
-#define LEAST_SHARE 512  // a shorter split is not worth its merge
 #define LOG2_SCALE (SCORE_SCALE * 1.44269504f)
 static_assert(KEYS <= 2 * PAGE && !(MERGES && TOKENS * VALUE_PARTS > 1), "a step spans two pages, and a merge one row");
 
 KERNEL attention(PARAMETERS) {
   hipgraph_release();
-  Tile tile = TOKENS > 1 ? tiles[blockIdx.z] : Tile{blockIdx.z, 1};
+  Split own(rows);
+  Tile tile = TOKENS > 1 ? tiles[own.row] : Tile{own.row, 1};
   if (!MERGES) {
     u32 earlier = blockIdx.y * TOKENS;
     tile = earlier < tile.count ? Tile{tile.first + earlier, min(tile.count - earlier, (u32)TOKENS)} : Tile{};
   }
   Row row = rows[tile.first];
   u32 oldest = window_start(row.length), start = oldest / PAGE * PAGE;
-  u32 length = row.length + tile.count - 1 - start, split = MERGES ? blockIdx.y : 0;
+  u32 length = row.length + tile.count - 1 - start, split = MERGES ? own.index : 0;
   u32 first_head = blockIdx.x / VALUE_PARTS * BLOCK_HEADS, first_value = blockIdx.x % VALUE_PARTS * VALUE_PANELS * 64;
-  u32 share = MERGES ? max(CEIL_DIV(CEIL_DIV(length, gridDim.y), KEYS) * KEYS, (u32)LEAST_SHARE) : length;
+  u32 share = MERGES ? max(CEIL_DIV(CEIL_DIV(length, own.count), KEYS) * KEYS, (u32)LEAST_SHARE) : length;
   u32 begin = start + split * share, end = min(start + length, begin + share);
-  if (!tile.count || begin >= end) {
-    hipgraph_wait();
-    return;
-  }
+  if (!tile.count || begin >= end) return leave();
 
   // A stage is the panels of the keys, and then those of the values. What lies past the end is
   // zero: a page's last owner may have left a NaN there.
@@ -170,12 +167,12 @@ KERNEL attention(PARAMETERS) {
       if (t % 2) finish_products(sums);
     }
   }
-  Partials mine = {partials + (tile.first * HEADS + first_head) * gridDim.y * PARTIAL_PITCH};
+  Partials mine(partials, tile.first, first_head, own.count);
   output += tile.first * ATTENDED_PITCH + first_head * HEAD_SIZE;
   UNROLL for (int r = 0; r < LANE_ROWS; r++) {
     total[r] = row_sum(total[r]);
     if (16 * wave + tile_row(r) >= tile.count * BLOCK_HEADS) continue;
-    if (splits > 1 && tile_column(0) == 0) mine.scale(head[r], blockIdx.y) = {peak[r] * SCORE_SCALE, total[r]};
+    if (splits > 1 && tile_column(0) == 0) mine.scale(head[r], split) = {peak[r] * SCORE_SCALE, total[r]};
     float scale = 1 / total[r];
     UNROLL for (int t = 0; t < 4 * VALUE_PANELS && t < HEAD_STEPS; t++)
     UNROLL for (int i = 0; i < SUMS; i += 2) {
@@ -183,7 +180,7 @@ KERNEL attention(PARAMETERS) {
       if (row_of(i) != r || ((HEAD_SIZE % 16 || VALUE_PARTS > 1) && element >= HEAD_SIZE)) continue;
       Pair sum = {sums[t / 4][0][t % 4][i], sums[t / 4][0][t % 4][i + 1]};
       Input::Stored* to = output + token[r] * ATTENDED_PITCH + head[r] * HEAD_SIZE + element;
-      if (splits > 1) *(Pair*)(mine.sums(head[r], blockIdx.y) + element) = sum;
+      if (splits > 1) *(Pair*)(mine.sums(head[r], split) + element) = sum;
       else Input::store(to, {sum.a * scale, sum.b * scale});
     }
   }

@@ -1,6 +1,6 @@
 // Bounds a context by its window, and joins the results of attention over several splits of it. Shared
-// by attention.hip and flash.hip, whose grids have a split for each y and whose blocks serve
-// BLOCK_HEADS heads.
+// by attention.hip and flash.hip, whose grids have a split for each y and a row for each z, and whose
+// blocks serve BLOCK_HEADS heads.
 //
 // With SINKS, each head has one more score, whose value is zero. The first split takes it.
 #pragma once
@@ -33,33 +33,61 @@ struct Mix {
   }
 };
 
+// A block's row, and which of that row's `count` splits it has. In a step of up to SHARING_ROWS rows,
+// the live rows share out the blocks of the pad rows.
+struct Split {
+  u32 row = blockIdx.z, index = blockIdx.y, count = gridDim.y;
+
+  INLINE Split(const Row* rows) {
+    if (!MERGES || !SHARING_ROWS) return;
+    u32 live = 1, block = row * count + index;
+    UNROLL for (u32 r = 1; r < SHARING_ROWS; r++) live += r < gridDim.z && rows[r].length;
+    count = count * gridDim.z / live;
+    // Any blocks that are left over go to a pad row.
+    row = block / count, index = block % count;
+  }
+};
+
+// Ends a block that has no work, which makes room for others. The kernel must not end before the one ahead
+// has, so some wait.
+INLINE void leave() {
+  if (blockIdx.y + blockIdx.z == 0) hipgraph_wait();
+}
+
 // What the splits leave for the heads of one block.
 struct Partials {
   float* first;
+  u32 count;
 
-  INLINE float* sums(u32 h, u32 split) { return first + (h * gridDim.y + split) * PARTIAL_PITCH; }
+  INLINE Partials(float* all, u32 row, u32 first_head, u32 count)
+      : first(all + (row * HEADS + first_head) * count * PARTIAL_PITCH), count(count) {}
+  INLINE float* sums(u32 h, u32 split) { return first + (h * count + split) * PARTIAL_PITCH; }
   INLINE Pair& scale(u32 h, u32 split) { return *(Pair*)(sums(h, split) + HEAD_PITCH); }
 
+  // Loading a batch of splits, for WIDTH elements, before using any pays the cache's latency once for all.
   INLINE void merge(u32 splits, const float* joined, u32 row, u32 first_head, Input::Stored* output) {
-    for (u32 item = threadIdx.x; item < BLOCK_HEADS * HEAD_SIZE; item += THREADS) {
+    constexpr int ITEMS = BLOCK_HEADS * HEAD_SIZE;
+    constexpr int WIDTH = ITEMS > 2 * THREADS && HEAD_SIZE % 4 == 0 ? 4 : ITEMS > THREADS ? 2 : 1;
+    constexpr int BATCH = WIDTH == 1 ? 18 : 9;
+    for (u32 item = WIDTH * threadIdx.x; item < ITEMS; item += WIDTH * THREADS) {
       u32 h = item / HEAD_SIZE, i = item % HEAD_SIZE;
-      float gate = output_gate(joined, row, first_head + h, i);
-      Mix mix;
-      // Loading a batch before using any of it pays the cache's latency once for the batch.
-      constexpr int BATCH = 18;
+      float gates[WIDTH];
+      UNROLL for (int w = 0; w < WIDTH; w++) gates[w] = output_gate(joined, row, first_head + h, i + w);
+      Mix mixes[WIDTH];
       for (u32 start = 0; start < splits; start += BATCH) {
         Pair scales[BATCH];
-        float parts[BATCH];
+        float parts[BATCH][WIDTH];
         UNROLL for (int s = 0; s < BATCH; s++) {
           u32 split = min(start + s, splits - 1);
           scales[s] = scale(h, split);
-          parts[s] = sums(h, split)[i];
+          UNROLL for (int w = 0; w < WIDTH; w++) parts[s][w] = sums(h, split)[i + w];
         }
-        UNROLL for (int s = 0; s < BATCH; s++) {
-          if (start + s < splits) mix.add(scales[s].a, scales[s].b, parts[s]);
+        UNROLL for (int s = 0; s < BATCH; s++)
+        UNROLL for (int w = 0; w < WIDTH; w++) {
+          if (start + s < splits) mixes[w].add(scales[s].a, scales[s].b, parts[s][w]);
         }
       }
-      output[item] = Input::narrow(mix.sum / mix.total * gate);
+      UNROLL for (int w = 0; w < WIDTH; w++) output[item + w] = Input::narrow(mixes[w].sum / mixes[w].total * gates[w]);
     }
   }
 };

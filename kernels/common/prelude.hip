@@ -51,8 +51,9 @@ INLINE void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
 INLINE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 INLINE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 
-// Reads memory that is read once, and keeps it out of the nearest cache.
-INLINE Chunk load_streaming(const void* from) {
+// Reads memory that is read once, and keeps it out of the nearest cache. With PART_OF_LINE, other loads
+// will soon want the rest of its 128 bytes.
+template <bool PART_OF_LINE = false> INLINE Chunk load_streaming(const void* from) {
   typedef u32 Words __attribute__((ext_vector_type(4)));
   return __builtin_bit_cast(Chunk, __builtin_nontemporal_load((const Words*)from));
 }
@@ -73,11 +74,14 @@ INLINE float fast_exp2(float value) {
 }
 
 // Not ld.global.nc, which the assembler moves below hipgraph_wait() to save registers.
-INLINE Chunk load_streaming(const void* from) {
+template <bool PART_OF_LINE = false> INLINE Chunk load_streaming(const void* from) {
   Chunk chunk;
-  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3])
-               : "l"(from));
+#define LOAD_CHUNK(how)                                                                              \
+  asm volatile("ld.global.cs" how ".v4.u32 {%0, %1, %2, %3}, [%4];"                                  \
+               : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3]) \
+               : "l"(from))
+  if constexpr (PART_OF_LINE) LOAD_CHUNK(".L2::128B");
+  else LOAD_CHUNK("");
   return chunk;
 }
 

@@ -3,6 +3,9 @@
 // A block covers every row of the step. Its waves split the columns, each taking DEPTH slices of 32
 // at a turn, with the next turn's weights in flight. Their sums meet in shared memory, PASS_ROWS
 // rows at a time.
+//
+// With IS_EAGER there are registers to spare. The next turn's inputs are then in flight too, but for
+// those of pad rows, and what the end needs is loaded at the start.
 #include "linear/epilogue.hip"
 #include "units/direct.hip"
 
@@ -14,7 +17,8 @@
 #define PAIRS (PASS_ROWS * TILE / 2)
 // AMD's loads end in order, so an input that is loaded when it is needed would wait for the next
 // turn's weights. There the inputs travel with their weights.
-#define HOLDS_INPUTS (UNIT != MMA)
+#define ENDS_IN_ORDER (UNIT != MMA)
+#define HOLDS_INPUTS (ENDS_IN_ORDER || IS_EAGER)
 static_assert(PAIRS % 32 == 0 && ROWS % PASS_ROWS == 0, "the lanes that shuffle finish whole passes");
 
 KERNEL product(PARAMETERS, TARGETS) {
@@ -32,24 +36,54 @@ KERNEL product(PARAMETERS, TARGETS) {
     UNROLL for (int w = 0; w < WEIGHT_TILES; w++)
     UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
       const Chunk* from = tile + (16 * w + weight_row(lane, c)) % TILE * (COLUMNS / 8) + 4 * slice + chunk_of(lane, c);
-      held[d][w][c] = exists(slice) ? load_streaming(from) : Chunk{};
+      held[d][w][c] = exists(slice) ? load_streaming<true>(from) : Chunk{};
     }
   };
-  Chunk inputs[DEPTH][INPUT_TILES][INPUT_CHUNKS];
+  Chunk inputs[DEPTH][INPUT_TILES][INPUT_CHUNKS] = {};
   u32 input_rows[INPUT_TILES];
-  UNROLL for (int t = 0; t < INPUT_TILES; t++) input_rows[t] = work.input_row((t * UNIT_ROWS + input_row(lane)) % ROWS);
+  bool is_read[INPUT_TILES];
+  UNROLL for (int t = 0; t < INPUT_TILES; t++) {
+    u32 row = (t * UNIT_ROWS + input_row(lane)) % ROWS;
+    input_rows[t] = work.input_row(row), is_read[t] = !IS_EAGER || rows[row].length;
+  }
   auto fetch_inputs = [&](int turn, int d, int t) {
     u32 slice = slice_of(turn, d);
     const Chunk* from = (const Chunk*)(input + input_rows[t] * COLUMNS) + 4 * slice;
-    UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) inputs[d][t][c] = exists(slice) ? from[chunk_of(lane, c)] : Chunk{};
+    UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) {
+      if (is_read[t]) inputs[d][t][c] = exists(slice) ? from[chunk_of(lane, c)] : Chunk{};
+    }
   };
-  auto fetch_ahead = [&](int turn, int d) {
+  auto fetch_ahead = [&](int turn, int d, bool with_inputs) {
     fetch(turn, d);
-    UNROLL for (int t = 0; HOLDS_INPUTS && t < INPUT_TILES; t++) fetch_inputs(turn, d, t);
+    UNROLL for (int t = 0; with_inputs && t < INPUT_TILES; t++) fetch_inputs(turn, d, t);
   };
-  if (HOLDS_INPUTS) await_inputs();
-  UNROLL for (int d = 0; d < DEPTH; d++) fetch_ahead(0, d);
-  if (!HOLDS_INPUTS) await_inputs();
+  Epilogue epilogue;
+  auto prepare = [&](u32 first, u32 item) {
+    u32 n = blockIdx.x * TILE + item % (TILE / 2) * 2;
+    epilogue.prepare(work, first + item / (TILE / 2), n, bias, rows, TARGET_NAMES);
+  };
+  auto find_scales = [&] {
+#if PARTS
+    UNROLL for (u32 first = 0; first < ROWS; first += WAVES) {
+      u32 index = (first + wave) % ROWS, from = work.input_row(index);
+      float square = 0;
+      UNROLL for (u32 i = 0; i < PARTS; i += WAVE) square += element_or_zero(squares + from * PARTS, i + lane, PARTS);
+      square = lanes_sum(square);
+      if (lane == 0 && first + wave < ROWS) scales[index] = norm_scale(square);
+    }
+#endif
+  };
+
+  if (ENDS_IN_ORDER) await_inputs();
+  UNROLL for (int d = 0; d < DEPTH; d++) fetch_ahead(0, d, ENDS_IN_ORDER);
+  if (IS_EAGER && threadIdx.x < PAIRS) prepare(0, threadIdx.x);
+  if (!ENDS_IN_ORDER) await_inputs();
+  if (IS_EAGER) {
+    UNROLL for (int d = 0; d < DEPTH; d++)
+    UNROLL for (int t = 0; t < INPUT_TILES; t++) fetch_inputs(0, d, t);
+    if (threadIdx.x < PAIRS) epilogue.load(TARGET_NAMES);
+    find_scales();
+  }
 
   Sums sums[INPUT_TILES][WEIGHT_TILES] = {};
   auto take_turn = [&](int turn, bool has_next) {
@@ -58,7 +92,7 @@ KERNEL product(PARAMETERS, TARGETS) {
         if (!HOLDS_INPUTS) fetch_inputs(turn, d, t);
         UNROLL for (int w = 0; w < WEIGHT_TILES; w++) multiply(sums[t][w], held[d][w], inputs[d][t]);
       }
-      if (has_next) fetch_ahead(turn + 1, d);
+      if (has_next) fetch_ahead(turn + 1, d, HOLDS_INPUTS);
     }
   };
   // With the last turn outside the loop, AMD's compiler can count the loads that are in flight.
@@ -66,16 +100,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   for (int turn = 0; turn < TURNS - HOLDS_INPUTS; turn++) take_turn(turn, HOLDS_INPUTS || turn + 1 < TURNS);
   if (HOLDS_INPUTS) take_turn(TURNS - 1, false);
   finish_products(sums);
-
-#if PARTS
-  UNROLL for (u32 first = 0; first < ROWS; first += WAVES) {
-    u32 index = (first + wave) % ROWS, from = work.input_row(index);
-    float square = 0;
-    UNROLL for (u32 i = 0; i < PARTS; i += WAVE) square += element_or_zero(squares + from * PARTS, i + lane, PARTS);
-    square = lanes_sum(square);
-    if (lane == 0 && first + wave < ROWS) scales[index] = norm_scale(square);
-  }
-#endif
+  if (!IS_EAGER) find_scales();
 
   UNROLL for (int first = 0; first < ROWS; first += PASS_ROWS) {
     if (first) __syncthreads();
@@ -89,9 +114,7 @@ KERNEL product(PARAMETERS, TARGETS) {
     __syncthreads();
     for (u32 item = threadIdx.x; item < PAIRS; item += THREADS) {
       u32 row = item / (TILE / 2), pair = item % (TILE / 2) * 2;
-      Epilogue epilogue;
-      epilogue.prepare(work, first + row, blockIdx.x * TILE + pair, bias, rows, TARGET_NAMES);
-      epilogue.load(TARGET_NAMES);
+      if (!IS_EAGER || first || (PAIRS > THREADS && item >= THREADS)) prepare(first, item), epilogue.load(TARGET_NAMES);
       Pair total = {};
       UNROLL for (int from = 0; from < WAVES; from++) {
         total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};

@@ -2,6 +2,8 @@
 //
 // A block has TEAMS teams of waves, and a team has STRIPS strips of one layout. Its waves split the
 // columns, each taking DEPTH spans at a turn. Their sums meet in shared memory.
+//
+// With IS_EAGER there are registers to spare, and what the end needs is loaded at the start.
 #include "common/packed.hip"
 #include "linear/epilogue.hip"
 #ifdef UNIT
@@ -27,6 +29,9 @@ static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 // One row is copied to shared memory, if it fits, so that its latency is paid once.
 #define STAGES_INPUT (ROWS == 1 && COLUMNS <= 20480)
 
+// Whether the next span's inputs are in flight, but for those of pad rows.
+#define HOLDS_INPUTS (IS_EAGER && ROWS > 1)
+
 // Whether the next turn's weights are in flight, and the first are loaded before the wait. AMD's loads
 // from global memory end in order, so there each input would wait for them.
 #ifdef __HIP_DEVICE_COMPILE__
@@ -38,7 +43,7 @@ static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 // A wave's share of its team's work. `wait()` gives the inputs, and fills `grid`.
 template <class Layout, class Wait>
 INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work, const void* weights, u32 strip,
-                            const u32* grid, Wait wait) {
+                            const u32* grid, const Row* rows, Wait wait) {
   // A span of f16 fills the registers that several quantised ones do.
   constexpr int OWN_DEPTH = LAYOUTS > 1 && Layout::CODE_BYTES > 16 * SPAN ? 1 : DEPTH;
   constexpr int TURNS = CEIL_DIV(SPANS, TEAM_WAVES * OWN_DEPTH);
@@ -75,12 +80,23 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
   UNROLL for (int t = 1; t < INPUT_TILES; t++) {
     further[t] = IS_SORTED ? work.input_row(t * UNIT_ROWS + input_row(lane)) - first_row : t * UNIT_ROWS;
   }
+  bool is_read[INPUT_TILES];
+  UNROLL for (int t = 0; HOLDS_INPUTS && t < INPUT_TILES; t++) is_read[t] = rows[t * UNIT_ROWS + input_row(lane)].length;
   const Chunk* input = wait() + (first_row * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
+  Chunk inputs[4][INPUT_TILES][INPUT_CHUNKS] = {};
+  // `input` is at the start of this turn, and `d` may reach into the next.
+  auto fetch_inputs = [&](int turn, int d, int group, int t) {
+    if (HOLDS_INPUTS && !(is_read[t] && (turn * OWN_DEPTH + d) * TEAM_WAVES + member < SPANS)) return;
+    const Chunk* from = input + (further[t] * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
+    UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) inputs[group][t][c] = from[c];
+  };
+  UNROLL for (int group = 0; HOLDS_INPUTS && group < 4; group++)
+  UNROLL for (int t = 0; t < INPUT_TILES; t++) fetch_inputs(0, 0, group, t);
   // Each product waits for the last one with the same sums, so a single row has several chains. A long
   // matrix hides that wait behind other waves, and needs the registers for them.
   Sums chains[CHAINS][INPUT_TILES][STRIPS] = {};
   constexpr bool DEFERS_STEP = ROWS == 1 && Layout::DEFERS_STEP;
-  auto consume = [&](int d) {
+  auto consume = [&](int turn, int d) {
     Sums unscaled[STRIPS] = {};
     UNROLL for (int group = 0; group < 4; group++) {
       Chunk w[STRIPS][WEIGHT_CHUNKS];
@@ -90,12 +106,11 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
                               : Layout::unpack(held[d][s][c], chunk_of(lane, c), group);
       }
       UNROLL for (int t = 0; t < INPUT_TILES; t++) {
-        const Chunk* from = input + (further[t] * (COLUMNS / 8) + d * TEAM_WAVES * (SPAN / 8) + 4 * group);
-        Chunk x[INPUT_CHUNKS];
-        UNROLL for (int c = 0; c < INPUT_CHUNKS; c++) x[c] = from[c];
+        if (!HOLDS_INPUTS) fetch_inputs(turn, d, group, t);
         UNROLL for (int s = 0; s < STRIPS; s++) {
-          multiply(DEFERS_STEP ? unscaled[s] : chains[group % CHAINS][t][s], w[s], x);
+          multiply(DEFERS_STEP ? unscaled[s] : chains[group % CHAINS][t][s], w[s], inputs[group][t]);
         }
+        if (HOLDS_INPUTS) fetch_inputs(turn, d + 1, group, t);
       }
 #ifndef UNIT
       // Left alone, AMD's compiler loads the inputs of every group first, and spills.
@@ -116,7 +131,7 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
     }
     place = Layout::moved(place, OWN_DEPTH * TEAM_WAVES, 0, 0);
     UNROLL for (int d = 0; d < OWN_DEPTH; d++) {
-      if (exists(turn, d)) consume(d);
+      if (exists(turn, d)) consume(turn, d);
       if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(turn + 1, d);
     }
   }
@@ -162,15 +177,15 @@ KERNEL product(PARAMETERS, TARGETS) {
   };
 
   Sums sums[INPUT_TILES][STRIPS] = {};
-  // One row has registers to spare for what the end needs.
+  bool starts_early = IS_EAGER && wave < CEIL_DIV(PAIRS, WAVE);
   auto wait = [&]() -> const Chunk* {
-    if (ROWS == 1 && wave == 0) prepare(lane);
+    if (starts_early) prepare(ROWS == 1 ? lane : threadIdx.x);
     UNROLL for (u32 first = 0; STAGES_INPUT && POINTS > 1 && first < POINTS; first += THREADS) {
       if (first + threadIdx.x < POINTS) staged_grid[first + threadIdx.x] = GRID[first + threadIdx.x];
     }
     await_inputs();
-    if (ROWS == 1 && wave == 0) epilogue.load(TARGET_NAMES);
-    if (ROWS == 1) load_squares();
+    if (starts_early) epilogue.load(TARGET_NAMES);
+    if (IS_EAGER) load_squares();
 #if STAGES_INPUT
     UNROLL for (u32 first = 0; first < COLUMNS / 8; first += THREADS) {
       staged[first + threadIdx.x] = ((const Chunk*)input)[min(first + threadIdx.x, COLUMNS / 8u - 1)];
@@ -182,9 +197,9 @@ KERNEL product(PARAMETERS, TARGETS) {
 #endif
   };
   u32 strip = stored_row(blockIdx.x * TILE + output_of(0)) / 16;
-  IN_LAYOUT_OF(strip, multiply_strips, sums, work, weights, strip, grid, wait);
+  IN_LAYOUT_OF(strip, multiply_strips, sums, work, weights, strip, grid, rows, wait);
 
-  if (ROWS > 1) load_squares();
+  if (!IS_EAGER) load_squares();
   UNROLL for (int t = 0; t < INPUT_TILES; t++)
   UNROLL for (int s = 0; s < STRIPS; s++)
   UNROLL for (int i = 0; i < SUMS; i++) {
@@ -199,7 +214,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   __syncthreads();
 
   for (u32 item = threadIdx.x; item < CEIL_DIV(PAIRS, WAVE) * WAVE; item += THREADS) {
-    if (ROWS > 1) prepare(item), epilogue.load(TARGET_NAMES);
+    if (!IS_EAGER || (PAIRS > THREADS && item >= THREADS)) prepare(item), epilogue.load(TARGET_NAMES);
     u32 row = item % PAIRS / (TILE / 2), pair = item % (TILE / 2) * 2;
     Pair total = {};
     UNROLL for (int from = 0; from < TEAM_WAVES; from++) {

@@ -69,7 +69,9 @@ pub(crate) struct Attention {
     /// Whether the queries stay in shared memory, and not in registers.
     pub(super) keeps_queries: bool,
     /// Whether it can merge splits.
-    pub(super) merges: bool,
+    pub merges: bool,
+    /// If the live rows share out the splits of the pad rows, how many rows there are in all. Else 0.
+    pub(super) sharing_rows: usize,
     /// `None` without matrix units.
     pub(super) pipeline: Option<Pipeline>,
 }
@@ -113,6 +115,7 @@ impl Attention {
             ("WINDOW", self.scores.window.unwrap_or(0)),
             ("SINKS", self.scores.has_sinks.into()),
             ("MERGES", self.merges.into()),
+            ("SHARING_ROWS", self.sharing_rows),
         ]);
         let twin = move |call: &Call| with_number!(self.input, I => self.twin::<I>(sizes, call));
         let merging = if self.merges { "-merging" } else { "" };
@@ -138,6 +141,7 @@ impl Attention {
             ("HEAD_PANELS", panels),
             ("VALUE_PARTS", self.value_parts),
             ("TOKENS", self.tokens),
+            ("LEAST_SHARE", if self.sharing_rows > 0 { 32 } else { 512 }),
             ("QUERY_THREADS", self.query_threads),
             ("KEEPS_QUERIES", self.keeps_queries.into()),
         ]);

@@ -22,6 +22,8 @@ pub(super) struct Tiling {
     pub tile: usize,
     pub depth: usize,
     pub resident: usize,
+    /// Whether it spends registers on loading its inputs, and what its epilogue needs, ahead of time.
+    pub is_eager: bool,
     pub method: Method,
 }
 
@@ -119,6 +121,7 @@ impl FusedLinear {
             ("PARTS", self.parts),
             ("TILE", self.tiling.tile),
             ("DEPTH", self.tiling.depth),
+            ("IS_EAGER", self.tiling.is_eager.into()),
         ]);
         macros.extend([
             ("TARGETS", targets.declared()),

@@ -5,6 +5,7 @@
 
 mod attention;
 mod delta;
+mod eager;
 mod experts;
 mod packed;
 mod products;

@@ -200,7 +200,7 @@ impl Emit for Declared {
                 [joined, Operand::Null, Operand::Null, Operand::Null]
             }
         };
-        let partials = if splits > 1 && !builder.pass.is_prefill() {
+        let partials = if kernel.merges {
             splits * kernel.partial_len()
         } else {
             0

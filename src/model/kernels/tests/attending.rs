@@ -107,12 +107,15 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
 #[ignore = "needs a GPU"]
 fn attention_matches_its_twin() {
     let (device, target) = gpu();
-    // One span; several; splits, some of them empty; a head that leaves lanes idle.
+    // One span; several; splits, some of them empty; a head that leaves lanes idle; a pad row's splits.
     for (head_size, count, length, context, splits) in [
         (64, 1, 70, 256, 1),
         (128, 1, 300, 512, 1),
         (64, 1, 400, 4096, 6),
-        (20, 8, 270, 512, 2),
+        (20, 8, 600, 1024, 1),
+        (20, 16, 270, 512, 2),
+        (128, 8, 400, 512, 1),
+        (256, 8, 600, 1024, 4),
         (512, 1, 400, 4096, 3),
         (328, 64, 70, 256, 1),
     ] {
@@ -162,15 +165,22 @@ fn flash_attention_matches_its_twin_on_prompts() {
 #[ignore = "needs a GPU"]
 fn flash_attention_matches_its_twin_on_decode_rows() {
     let (device, target) = gpu();
-    // The last has splits, of which the short sequence leaves all but one empty.
-    for (dtype, head_size, length, context, splits) in [
-        (DType::F16, 128, 130, 256, 1),
-        (DType::F16, 10, 32, 256, 1),
-        (DType::Bf16, 64, 600, 4096, 3),
-        (DType::Bf16, 256, 600, 4096, 2),
+    // Some have splits, of which the short sequence leaves all but one empty. On NVIDIA, the last two
+    // share out those of the pad row.
+    for (dtype, head_size, rows, length, context, splits) in [
+        (DType::F16, 128, 64, 130, 256, 1),
+        (DType::F16, 10, 64, 32, 256, 1),
+        (DType::Bf16, 64, 64, 600, 4096, 3),
+        (DType::Bf16, 256, 64, 600, 4096, 2),
+        (DType::Bf16, 128, 8, 900, 4096, 7),
+        (DType::F16, 64, 16, 100, 4096, 1),
     ] {
-        let kernel = target.decode_attention(scores([4, 1, head_size]), dtype, 64, context);
+        let kernel = target.decode_attention(scores([4, 1, head_size]), dtype, rows, context);
         check(&device, kernel, splits, &[(length, 1), (3, 1)]);
+        if rows == 8 {
+            // A lone row then has all the splits.
+            check(&device, kernel, splits, &[(length, 1)]);
+        }
     }
 }
 
@@ -184,7 +194,7 @@ fn every_kernel_gates_its_output() {
         ..scores([6, 2, 256])
     };
     for target in targets {
-        for (rows, splits) in [(1, 1), (1, 2), (64, 2)] {
+        for (rows, splits) in [(1, 1), (1, 2), (8, 2), (64, 2)] {
             let mut kernel = target.decode_attention(scores, DType::Bf16, rows, 2048);
             let rotation = Rotation {
                 heads,
@@ -210,7 +220,7 @@ fn every_kernel_keeps_to_its_window_and_counts_its_sinks() {
                 has_sinks: window != 40,
                 ..scores([4, 2, head_size])
             };
-            for rows in [1, 64] {
+            for rows in [1, 8, 64] {
                 let kernel = target.decode_attention(scores, DType::Bf16, rows, window);
                 let sequences = [window + 75, window + 1, window, 2].map(|length| (length, 1));
                 check(&device, kernel, splits, &sequences);

@@ -1,6 +1,7 @@
 //! Which attention kernel a step takes, and how it shares out the work.
 
 use super::Target;
+use super::products::HOPPER_MULTIPROCESSORS;
 use crate::model::kernels::attention::{Attention, Scores};
 use crate::model::kernels::source::Pipeline;
 use crate::model::kernels::structs::Unit;
@@ -28,6 +29,9 @@ impl Target {
         context: usize,
     ) -> Attention {
         let plain = Self::plain_attention(scores, input, rows, context);
+        if self.unit == Some(Unit::Mma) && (8..=16).contains(&rows) {
+            return Self::few_rows_attention(plain, rows, context);
+        }
         let Some(unit) = self.unit.filter(|_| rows >= 64 && !is_huge(scores)) else {
             return plain;
         };
@@ -53,6 +57,34 @@ impl Target {
             }),
             ..plain
         }
+    }
+
+    /// Adapts `plain` to 8 or 16 rows on NVIDIA, of which speculation often leaves half as pad rows.
+    fn few_rows_attention(plain: Attention, rows: usize, context: usize) -> Attention {
+        let scores @ Scores { heads, .. } = plain.scores;
+        let mut kernel = Attention {
+            sharing_rows: rows,
+            ..plain
+        };
+        if context > 2048 && !is_wide(scores) {
+            kernel.block_heads = Self::heads_per_block(scores, 16);
+            (kernel.keys, kernel.threads, kernel.query_threads) = (32, 128, 128);
+            kernel.pipeline = Some(Pipeline {
+                unit: Unit::Mma,
+                wgmma: false,
+                stages: 3,
+            });
+        } else if rows == 8 && context <= 1024 && !is_huge(scores) {
+            let most_heads = if context <= 512 { 1 } else { 2 };
+            (kernel.block_heads, kernel.keys) = (Self::heads_per_block(scores, most_heads), 4);
+            // A few small heads have a multiprocessor each, which reads all in less time than a merge takes.
+            if kernel.merges && heads.pitch <= 64 && rows * heads.queries <= HOPPER_MULTIPROCESSORS
+            {
+                (kernel.block_heads, kernel.keys, kernel.threads) = (1, 8, 512);
+                (kernel.resident, kernel.merges) = (1, false);
+            }
+        }
+        kernel
     }
 
     /// Attention for a step that reads prompts.
@@ -128,6 +160,7 @@ impl Target {
             query_threads: 0,
             resident: 2,
             merges: context > 256 && rows <= 2 * MAX_SPLITS,
+            sharing_rows: 0,
             keeps_queries: false,
             pipeline: None,
         }
@@ -138,14 +171,17 @@ impl Target {
         if !attention.merges {
             return 1;
         }
-        if attention.pipeline.is_some() {
+        if attention.pipeline.is_some() && attention.sharing_rows == 0 {
             // The rows fill the device, but one long sequence must not hold up the rest.
             return context.div_ceil(1024).min(8);
         }
         let blocks = rows * attention.scores.heads.queries / attention.block_heads;
         let most = (4 * MAX_SPLITS / rows).min(MAX_SPLITS);
         let filling = (attention.resident * self.compute_units / blocks).clamp(1, most);
-        let span = attention.threads / attention.lanes() * attention.keys;
+        let span = match attention.pipeline {
+            Some(_) => attention.keys,
+            None => attention.threads / attention.lanes() * attention.keys,
+        };
         context.div_ceil(span).min(filling)
     }
 }

@@ -49,7 +49,7 @@ impl Target {
         FusedLinear {
             outputs,
             routed: Some(routed),
-            ..self.fused_linear(sizes, tile_rows, epilogue, packing, shape)
+            ..self.any_fused_linear(sizes, tile_rows, epilogue, packing, shape)
         }
     }
 

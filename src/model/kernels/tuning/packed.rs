@@ -11,7 +11,7 @@ use crate::model::quant::packing::{Layout, Packing, SPAN, STRIP};
 /// With this many outputs, a matrix fills the device several times over.
 pub(super) const LONG: usize = 8192;
 /// Of a multiprocessor.
-const NVIDIA_REGISTERS: usize = 1 << 16;
+pub(super) const NVIDIA_REGISTERS: usize = 1 << 16;
 
 impl Target {
     /// The unit that multiplies `rows` rows, or `None` for dot instructions. NVIDIA has none of
@@ -59,6 +59,7 @@ impl Target {
                 Some(Unit::Mma) => (NVIDIA_REGISTERS / registers / threads).clamp(1, 16),
                 _ => 1,
             },
+            is_eager: rows == 1,
             method: Method::Packed {
                 unit,
                 teams,

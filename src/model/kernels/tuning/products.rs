@@ -1,6 +1,7 @@
 //! The tilings of the fused and the tiled products.
 
 use super::Target;
+use super::eager::{eager_gemm, eager_packed};
 use crate::model::kernels::Sizes;
 use crate::model::kernels::epilogue::Epilogue;
 use crate::model::kernels::fused_linear::{FusedLinear, Method, Tiling};
@@ -42,6 +43,25 @@ impl Target {
 
     /// A product of `rows` rows with an `[outputs, columns]` matrix, with no bias and no norm.
     pub fn fused_linear(
+        &self,
+        sizes: Sizes,
+        rows: usize,
+        epilogue: Epilogue,
+        packing: Option<Packing>,
+        shape: [usize; 2],
+    ) -> FusedLinear {
+        let mut product = self.any_fused_linear(sizes, rows, epilogue, packing, shape);
+        let eager = match packing {
+            _ if self.unit_for(sizes, rows) != Some(Unit::Mma) => None,
+            Some(packing) => eager_packed(packing, rows, shape),
+            None => eager_gemm(rows, shape),
+        };
+        product.tiling = eager.unwrap_or(product.tiling);
+        product
+    }
+
+    /// The same, in a tiling that suits experts too.
+    pub(super) fn any_fused_linear(
         &self,
         sizes: Sizes,
         rows: usize,
@@ -92,6 +112,7 @@ impl Target {
             tile: threads / lanes * depth,
             depth,
             resident: (1024 / threads).max(2),
+            is_eager: true,
             method: Method::Gemv { lanes, loads },
         }
     }
@@ -134,6 +155,7 @@ impl Target {
             tile,
             depth,
             resident,
+            is_eager: false,
             method: Method::Gemm { unit, pass_rows },
         }
     }
