@@ -24,11 +24,12 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files! {
     "attention": "attention", "cache", "flash", "head", "merge", "rotate";
     "common": "codes", "numbers", "packed", "prelude", "random", "reduce";
-    "delta": "chunks", "finish", "heads", "recurrent", "scan", "solve";
+    "delta": "chunks", "commit", "finish", "heads", "journal", "lines", "recurrent", "scan", "solve", "verify";
+    "drafts": "accept", "join", "ngram";
     "experts": "choose", "route", "work";
     "linear": "epilogue", "gemm", "gemv", "matmul", "packed_product";
     "rowwise": "add_norm", "embed", "fold", "gate", "gather", "randomise";
-    "sampling": "cap", "sample", "top_logprobs";
+    "sampling": "cap", "sample", "sequence", "top_logprobs";
     "units": "direct", "dot", "halves", "instructions", "pipeline", "tiles";
 };
 
