@@ -16,8 +16,8 @@ pub use self::scheduler::Scheduler;
 #[cfg(doc)]
 use super::Error;
 use super::execute::{self, Executor, Loader, Mode, Model, Pending, Source};
-use super::kernels::PAGE_TOKENS;
-use super::schedule::{Batch, DecoderOptions, MOST_BATCH, MOST_DRAFTS, Speculation};
+use super::kernels::{MOST_DRAFTS, PAGE_TOKENS};
+use super::schedule::{Batch, DecoderOptions, MOST_BATCH, Speculation};
 use super::{Config, Progress, Request, Result};
 use crate::{Compiler, Device, Program, Stats};
 

@@ -35,8 +35,8 @@ pub(super) use self::arguments::Arguments;
 pub(super) use self::catalog::{Catalog, Kernels, Planned, Spec};
 pub(super) use self::sizes::{Heads, Sizes};
 pub(super) use self::structs::{
-    Choice, Cutoff, ExpertReads, GROUP_ROWS, MOST_GROUPS, NONE, PAGE_TOKENS, Picking, Row,
-    RowRequest, Sequence, Tile,
+    Choice, Cutoff, ExpertReads, GROUP_ROWS, MOST_DRAFTS, MOST_GROUPS, NONE, PAGE_TOKENS, Picking,
+    Row, RowRequest, Sequence, Tile,
 };
 pub(super) use self::tuning::Target;
 

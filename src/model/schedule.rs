@@ -26,4 +26,4 @@ pub(super) use self::limits::{Limits, MOST_BATCH, STEPS_IN_FLIGHT};
 pub use self::options::DecoderOptions;
 pub(super) use self::options::ORIGIN;
 pub use self::speculation::Speculation;
-pub(super) use self::speculation::{Drafter, Drafting, MOST_DRAFTS, Round};
+pub(super) use self::speculation::{Drafter, Drafting, Round};

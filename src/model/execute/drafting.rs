@@ -1,11 +1,11 @@
 //! Settles where a decoder's drafts come from, and checks that a draft model fits its target.
 
 use super::source::Source;
-use crate::model::kernels::Target;
+use crate::model::kernels::{MOST_DRAFTS, Target};
 use crate::model::layers::Share;
 use crate::model::request::require;
 use crate::model::schedule::{
-    Costs, DecoderOptions, Drafter, Drafting, MOST_DRAFTS, ORIGIN, Pace, Round, Speculation,
+    Costs, DecoderOptions, Drafter, Drafting, ORIGIN, Pace, Round, Speculation,
 };
 use crate::model::{Error, Result};
 
@@ -76,6 +76,9 @@ impl<'a> Lineup<'a> {
             &format!("another method, since {lack}"),
         )?;
 
+        if method == Auto && config.draft_head_fault().is_some() {
+            tracing::warn!("{lack}");
+        }
         let takes_head =
             method == Mtp || (method == Auto && has_head && room_for_head && draft.is_none());
         let mut models = vec![(source, source.share(0, 1, takes_head)?)];

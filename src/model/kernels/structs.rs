@@ -10,6 +10,8 @@ use crate::model::quant::packing::SPAN;
 
 /// The tokens in a page of the KV cache.
 pub(crate) const PAGE_TOKENS: usize = 32;
+/// The most drafts that a round checks for a sequence. Two queued rounds then span a page at most.
+pub(crate) const MOST_DRAFTS: usize = PAGE_TOKENS / 2 - 1;
 /// In place of a slot, a position, a row or a token.
 pub(crate) const NONE: u32 = u32::MAX;
 /// The most groups of layers that have page tables of their own: one with a window, and one without.

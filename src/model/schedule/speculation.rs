@@ -5,9 +5,6 @@ use serde::{Deserialize, Serialize};
 use super::costs::Costs;
 use crate::model::layers::MOST_ROUND_ROWS;
 
-/// The most drafts that a round checks for a sequence. Two queued rounds then span a page at most.
-pub(crate) const MOST_DRAFTS: usize = 15;
-
 /// Where a decoder gets *drafts*: guesses at the next tokens, which one step then checks together.
 /// Such a step is a *round*. It gives the tokens of plain decoding, but for near ties.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

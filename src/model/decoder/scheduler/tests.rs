@@ -60,10 +60,10 @@ fn step(scheduler: &mut Scheduler<'_>, answers: &mut [Answer]) -> Vec<usize> {
         .collect()
 }
 
-/// On a GPU, a step of several rows rounds differently. So there an answer is compared as far as
-/// the first token that differs, whose likeliest tokens must still agree, and by the mean error.
-fn assert_matches(device: &Device, answers: &[Answer], plain: &[Answer], label: &str) {
-    let (is_exact, mut errors) = (device.info().backend == Backend::Cpu, Vec::new());
+/// Products that read 16-bit inputs break some near ties the other way. Unless it `is_exact`, an answer
+/// is compared by the mean error, as far as the first token that differs and the likeliest there.
+fn assert_matches(is_exact: bool, answers: &[Answer], plain: &[Answer], label: &str) {
+    let mut errors = Vec::new();
     for (answer, plain) in answers.iter().zip(plain) {
         for ((ours, our_list), (theirs, their_list)) in answer.iter().zip(plain) {
             errors.extend((0..3).map(|at| (our_list[at].1 - their_list[at].1).abs()));
@@ -144,7 +144,8 @@ fn run_case(device: &Device, name: &str, seed: u64, drafts: usize) -> Vec<usize>
         (step(&mut scheduler, &mut answers).into_iter()).for_each(|it| counts[it] += 1);
     }
 
-    assert_matches(device, &answers, &plain, &label);
+    let is_exact = device.info().backend == Backend::Cpu && !name.starts_with("gguf");
+    assert_matches(is_exact, &answers, &plain, &label);
     let is_whole = |id: &usize| answers[*id].last().is_some_and(|it| it.0.finish.is_some());
     assert!(
         (0..REQUESTS).all(|id| is_whole(&id) != cancelled.contains(&id)),
@@ -183,7 +184,7 @@ fn every_accepted_count_gives_plain_tokens_in_windowed_models() {
 
 #[test]
 fn every_accepted_count_gives_plain_tokens_in_mixtures() {
-    run_cases(&Device::cpu(), &["qwen3_moe", "gpt_oss"], &[2, 7]);
+    run_cases(&Device::cpu(), &["qwen3_moe", "gpt_oss_bf16"], &[2, 7]);
 }
 
 #[test]

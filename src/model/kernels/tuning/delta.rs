@@ -4,11 +4,8 @@ use super::Target;
 use crate::model::kernels::Sizes;
 use crate::model::kernels::delta::{Delta, DeltaHeads, Stage};
 use crate::model::kernels::source::Pipeline;
-use crate::model::kernels::structs::Unit;
+use crate::model::kernels::structs::{MOST_DRAFTS, Unit};
 use crate::model::quant::DType;
-
-/// The most rows that a sequence has in a round.
-const LONGEST_RUN: usize = 16;
 
 impl Target {
     /// In the order of their launches. A step that `has_runs` has several rows of a sequence.
@@ -37,7 +34,7 @@ impl Target {
     /// The kernel that verifies a round's rows, and the one that commits those that were accepted.
     pub fn delta_round(&self, sizes: Sizes, heads: DeltaHeads, rows: usize) -> [Delta; 2] {
         // Short runs take less shared memory, which leaves room for the kernels that they overlap.
-        let most_rows = rows.next_power_of_two().clamp(4, LONGEST_RUN);
+        let most_rows = rows.next_power_of_two().clamp(4, MOST_DRAFTS + 1);
         [
             self.delta_stage(heads, self.input(sizes, rows), Stage::Verify(most_rows)),
             self.delta_stage(heads, DType::F32, Stage::Commit(most_rows)),
