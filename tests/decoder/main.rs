@@ -30,7 +30,7 @@ mod split_orders;
 mod windows;
 
 use hipgraph::Device;
-use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Request, Source, Token};
+use hipgraph::model::{Checkpoint, Decoder, DecoderOptions, Request, Source, Speculation, Token};
 
 use crate::harness::Outcome;
 
@@ -62,12 +62,14 @@ fn tiny(name: &str) -> Outcome<Checkpoint> {
     Ok(Checkpoint::open(format!("tests/fixtures/{name}"))?)
 }
 
+/// It makes no drafts unless told to, so that a test knows which steps it takes.
 fn load<'a>(
     device: &Device,
     source: impl Into<Source<'a>>,
     configure: impl FnOnce(&mut DecoderOptions),
 ) -> Outcome<Decoder> {
     let mut options = DecoderOptions::default();
+    options.speculate = Speculation::Off;
     configure(&mut options);
     Ok(Decoder::new(device, source, &options, |_| ())?)
 }

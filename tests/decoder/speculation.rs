@@ -247,7 +247,9 @@ fn speculation_by_auto_stops_when_drafts_are_refused(device: &Device) -> Outcome
 
 fn speculation_by_auto_follows_the_text_and_the_batch(device: &Device) -> Outcome {
     let checkpoint = tiny("llama")?;
-    let mut decoder = load(device, &checkpoint, |it| it.max_batch = 40)?;
+    let mut decoder = load(device, &checkpoint, |it| {
+        (it.speculate, it.max_batch) = (Auto, 40)
+    })?;
     let tokens = answer(&mut decoder, &repeating(200))?;
     let (drafted, accepted) = counts(&tokens);
     assert!(
