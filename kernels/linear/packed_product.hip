@@ -81,7 +81,9 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
     further[t] = IS_SORTED ? work.input_row(t * UNIT_ROWS + input_row(lane)) - first_row : t * UNIT_ROWS;
   }
   bool is_read[INPUT_TILES];
-  UNROLL for (int t = 0; HOLDS_INPUTS && t < INPUT_TILES; t++) is_read[t] = rows[t * UNIT_ROWS + input_row(lane)].length;
+  UNROLL for (int t = 0; HOLDS_INPUTS && t < INPUT_TILES; t++) {
+    is_read[t] = rows[t * UNIT_ROWS + input_row(lane)].length;
+  }
   const Chunk* input = wait() + (first_row * (COLUMNS / 8) + member * (SPAN / 8) + chunk_of(lane, 0));
   Chunk inputs[4][INPUT_TILES][INPUT_CHUNKS] = {};
   // `input` is at the start of this turn, and `d` may reach into the next.
