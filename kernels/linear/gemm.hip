@@ -4,7 +4,7 @@
 // at a turn, with the next turn's weights in flight. Their sums meet in shared memory, PASS_ROWS
 // rows at a time.
 //
-// With IS_EAGER there are registers to spare. The next turn's inputs are then in flight too, but for
+// With LOADS_AHEAD there are registers to spare. The next turn's inputs are then in flight too, but for
 // those of pad rows, and what the end needs is loaded at the start.
 #include "linear/epilogue.hip"
 #include "units/direct.hip"
@@ -18,7 +18,7 @@
 // AMD's loads end in order, so an input that is loaded when it is needed would wait for the next
 // turn's weights. There the inputs travel with their weights.
 #define ENDS_IN_ORDER (UNIT != MMA)
-#define HOLDS_INPUTS (ENDS_IN_ORDER || IS_EAGER)
+#define HOLDS_INPUTS (ENDS_IN_ORDER || LOADS_AHEAD)
 static_assert(PAIRS % 32 == 0 && ROWS % PASS_ROWS == 0, "the lanes that shuffle finish whole passes");
 
 KERNEL product(PARAMETERS, TARGETS) {
@@ -44,7 +44,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   bool is_read[INPUT_TILES];
   UNROLL for (int t = 0; t < INPUT_TILES; t++) {
     u32 row = (t * UNIT_ROWS + input_row(lane)) % ROWS;
-    input_rows[t] = work.input_row(row), is_read[t] = !IS_EAGER || rows[row].length;
+    input_rows[t] = work.input_row(row), is_read[t] = !LOADS_AHEAD || rows[row].length;
   }
   auto fetch_inputs = [&](int turn, int d, int t) {
     u32 slice = slice_of(turn, d);
@@ -76,9 +76,9 @@ KERNEL product(PARAMETERS, TARGETS) {
 
   if (ENDS_IN_ORDER) await_inputs();
   UNROLL for (int d = 0; d < DEPTH; d++) fetch_ahead(0, d, ENDS_IN_ORDER);
-  if (IS_EAGER && threadIdx.x < PAIRS) prepare(0, threadIdx.x);
+  if (LOADS_AHEAD && threadIdx.x < PAIRS) prepare(0, threadIdx.x);
   if (!ENDS_IN_ORDER) await_inputs();
-  if (IS_EAGER) {
+  if (LOADS_AHEAD) {
     UNROLL for (int d = 0; d < DEPTH; d++)
     UNROLL for (int t = 0; t < INPUT_TILES; t++) fetch_inputs(0, d, t);
     if (threadIdx.x < PAIRS) epilogue.load(TARGET_NAMES);
@@ -100,7 +100,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   for (int turn = 0; turn < TURNS - HOLDS_INPUTS; turn++) take_turn(turn, HOLDS_INPUTS || turn + 1 < TURNS);
   if (HOLDS_INPUTS) take_turn(TURNS - 1, false);
   finish_products(sums);
-  if (!IS_EAGER) find_scales();
+  if (!LOADS_AHEAD) find_scales();
 
   UNROLL for (int first = 0; first < ROWS; first += PASS_ROWS) {
     if (first) __syncthreads();
@@ -114,7 +114,7 @@ KERNEL product(PARAMETERS, TARGETS) {
     __syncthreads();
     for (u32 item = threadIdx.x; item < PAIRS; item += THREADS) {
       u32 row = item / (TILE / 2), pair = item % (TILE / 2) * 2;
-      if (!IS_EAGER || first || (PAIRS > THREADS && item >= THREADS)) prepare(first, item), epilogue.load(TARGET_NAMES);
+      if (!LOADS_AHEAD || first || (PAIRS > THREADS && item >= THREADS)) prepare(first, item), epilogue.load(TARGET_NAMES);
       Pair total = {};
       UNROLL for (int from = 0; from < WAVES; from++) {
         total = {total.a + shared[from][row][pair], total.b + shared[from][row][pair + 1]};

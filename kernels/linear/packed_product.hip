@@ -3,7 +3,7 @@
 // A block has TEAMS teams of waves, and a team has STRIPS strips of one layout. Its waves split the
 // columns, each taking DEPTH spans at a turn. Their sums meet in shared memory.
 //
-// With IS_EAGER there are registers to spare, and what the end needs is loaded at the start.
+// With LOADS_AHEAD there are registers to spare, and what the end needs is loaded at the start.
 #include "common/packed.hip"
 #include "linear/epilogue.hip"
 #ifdef UNIT
@@ -30,7 +30,7 @@ static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 #define STAGES_INPUT (ROWS == 1 && COLUMNS <= 20480)
 
 // Whether the next span's inputs are in flight, but for those of pad rows.
-#define HOLDS_INPUTS (IS_EAGER && ROWS > 1)
+#define HOLDS_INPUTS (LOADS_AHEAD && ROWS > 1)
 
 // Whether the next turn's weights are in flight, and the first are loaded before the wait. AMD's loads
 // from global memory end in order, so there each input would wait for them.
@@ -179,7 +179,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   };
 
   Sums sums[INPUT_TILES][STRIPS] = {};
-  bool starts_early = IS_EAGER && wave < CEIL_DIV(PAIRS, WAVE);
+  bool starts_early = LOADS_AHEAD && wave < CEIL_DIV(PAIRS, WAVE);
   auto wait = [&]() -> const Chunk* {
     if (starts_early) prepare(ROWS == 1 ? lane : threadIdx.x);
     UNROLL for (u32 first = 0; STAGES_INPUT && POINTS > 1 && first < POINTS; first += THREADS) {
@@ -187,7 +187,7 @@ KERNEL product(PARAMETERS, TARGETS) {
     }
     await_inputs();
     if (starts_early) epilogue.load(TARGET_NAMES);
-    if (IS_EAGER) load_squares();
+    if (LOADS_AHEAD) load_squares();
 #if STAGES_INPUT
     UNROLL for (u32 first = 0; first < COLUMNS / 8; first += THREADS) {
       staged[first + threadIdx.x] = ((const Chunk*)input)[min(first + threadIdx.x, COLUMNS / 8u - 1)];
@@ -201,7 +201,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   u32 strip = stored_row(blockIdx.x * TILE + output_of(0)) / 16;
   IN_LAYOUT_OF(strip, multiply_strips, sums, work, weights, strip, grid, rows, wait);
 
-  if (!IS_EAGER) load_squares();
+  if (!LOADS_AHEAD) load_squares();
   UNROLL for (int t = 0; t < INPUT_TILES; t++)
   UNROLL for (int s = 0; s < STRIPS; s++)
   UNROLL for (int i = 0; i < SUMS; i++) {
@@ -216,7 +216,7 @@ KERNEL product(PARAMETERS, TARGETS) {
   __syncthreads();
 
   for (u32 item = threadIdx.x; item < CEIL_DIV(PAIRS, WAVE) * WAVE; item += THREADS) {
-    if (!IS_EAGER || (PAIRS > THREADS && item >= THREADS)) prepare(item), epilogue.load(TARGET_NAMES);
+    if (!LOADS_AHEAD || (PAIRS > THREADS && item >= THREADS)) prepare(item), epilogue.load(TARGET_NAMES);
     u32 row = item % PAIRS / (TILE / 2), pair = item % (TILE / 2) * 2;
     Pair total = {};
     UNROLL for (int from = 0; from < TEAM_WAVES; from++) {

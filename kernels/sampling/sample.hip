@@ -55,7 +55,8 @@ struct Keys {
         if (counts) seen[i] = *(const Chunk*)(counts + at);
       }
       for (const u32* draft = drafts; counts && draft != drafts_end; draft++) {
-        UNROLL for (u32 i = 0; i < 4 * LOADS; i++) seen[i / 4].words[i % 4] += *draft == first + i / 4 * STRIDE + i % 4;
+        u32 load = (*draft - first) / STRIDE, word = (*draft - first) % STRIDE;
+        UNROLL for (u32 i = 0; i < 4 * LOADS; i++) seen[i / 4].words[i % 4] += load == i / 4 && word == i % 4;
       }
       UNROLL for (u32 i = 0; i < LOADS; i++) {
         UNROLL for (u32 k = 0; k < 4; k++) {

@@ -142,7 +142,8 @@ impl<'a> Lineup<'a> {
     }
 }
 
-/// These are fitted to an NVIDIA H200 and to a CPU with AVX2, and rounded up.
+/// The CPU's are rounded up from timings with AVX2. A GPU's are well above an NVIDIA H200's, since a
+/// round that does not pay costs more than one that is missed.
 fn pace(target: Target, share: &Share, is_gpu: bool) -> Pace {
     let sizes = share.needs.sizes;
     let (several, each_row) = match (is_gpu, target.has_matrix_units(sizes), sizes.is_packed) {

@@ -22,7 +22,7 @@ pub(super) struct Tiling {
     pub depth: usize,
     pub resident: usize,
     /// Whether it spends registers on loading its inputs, and what its epilogue needs, ahead of time.
-    pub is_eager: bool,
+    pub loads_ahead: bool,
     pub method: Method,
 }
 
@@ -120,7 +120,7 @@ impl FusedLinear {
             ("PARTS", self.parts),
             ("TILE", self.tiling.tile),
             ("DEPTH", self.tiling.depth),
-            ("IS_EAGER", self.tiling.is_eager.into()),
+            ("LOADS_AHEAD", self.tiling.loads_ahead.into()),
         ]);
         macros.extend([
             ("TARGETS", targets.declared()),

@@ -5,8 +5,8 @@
 
 mod attention;
 mod delta;
-mod eager;
 mod experts;
+mod few_rows;
 mod packed;
 mod products;
 

@@ -59,7 +59,7 @@ impl Target {
                 Some(Unit::Mma) => (NVIDIA_REGISTERS / registers / threads).clamp(1, 16),
                 _ => 1,
             },
-            is_eager: rows == 1,
+            loads_ahead: rows == 1,
             method: Method::Packed {
                 unit,
                 teams,

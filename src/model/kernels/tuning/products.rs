@@ -1,7 +1,7 @@
 //! The tilings of the fused and the tiled products.
 
 use super::Target;
-use super::eager::{eager_gemm, eager_packed};
+use super::few_rows::{few_rows_gemm, few_rows_packed};
 use crate::model::kernels::Sizes;
 use crate::model::kernels::epilogue::Epilogue;
 use crate::model::kernels::fused_linear::{FusedLinear, Method, Tiling};
@@ -51,12 +51,12 @@ impl Target {
         shape: [usize; 2],
     ) -> FusedLinear {
         let mut product = self.any_fused_linear(sizes, rows, epilogue, packing, shape);
-        let eager = match packing {
+        let few_rows = match packing {
             _ if self.unit_for(sizes, rows) != Some(Unit::Mma) => None,
-            Some(packing) => eager_packed(packing, rows, shape),
-            None => eager_gemm(rows, shape),
+            Some(packing) => few_rows_packed(packing, rows, shape),
+            None => few_rows_gemm(rows, shape),
         };
-        product.tiling = eager.unwrap_or(product.tiling);
+        product.tiling = few_rows.unwrap_or(product.tiling);
         product
     }
 
@@ -112,7 +112,7 @@ impl Target {
             tile: threads / lanes * depth,
             depth,
             resident: (1024 / threads).max(2),
-            is_eager: true,
+            loads_ahead: true,
             method: Method::Gemv { lanes, loads },
         }
     }
@@ -155,7 +155,7 @@ impl Target {
             tile,
             depth,
             resident,
-            is_eager: false,
+            loads_ahead: false,
             method: Method::Gemm { unit, pass_rows },
         }
     }

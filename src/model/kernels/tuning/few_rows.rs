@@ -21,7 +21,7 @@ fn pairs_strips(outputs: usize) -> bool {
     share(outputs, STRIP) == 2
 }
 
-pub(super) fn eager_gemm(rows: usize, [outputs, columns]: [usize; 2]) -> Option<Tiling> {
+pub(super) fn few_rows_gemm(rows: usize, [outputs, columns]: [usize; 2]) -> Option<Tiling> {
     let (tile, depth) = (STRIP << usize::from(pairs_strips(outputs)), 4);
     let most_waves = match share(outputs, tile) == 1 || columns > 8192 {
         true => 16,
@@ -34,7 +34,7 @@ pub(super) fn eager_gemm(rows: usize, [outputs, columns]: [usize; 2]) -> Option<
         tile,
         depth,
         resident: 16 / waves,
-        is_eager: true,
+        loads_ahead: true,
         method: Method::Gemm {
             unit: Unit::Mma,
             pass_rows: rows,
@@ -42,7 +42,7 @@ pub(super) fn eager_gemm(rows: usize, [outputs, columns]: [usize; 2]) -> Option<
     })
 }
 
-pub(super) fn eager_packed(packing: Packing, rows: usize, shape: [usize; 2]) -> Option<Tiling> {
+pub(super) fn few_rows_packed(packing: Packing, rows: usize, shape: [usize; 2]) -> Option<Tiling> {
     let [outputs, columns] = shape;
     let (spans, bits) = (columns / SPAN, packing.most_bits());
     let is_pair = pairs_strips(outputs) && !packing.apart && packing.is_aligned_to(2);
@@ -69,7 +69,7 @@ pub(super) fn eager_packed(packing: Packing, rows: usize, shape: [usize; 2]) -> 
         tile,
         depth: depth.min(spans.div_ceil(team_waves)),
         resident: NVIDIA_REGISTERS / registers / threads,
-        is_eager: true,
+        loads_ahead: true,
         method: Method::Packed {
             unit: Some(Unit::Mma),
             teams,
