@@ -87,6 +87,9 @@ mod manual {
     #[doc = include_str!("../docs/decoder.md")]
     mod decoder {}
     #[cfg(feature = "model")]
+    #[doc = include_str!("../docs/speculation.md")]
+    mod speculation {}
+    #[cfg(feature = "model")]
     #[doc = include_str!("../docs/ranks.md")]
     mod ranks {}
 }

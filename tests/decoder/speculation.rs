@@ -16,6 +16,7 @@ pub const CASES: &[Case] = cases![
     Everywhere:
         speculation_gives_plain_tokens_by_every_method,
         speculation_by_the_model_itself_is_accepted_across_steps_of_every_kind,
+        speculation_takes_a_draft_model_of_another_kind,
         speculation_samples_the_distribution_of_the_model,
         speculation_in_steady_state_only_replays,
         speculation_by_auto_stops_when_drafts_are_refused,
@@ -90,6 +91,29 @@ fn speculation_gives_plain_tokens_by_every_method(device: &Device) -> Outcome {
         assert!(method != Draft || accepted > 0, "{name}");
         decoder.set_mode(Mode::Eager);
         assert_eq!(answers(&mut decoder, &requests)?, all, "{name}");
+    }
+    Ok(())
+}
+
+/// The draft's layers lie in the pages of the target's, whatever windows either has.
+fn speculation_takes_a_draft_model_of_another_kind(device: &Device) -> Outcome {
+    for (name, draft) in [
+        ("sliding", "llama"),
+        ("llama", "gpt_oss"),
+        ("gpt_oss_bf16", "sliding"),
+        ("qwen3_5", "qwen3"),
+    ] {
+        let (target, draft) = (tiny(name)?, tiny(draft)?);
+        let (target, draft) = (Source::from(&target), Source::Random(draft.config()));
+        let mut decoder = load(device, Source::WithDraft(&target, &draft), |it| {
+            (it.speculate, it.max_batch, it.max_step_tokens) = (Draft, 6, Some(64));
+        })?;
+        let requests = Vec::from_iter((0..6).map(|it| request(it..5 + 30 * it, 40)));
+        let mut plain = load(device, target, by(Off))?;
+        for (asked, tokens) in requests.iter().zip(answers(&mut decoder, &requests)?) {
+            assert!(tokens.len() == 40 && counts(&tokens).0 > 60);
+            matches_solo(&mut plain, &asked.prompt, &tokens)?;
+        }
     }
     Ok(())
 }

@@ -1,22 +1,18 @@
-//! Settles where a decoder's drafts come from, and checks that a draft model fits its target.
+//! Settles where a decoder's drafts come from.
+
+mod costs;
+mod fit;
 
 use super::source::Source;
+use crate::model::Result;
 use crate::model::kernels::{MOST_DRAFTS, Target};
 use crate::model::layers::Share;
 use crate::model::request::require;
-use crate::model::schedule::{
-    Costs, DecoderOptions, Drafter, Drafting, ORIGIN, Pace, Round, Speculation,
-};
-use crate::model::{Error, Result};
+use crate::model::schedule::{DecoderOptions, Drafter, Drafting, ORIGIN, Round, Speculation};
 
 /// The drafts in a round, unless the options say.
 const NGRAM_DRAFTS: usize = 7;
 const MODEL_DRAFTS: usize = 3;
-/// Models of one family pad their vocabularies differently, and rename some special tokens. So one
-/// token in so many may differ.
-const TOKENS_PER_DIFFERENCE: usize = 100;
-/// About how many kernels a layer launches.
-const LAYER_LAUNCHES: usize = 5;
 
 /// What one rank of a decoder loads: its model, and then any draft model.
 pub(super) struct Lineup<'a> {
@@ -84,7 +80,7 @@ impl<'a> Lineup<'a> {
         let mut models = vec![(source, source.share(0, 1, takes_head)?)];
         if let Some(draft) = draft {
             let share = (models[0].1).of_draft(draft.config().architecture()?, &draft.storage()?);
-            check_fit(source, draft, &share)?;
+            fit::check(source, draft, &share)?;
             models.push((draft, share));
         }
         let drafters = [
@@ -111,53 +107,10 @@ impl<'a> Lineup<'a> {
     pub fn drafting(&self, target: Target, is_gpu: bool) -> Drafting {
         Drafting {
             longest: self.rounds.clone(),
-            costs: self.is_adaptive.then(|| self.costs(target, is_gpu)),
+            costs: self
+                .is_adaptive
+                .then(|| costs::of(&self.models, target, is_gpu)),
         }
-    }
-
-    fn costs(&self, target: Target, is_gpu: bool) -> Costs {
-        let ((source, share), (drafter, drafter_share)) =
-            (&self.models[0], &self.models[self.models.len() - 1]);
-        let pace = pace(target, share, is_gpu);
-        let launches = |layers: usize| ((layers + 1) * LAYER_LAUNCHES) as f32 * pace.launch_bytes;
-        let ([bytes, expert_bytes], (chosen, experts)) =
-            (share.step_bytes(), share.routing().unwrap_or((1, 1)));
-        let groups = share.needs.groups.iter();
-        let draft_layers = if drafter_share.needs.is_draft {
-            drafter.config().layers
-        } else {
-            1
-        };
-        Costs {
-            pace,
-            step: bytes as f32 + launches(source.config().layers),
-            experts: (expert_bytes * experts) as f32,
-            expert_share: chosen as f32 / experts as f32,
-            state: share.needs.slot_bytes as f32,
-            caches: groups
-                .map(|it| (it.window.unwrap_or(usize::MAX), it.token_bytes as f32))
-                .collect(),
-            draft: drafter_share.draft_bytes() as f32 + launches(draft_layers),
-        }
-    }
-}
-
-/// The CPU's are rounded up from timings with AVX2. A GPU's are well above an NVIDIA H200's, since a
-/// round that does not pay costs more than one that is missed.
-fn pace(target: Target, share: &Share, is_gpu: bool) -> Pace {
-    let sizes = share.needs.sizes;
-    let (several, each_row) = match (is_gpu, target.has_matrix_units(sizes), sizes.is_packed) {
-        (false, _, false) => (0.8, 0.25),
-        (false, _, true) => (0.6, 0.5),
-        (true, false, _) => (1.0, 0.15),
-        (true, true, false) => (1.25, 0.01),
-        (true, true, true) => (1.2, 0.03),
-    };
-    Pace {
-        several,
-        each_row,
-        pads: is_gpu,
-        launch_bytes: if is_gpu { 6e6 } else { 0.0 },
     }
 }
 
@@ -184,31 +137,4 @@ fn check_counts(options: &DecoderOptions, rounds: &[Round]) -> Result<()> {
         mean,
         expected,
     )
-}
-
-fn check_fit(target: Source<'_>, draft: Source<'_>, share: &Share) -> Result<()> {
-    let unfit = |cause| Err(Error::UnfitDraft { cause });
-    if share.needs.slot_bytes > 0 {
-        return unfit("it has recurrent state, which a draft model may not".into());
-    }
-    let [wanted, size] = [target, draft].map(|it| it.config().vocab_size);
-    let most_differences = wanted / TOKENS_PER_DIFFERENCE;
-    if wanted.abs_diff(size) > most_differences {
-        return unfit(format!(
-            "its `vocab_size` is {size}, and the model's is {wanted}"
-        ));
-    }
-    // A decoder needs no tokenizer, and a wrong draft costs only time.
-    let tokenizer = |source: Source<'_>| source.checkpoint()?.tokenizer().ok();
-    let Some((ours, theirs)) = tokenizer(target).zip(tokenizer(draft)) else {
-        return Ok(());
-    };
-    let common = wanted.min(size);
-    let differs = |&token: &u32| ours.token_bytes(token).ok() != theirs.token_bytes(token).ok();
-    match (0..common as u32).filter(differs).count() {
-        count if count > most_differences => unfit(format!(
-            "its tokenizer has other text for {count} of {common} tokens"
-        )),
-        _ => Ok(()),
-    }
 }

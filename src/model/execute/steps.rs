@@ -43,59 +43,67 @@ pub(super) struct Steps<'a> {
 }
 
 impl Steps<'_> {
-    /// A decode step is one graph, with any drafts and their acceptance. A step with a prompt has one
-    /// for all its rows up to the last attention, and one that finishes the sampled rows.
     pub fn of(&self, shape: Shape) -> SmallVec<[Graph; 4]> {
-        let Shape {
-            sampled: rows,
-            context,
-            cutoff,
-            ..
-        } = shape;
-        let own = |part| (0, self.plan.fitting(part));
-        let drafter = |part| (self.drafter).map(|(number, plan)| (number, plan.fitting(part)));
-        let choosing =
-            |first, last| Graph::from_iter([first, Part::Logits { rows }, last].map(own));
-        let mut graphs = SmallVec::new();
-        if shape.rows > rows {
-            graphs.push(smallvec![own(Part::Prefill { rows: shape.rows })]);
-            if rows > 0 {
-                graphs.push(choosing(
-                    Part::Gather { rows },
-                    Part::Choose { rows, cutoff },
-                ));
-            }
-            graphs
-                .extend(drafter(Part::FollowPrefill { rows: shape.rows }).map(|it| smallvec![it]));
-        } else {
-            let mut graph = match shape.round {
-                None => choosing(
-                    Part::Decode { rows, context },
-                    Part::Choose { rows, cutoff },
-                ),
-                Some(_) => choosing(
-                    Part::Verify { rows, context },
-                    Part::Accept { rows, cutoff },
-                ),
-            };
-            if let Some(round) = shape.round {
-                let rows_of_draft = rows / (round.drafts + 1);
-                let drafts = match round.drafter {
-                    Drafter::Ngram => repeat_n(Some(own(Part::Ngram { rows })), 1),
-                    Drafter::Model => {
-                        let rows = rows_of_draft;
-                        repeat_n(drafter(Part::Draft { rows, context }), round.drafts)
-                    }
-                };
-                graph.insert_many(0, drafts.flatten());
-            }
-            graph.extend(drafter(Part::Follow { rows, context }));
-            graphs.push(graph);
-        }
+        let mut graphs = match shape.rows > shape.sampled {
+            true => self.with_prompt(shape),
+            false => smallvec![self.decode(shape)],
+        };
         if shape.top_logprobs {
-            graphs.push(smallvec![own(Part::TopLogprobs { rows })]);
+            let rows = shape.sampled;
+            graphs.push(self.own([Part::TopLogprobs { rows }]));
         }
         graphs
+    }
+
+    /// One graph takes all rows up to the last attention, and another finishes the sampled rows.
+    fn with_prompt(&self, shape: Shape) -> SmallVec<[Graph; 4]> {
+        let (rows, cutoff) = (shape.sampled, shape.cutoff);
+        let mut graphs: SmallVec<_> = smallvec![self.own([Part::Prefill { rows: shape.rows }])];
+        if rows > 0 {
+            graphs.push(self.own([
+                Part::Gather { rows },
+                Part::Logits { rows },
+                Part::Choose { rows, cutoff },
+            ]));
+        }
+        let follow = self.of_drafter(Part::FollowPrefill { rows: shape.rows });
+        graphs.extend(follow.map(|it| smallvec![it]));
+        graphs
+    }
+
+    /// One graph has it all, with any drafts and their acceptance.
+    fn decode(&self, shape: Shape) -> Graph {
+        let (rows, context, cutoff) = (shape.rows, shape.context, shape.cutoff);
+        let mut graph = match shape.round.map(|it| (it.drafter, it.drafts)) {
+            None => Graph::new(),
+            Some((Drafter::Ngram, _)) => self.own([Part::Ngram { rows }]),
+            Some((Drafter::Model, drafts)) => {
+                let rows = rows / (drafts + 1);
+                let draft = self.of_drafter(Part::Draft { rows, context });
+                repeat_n(draft, drafts).flatten().collect()
+            }
+        };
+        let (first, last) = match shape.round {
+            None => (
+                Part::Decode { rows, context },
+                Part::Choose { rows, cutoff },
+            ),
+            Some(_) => (
+                Part::Verify { rows, context },
+                Part::Accept { rows, cutoff },
+            ),
+        };
+        graph.extend(self.own([first, Part::Logits { rows }, last]));
+        graph.extend(self.of_drafter(Part::Follow { rows, context }));
+        graph
+    }
+
+    fn own<const N: usize>(&self, parts: [Part; N]) -> Graph {
+        Graph::from_iter(parts.map(|it| (0, self.plan.fitting(it))))
+    }
+
+    fn of_drafter(&self, part: Part) -> Option<(usize, Part)> {
+        (self.drafter).map(|(number, plan)| (number, plan.fitting(part)))
     }
 
     /// Every graph that a step can have: those for prompts, those of plain steps by rows, and then

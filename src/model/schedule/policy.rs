@@ -85,3 +85,6 @@ fn cost(costs: &Costs, sequences: usize, round: Round, length: usize) -> f32 {
     };
     drafting + costs.of_step(sequences, round.drafts + 1, length)
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,54 @@
+//! What a model's steps cost on a device, for choosing rounds.
+
+use crate::model::execute::source::Source;
+use crate::model::kernels::Target;
+use crate::model::layers::Share;
+use crate::model::schedule::{Costs, Pace};
+
+/// About how many kernels a layer launches.
+const LAYER_LAUNCHES: usize = 5;
+
+/// `models` are the model, and then any draft model.
+pub(super) fn of(models: &[(Source<'_>, Share)], target: Target, is_gpu: bool) -> Costs {
+    let ((source, share), (drafter, drafter_share)) = (&models[0], &models[models.len() - 1]);
+    let pace = pace(target, share, is_gpu);
+    let launches = |layers: usize| ((layers + 1) * LAYER_LAUNCHES) as f32 * pace.launch_bytes;
+    let ([bytes, expert_bytes], (chosen, experts)) =
+        (share.step_bytes(), share.routing().unwrap_or((1, 1)));
+    let groups = share.needs.groups.iter();
+    let draft_layers = if drafter_share.needs.is_draft {
+        drafter.config().layers
+    } else {
+        1
+    };
+    Costs {
+        pace,
+        step: bytes as f32 + launches(source.config().layers),
+        experts: (expert_bytes * experts) as f32,
+        expert_share: chosen as f32 / experts as f32,
+        state: share.needs.slot_bytes as f32,
+        caches: groups
+            .map(|it| (it.window.unwrap_or(usize::MAX), it.token_bytes as f32))
+            .collect(),
+        draft: drafter_share.draft_bytes() as f32 + launches(draft_layers),
+    }
+}
+
+/// The CPU's are rounded up from timings with AVX2. A GPU's are well above an NVIDIA H200's, since a
+/// round that does not pay costs more than one that is missed.
+fn pace(target: Target, share: &Share, is_gpu: bool) -> Pace {
+    let sizes = share.needs.sizes;
+    let (several, each_row) = match (is_gpu, target.has_matrix_units(sizes), sizes.is_packed) {
+        (false, _, false) => (0.8, 0.25),
+        (false, _, true) => (0.6, 0.5),
+        (true, false, _) => (1.0, 0.15),
+        (true, true, false) => (1.25, 0.01),
+        (true, true, true) => (1.2, 0.03),
+    };
+    Pace {
+        several,
+        each_row,
+        pads: is_gpu,
+        launch_bytes: if is_gpu { 6e6 } else { 0.0 },
+    }
+}
