@@ -4,6 +4,8 @@ mod costs;
 mod fit;
 
 use super::source::Source;
+#[cfg(doc)]
+use crate::model::Error;
 use crate::model::Result;
 use crate::model::kernels::{MOST_DRAFTS, Target};
 use crate::model::layers::Share;

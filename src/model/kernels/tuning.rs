@@ -57,6 +57,11 @@ impl Target {
         self.unit_for(sizes, 2).is_some()
     }
 
+    /// Whether its steps of a few rows have tilings of their own.
+    pub fn has_few_rows_tilings(&self) -> bool {
+        self.unit == Some(Unit::Mma)
+    }
+
     /// The type in which products read the rows of a step.
     pub fn input(&self, sizes: Sizes, rows: usize) -> DType {
         match sizes.is_packed || self.unit_for(sizes, rows).is_some() {

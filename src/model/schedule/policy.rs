@@ -9,15 +9,22 @@ use super::speculation::{Drafter, Round};
 const HOPE: (f32, f32) = (0.75, 2.0);
 /// How much of the evidence is left after each sequence's round.
 const MEMORY: f32 = 0.95;
-/// After so many steps without a model's drafts, one is tried.
-const STEPS_PER_TRIAL: usize = 192;
+const TRIAL: Round = Round {
+    drafter: Drafter::Model,
+    drafts: 1,
+};
+/// While a model's drafts do not pay, this share of the time goes to trying them.
+const TRIAL_SHARE: f32 = 0.004;
+/// They are tried only if they would pay at this acceptance.
+const BEST_ACCEPTANCE: f32 = 0.9;
 
 /// What is known of the acceptance of a model's drafts. Those of n-grams are each sequence's own.
 #[derive(Default)]
 pub(super) struct Policy {
     accepted: f32,
     refused: f32,
-    idle_steps: usize,
+    /// The time that trials may take, in plain steps.
+    savings: f32,
 }
 
 impl Policy {
@@ -32,6 +39,7 @@ impl Policy {
         };
         let length = sequences.iter().map(|it| it.settled()).sum::<usize>() / count;
         let echoes = Vec::from_iter(sequences.iter_mut().map(|it| it.echo()));
+        let plain = costs.of_step(count, 1, length);
         let best = |acceptance: f32| {
             let rate = |round: Round| {
                 let tokens = match round.drafter {
@@ -43,25 +51,30 @@ impl Policy {
                 };
                 tokens / cost(costs, count, round, length)
             };
-            let plain = (count as f32 / costs.of_step(count, 1, length), None);
             let rates = rounds().map(|it| (rate(it), Some(it)));
-            rates.fold(plain, |a, b| if b.0 > a.0 { b } else { a }).1
+            rates
+                .fold(
+                    (count as f32 / plain, None),
+                    |a, b| if b.0 > a.0 { b } else { a },
+                )
+                .1
         };
 
-        let is_model = |it: &Round| it.drafter == Drafter::Model;
-        let round =
-            best((self.accepted + HOPE.0 * HOPE.1) / (self.accepted + self.refused + HOPE.1));
-        self.idle_steps = match round.filter(is_model) {
-            Some(_) => 0,
-            None => self.idle_steps + 1,
-        };
-        if self.idle_steps < STEPS_PER_TRIAL {
-            return round;
+        let evidence = self.accepted + self.refused;
+        match best((self.accepted + HOPE.0 * HOPE.1) / (evidence + HOPE.1)) {
+            Some(round) if round.drafter == Drafter::Model && evidence == 0.0 => {
+                return Some(TRIAL);
+            }
+            Some(round) => return Some(round),
+            None => self.savings += TRIAL_SHARE,
         }
-        (self.idle_steps, self.accepted, self.refused) =
-            (0, self.accepted / 2.0, self.refused / 2.0);
-        let trial = best(HOPE.0).filter(is_model);
-        trial.map(|it| Round { drafts: 1, ..it }).or(round)
+        if self.savings < cost(costs, count, TRIAL, length) / plain - 1.0 {
+            return None;
+        }
+        // Old evidence fades, so that one trial can turn it.
+        (self.savings, self.accepted, self.refused) =
+            (0.0, self.accepted / 2.0, self.refused / 2.0);
+        best(BEST_ACCEPTANCE).and_then(|it| (it.drafter == Drafter::Model).then_some(TRIAL))
     }
 
     /// Takes in how many of a sequence's drafts a round has `accepted`.

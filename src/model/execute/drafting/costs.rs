@@ -34,17 +34,24 @@ pub(super) fn of(models: &[(Source<'_>, Share)], target: Target, is_gpu: bool) -
     }
 }
 
-/// The CPU's are rounded up from timings with AVX2. A GPU's are well above an NVIDIA H200's, since a
-/// round that does not pay costs more than one that is missed.
+/// These are fitted to a CPU with AVX2 and to an NVIDIA H200, and rounded up. Other GPUs have not been
+/// timed, so theirs are cautious.
 fn pace(target: Target, share: &Share, is_gpu: bool) -> Pace {
     let sizes = share.needs.sizes;
-    let (several, each_row) = match (is_gpu, target.has_matrix_units(sizes), sizes.is_packed) {
+    let (mut several, each_row) = match (is_gpu, target.has_matrix_units(sizes), sizes.is_packed) {
         (false, _, false) => (0.8, 0.25),
         (false, _, true) => (0.6, 0.5),
         (true, false, _) => (1.0, 0.15),
-        (true, true, false) => (1.25, 0.01),
-        (true, true, true) => (1.2, 0.03),
+        (true, true, false) => (1.05, 0.015),
+        (true, true, true) => (1.0, 0.04),
     };
+    if is_gpu && !target.has_few_rows_tilings() {
+        several += 0.2;
+    }
+    // Several rows must be sorted by expert, which takes more kernels.
+    if is_gpu && share.routing().is_some() {
+        several += 0.4;
+    }
     Pace {
         several,
         each_row,
