@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use hipgraph::Device;
-use hipgraph::model::{Decoder, DecoderOptions};
+use hipgraph::model::{Decoder, DecoderOptions, Speculation};
 use serde::Serialize;
 
 use crate::harness::{Case, Outcome, cases};
@@ -27,10 +27,11 @@ macro_rules! damaged_orders {
     };
 }
 damaged_orders! {
-    split_follower_refuses_a_slot_past_the_batch: step([FAR, 0, 5, 0, 0, NONE]) => "slot is 1073741824";
-    split_follower_refuses_a_position_past_the_context: step([0, FAR, 5, 0, 0, NONE]) => "position is 1073741824";
-    split_follower_refuses_a_page_past_the_cache: step([0, 0, 5, FAR, 0, NONE]) => "page is 1073741824";
-    split_follower_refuses_a_snapshot_past_the_slots: step([0, 0, 5, 0, 0, FAR]) => "snapshot's slot is 1073741824";
+    split_follower_refuses_a_slot_past_the_batch: step([FAR, 0, 0, 5, 0, 0, NONE]) => "slot is 1073741824";
+    split_follower_refuses_a_position_past_the_context: step([0, FAR, 0, 5, 0, 0, NONE]) => "position is 1073741824";
+    split_follower_refuses_a_page_past_the_cache: step([0, 0, 0, 5, FAR, 0, NONE]) => "page is 1073741824";
+    split_follower_refuses_a_snapshot_past_the_slots: step([0, 0, 0, 5, 0, 0, FAR]) => "snapshot's slot is 1073741824";
+    split_follower_refuses_a_row_of_a_draft: step([0, 0, FAR, 5, 0, 0, NONE]) => "has drafts";
     split_follower_refuses_an_unknown_bucket: message((CAPTURE, FAR)) => "graph is 1073741824";
     split_follower_refuses_an_unknown_order: message(FAR) => "rank 0 sent";
     split_follower_refuses_an_endless_message: u64::MAX.to_le_bytes() => "length is 18446744073709551615";
@@ -42,9 +43,9 @@ fn message(body: impl Serialize) -> Vec<u8> {
 }
 
 /// An eager step that admits a greedy sequence to slot 0, and samples one `row`: a slot, a position,
-/// a token, two pages and a snapshot.
-fn step(row: [u32; 6]) -> Vec<u8> {
-    let sequence = ([0u32; 3], [0f32, 1.0], [0u32; 2], [1f32, 0.0, 0.0], 0u32);
+/// how far ahead it is, a token, two pages and a snapshot.
+fn step(row: [u32; 7]) -> Vec<u8> {
+    let sequence = ([0u32; 5], [0f32, 1.0], [0u32; 2], [1f32, 0.0, 0.0], 0u32);
     let admission = (
         0usize,
         sequence,
@@ -53,7 +54,8 @@ fn step(row: [u32; 6]) -> Vec<u8> {
         [None::<()>; 2],
     );
     let sampled = (vec![0u32], vec![0usize]);
-    let batch = (vec![admission], vec![row], sampled, 1usize, [false; 2]);
+    let (rows, round) = (vec![row], None::<()>);
+    let batch = (vec![admission], rows, round, sampled, 1usize, [false; 2]);
     message((STEP, true, batch))
 }
 
@@ -85,7 +87,8 @@ fn split_follower_refuses_impossible_options(device: &Device) -> Outcome {
         let error = if communicator.rank() == 1 {
             let (max_batch, max_graphs) = (usize::MAX, 64usize);
             let options = (max_batch, 2048usize, [None::<()>; 3], true, max_graphs);
-            std::fs::write(shared_file("damaged"), message(options))?;
+            let drafting = (Speculation::Off, [None::<()>; 2]);
+            std::fs::write(shared_file("damaged"), message((options, drafting)))?;
             Decoder::follow(communicator, &checkpoint, |_| ()).unwrap_err()
         } else {
             let options = DecoderOptions::default();
