@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::arguments::{arguments, optional};
-use super::gate::sigmoid;
+use super::cpu::sigmoid;
 use super::rotate::Rotation;
 use super::source::{KernelSource, Pipeline, Recipe, float};
 use super::{Heads, PAGE_TOKENS, Row, Sizes};

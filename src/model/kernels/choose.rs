@@ -1,6 +1,6 @@
 //! `kernels/experts/choose.hip`.
 
-use super::gate::sigmoid;
+use super::cpu::sigmoid;
 
 pub(crate) const MOST_EXPERTS: usize = 1 << 10;
 /// The number of a choice is a `u16`.

@@ -55,10 +55,6 @@ impl Activation {
     }
 }
 
-pub(super) fn sigmoid(x: f32) -> f32 {
-    (1.0 + (-x).exp()).recip()
-}
-
 /// Combines the pairs of gate and up that BLAS has left.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Gate {

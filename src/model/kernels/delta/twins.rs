@@ -6,7 +6,8 @@ use rayon::prelude::*;
 
 use super::{AT, Delta, DeltaHeads, Stage, TAPS};
 use crate::cpu::Call;
-use crate::model::kernels::gate::{Activation, sigmoid};
+use crate::model::kernels::cpu::sigmoid;
+use crate::model::kernels::gate::Activation;
 use crate::model::kernels::{NONE, PAGE_TOKENS, Row, RowRequest, Sequence, Sizes, Tile};
 use crate::model::quant::number::Number;
 
