@@ -3,13 +3,37 @@
 //! A few rows leave registers for loading their inputs ahead. Beyond that, what counts is that a
 //! short matrix has all its blocks on the device at once, and a long one many waves.
 
+use super::Target;
 use super::packed::{LONG, NVIDIA_REGISTERS};
 use super::products::HOPPER_MULTIPROCESSORS;
-use crate::model::kernels::fused_linear::{Method, Tiling};
+use crate::model::kernels::Sizes;
+use crate::model::kernels::epilogue::Epilogue;
+use crate::model::kernels::fused_linear::{FusedLinear, Method, Tiling};
 use crate::model::kernels::structs::Unit;
 use crate::model::quant::packing::{Layout, Packing, SPAN, STRIP};
 
 const WAVE: usize = 32;
+
+impl Target {
+    /// A product of `rows` rows with an `[outputs, columns]` matrix, with no bias and no norm.
+    pub fn fused_linear(
+        &self,
+        sizes: Sizes,
+        rows: usize,
+        epilogue: Epilogue,
+        packing: Option<Packing>,
+        shape: [usize; 2],
+    ) -> FusedLinear {
+        let mut product = self.any_fused_linear(sizes, rows, epilogue, packing, shape);
+        let few_rows = match packing {
+            _ if self.unit_for(sizes, rows) != Some(Unit::Mma) => None,
+            Some(packing) => few_rows_packed(packing, rows, shape),
+            None => few_rows_gemm(rows, shape),
+        };
+        product.tiling = few_rows.unwrap_or(product.tiling);
+        product
+    }
+}
 
 /// How many tiles the busiest multiprocessor gets.
 fn share(outputs: usize, tile: usize) -> usize {
@@ -21,7 +45,7 @@ fn pairs_strips(outputs: usize) -> bool {
     share(outputs, STRIP) == 2
 }
 
-pub(super) fn few_rows_gemm(rows: usize, [outputs, columns]: [usize; 2]) -> Option<Tiling> {
+fn few_rows_gemm(rows: usize, [outputs, columns]: [usize; 2]) -> Option<Tiling> {
     let (tile, depth) = (STRIP << usize::from(pairs_strips(outputs)), 4);
     let most_waves = match share(outputs, tile) == 1 || columns > 8192 {
         true => 16,
@@ -42,7 +66,7 @@ pub(super) fn few_rows_gemm(rows: usize, [outputs, columns]: [usize; 2]) -> Opti
     })
 }
 
-pub(super) fn few_rows_packed(packing: Packing, rows: usize, shape: [usize; 2]) -> Option<Tiling> {
+fn few_rows_packed(packing: Packing, rows: usize, shape: [usize; 2]) -> Option<Tiling> {
     let [outputs, columns] = shape;
     let (spans, bits) = (columns / SPAN, packing.most_bits());
     let is_pair = pairs_strips(outputs) && !packing.apart && packing.is_aligned_to(2);

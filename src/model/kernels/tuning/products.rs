@@ -1,7 +1,6 @@
 //! The tilings of the fused and the tiled products.
 
 use super::Target;
-use super::few_rows::{few_rows_gemm, few_rows_packed};
 use crate::model::kernels::Sizes;
 use crate::model::kernels::epilogue::Epilogue;
 use crate::model::kernels::fused_linear::{FusedLinear, Method, Tiling};
@@ -41,26 +40,7 @@ impl Target {
         }
     }
 
-    /// A product of `rows` rows with an `[outputs, columns]` matrix, with no bias and no norm.
-    pub fn fused_linear(
-        &self,
-        sizes: Sizes,
-        rows: usize,
-        epilogue: Epilogue,
-        packing: Option<Packing>,
-        shape: [usize; 2],
-    ) -> FusedLinear {
-        let mut product = self.any_fused_linear(sizes, rows, epilogue, packing, shape);
-        let few_rows = match packing {
-            _ if self.unit_for(sizes, rows) != Some(Unit::Mma) => None,
-            Some(packing) => few_rows_packed(packing, rows, shape),
-            None => few_rows_gemm(rows, shape),
-        };
-        product.tiling = few_rows.unwrap_or(product.tiling);
-        product
-    }
-
-    /// The same, in a tiling that suits experts too.
+    /// As [`fused_linear`](Self::fused_linear), in a tiling that suits experts too.
     pub(super) fn any_fused_linear(
         &self,
         sizes: Sizes,
