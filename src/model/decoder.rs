@@ -17,7 +17,7 @@ pub use self::scheduler::Scheduler;
 use super::Error;
 use super::execute::{self, Executor, Loader, Mode, Model, Pending, Source};
 use super::kernels::{MOST_DRAFTS, PAGE_TOKENS};
-use super::schedule::{Batch, DecoderOptions, MOST_BATCH, Speculation};
+use super::schedule::{Batch, DecoderOptions, MOST_BATCH};
 use super::{Config, Progress, Request, Result};
 use crate::{Compiler, Device, Program, Stats};
 
@@ -137,14 +137,6 @@ impl Decoder {
     /// state would leave the KV cache too few pages.
     pub fn max_batch(&self) -> usize {
         self.executor.limits.batch
-    }
-
-    /// [`DecoderOptions::speculate`], or `Off` in a model that is split over GPUs.
-    pub fn speculation(&self) -> Speculation {
-        match self.leader {
-            Some(_) => Speculation::Off,
-            None => self.options.speculate,
-        }
     }
 
     /// The size of one sequence's recurrent state, which is 0 in most models. In a split model, it is

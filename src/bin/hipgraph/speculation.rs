@@ -46,12 +46,15 @@ impl Drafting {
         (options.draft_tokens, options.synthetic_acceptance) = (self.draft_tokens, self.accept);
         let allows_shape = matches!(target, Source::Random(_));
         let target = open::quantized(&target, quantize);
-        let check_and_work = |source: Source<'_>| {
-            (source.check_speculation(&options)).map_err(|error| self.blame(error))?;
-            work(source, &options)
+        // The work begins with the same checks, so they are repeated only to tell which flag failed.
+        let work = |source: Source<'_>| {
+            work(source, &options).map_err(|error| match source.check_speculation(&options) {
+                Err(refusal) => self.blame(refusal).into(),
+                Ok(()) => error,
+            })
         };
         let Some(name) = &self.draft_model else {
-            return check_and_work(target);
+            return work(target);
         };
         let model = match allows_shape && Config::SHAPES.contains(&&**name) {
             true => Model::Shape(Config::shape(name)?),
@@ -66,7 +69,7 @@ impl Drafting {
             Err(error) => return Err(format!("--draft-model {name}: {error}").into()),
             Ok(()) => draft,
         };
-        check_and_work(Source::WithDraft(&target, &draft))
+        work(Source::WithDraft(&target, &draft))
     }
 
     /// The library's refusal, with the flag in place of its option.

@@ -46,7 +46,7 @@ impl<'a> Lineup<'a> {
 
     /// A whole model. `Auto` takes its draft head only if there is `room_for_head`.
     pub fn new(source: Source<'a>, options: &DecoderOptions, room_for_head: bool) -> Result<Self> {
-        use Speculation::{Auto, Draft, Mtp, Ngram, Off};
+        use Speculation::{Auto, Draft, Mtp, Ngram};
         let (method, draft, config) = (options.speculate, source.draft(), source.config());
         let has_head = config.architecture()?.draft_head.is_some();
         let check = |holds, expected: &str| {
@@ -87,11 +87,7 @@ impl<'a> Lineup<'a> {
         }
         let drafters = [
             (matches!(method, Auto | Ngram), Drafter::Ngram, NGRAM_DRAFTS),
-            (
-                method != Off && (takes_head || draft.is_some()),
-                Drafter::Model,
-                MODEL_DRAFTS,
-            ),
+            (takes_head || draft.is_some(), Drafter::Model, MODEL_DRAFTS),
         ];
         let round = |(is_used, drafter, usual): (bool, _, _)| {
             let drafts = options.draft_tokens.unwrap_or(usual);
