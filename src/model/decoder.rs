@@ -58,7 +58,7 @@ impl Decoder {
     /// Nothing is compiled later.
     ///
     /// # Errors
-    /// [`Error::TooLarge`] if the weights and the KV cache do not fit, [`Error::InvalidSetting`]
+    /// [`Error::TooLarge`] if the weights, KV cache and scratch do not fit, [`Error::InvalidSetting`]
     /// for an impossible option, [`Error::UnfitDraft`], and the engine's.
     pub fn new<'a>(
         device: &Device,
@@ -189,6 +189,11 @@ impl Decoder {
     /// Why an installed BLAS is not used, if it failed to start or to match the decoder's own kernel.
     pub fn blas_fault(&self) -> Option<&str> {
         self.model().blas_fault.as_deref()
+    }
+
+    /// Why [`Auto`](super::Speculation::Auto) does without the model's MTP head, or without any drafts.
+    pub fn speculation_fault(&self) -> Option<&str> {
+        self.executor.speculation_fault.as_deref()
     }
 
     /// Chooses how later steps are launched.

@@ -20,11 +20,15 @@ pub enum Error {
 
     /// The model, or a rank's share of it, does not fit on the device.
     #[error(
-        "the model needs {:.1} MiB ({:.1} for weights, {:.1} for the KV cache), but {device} has \
+        "the model needs {:.1} MiB ({:.1} for weights, {:.1} for the KV cache{}), but {device} has \
          {:.1} MiB free; use a smaller model, batch or context, or larger or more devices",
-        mebibytes(.weight_bytes.saturating_add(*.cache_bytes)),
+        mebibytes(.weight_bytes.saturating_add(*.cache_bytes).saturating_add(*.scratch_bytes)),
         mebibytes(*.weight_bytes),
         mebibytes(*.cache_bytes),
+        match *.scratch_bytes {
+            0 => String::new(),
+            bytes => format!(", {:.1} for scratch", mebibytes(bytes)),
+        },
         mebibytes(*.free_bytes)
     )]
     #[non_exhaustive]
@@ -33,6 +37,8 @@ pub enum Error {
         weight_bytes: usize,
         /// The size of the KV cache for the batch and context asked for, with any recurrent state.
         cache_bytes: usize,
+        /// What the steps need besides, or 0 if the other two are too much already.
+        scratch_bytes: usize,
         /// What the device has left.
         free_bytes: usize,
         /// Its name.

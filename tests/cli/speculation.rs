@@ -129,6 +129,25 @@ fn quantize_reaches_a_draft_model_unless_that_is_quantised() {
 }
 
 #[test]
+fn auto_says_why_it_does_without_a_head() {
+    let damaged = Scratch::of("qwen3_5").edit_tensors(|it| _ = it.remove("mtp.fc.weight"));
+    let said = |model: &str, flags: &str| {
+        let words = format!("generate --prompt-tokens 5,6,7 --max-tokens 2 {flags}");
+        let output = on(model, &words).output().unwrap();
+        assert!(output.status.success(), "{}", notices(&output));
+        notices(&output)
+    };
+    let path = damaged.path().to_str().unwrap();
+    let notice = said(path, "");
+    assert!(
+        notice.contains("MTP head") && notice.contains("fc.weight"),
+        "{notice}"
+    );
+    assert!(!said(path, "--speculate ngram").contains("MTP head"));
+    assert!(!said(HYBRID, "").contains("MTP head"));
+}
+
+#[test]
 fn a_flag_that_cannot_apply_is_a_usage_error() {
     for (flags, named) in [
         ("--speculate fast", "--speculate"),

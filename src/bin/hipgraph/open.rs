@@ -69,6 +69,9 @@ pub fn decoder(
     if let Some(fault) = decoder.blas_fault() {
         notice!("Using hipgraph's own kernel in place of the installed BLAS: {fault}.");
     }
+    if let Some(fault) = decoder.speculation_fault() {
+        notice!("Decoding may be slower, since {fault}.");
+    }
     if decoder.max_batch() < options.max_batch {
         notice!(
             "The batch is cut to {}, since each request's recurrent state takes {:.1} MiB of the KV cache.",

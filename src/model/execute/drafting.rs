@@ -22,6 +22,8 @@ pub(super) struct Lineup<'a> {
     /// The longest round of each drafter.
     rounds: Vec<Round>,
     is_adaptive: bool,
+    /// Why `Auto` does without a drafter.
+    pub fault: Option<String>,
 }
 
 impl Source<'_> {
@@ -30,7 +32,7 @@ impl Source<'_> {
     /// # Errors
     /// [`Error::InvalidSetting`] for an option that cannot apply, and [`Error::UnfitDraft`].
     pub fn check_speculation(self, options: &DecoderOptions) -> Result<()> {
-        Lineup::new(self, options, true).map(drop)
+        Lineup::new(self, options).map(drop)
     }
 }
 
@@ -41,11 +43,12 @@ impl<'a> Lineup<'a> {
             models: vec![(source, source.share(rank, ranks, false)?)],
             rounds: Vec::new(),
             is_adaptive: false,
+            fault: None,
         })
     }
 
-    /// A whole model. `Auto` takes its draft head only if there is `room_for_head`.
-    pub fn new(source: Source<'a>, options: &DecoderOptions, room_for_head: bool) -> Result<Self> {
+    /// A whole model.
+    pub fn new(source: Source<'a>, options: &DecoderOptions) -> Result<Self> {
         use Speculation::{Auto, Draft, Mtp, Ngram};
         let (method, draft, config) = (options.speculate, source.draft(), source.config());
         let has_head = config.architecture()?.draft_head.is_some();
@@ -74,11 +77,8 @@ impl<'a> Lineup<'a> {
             &format!("another method, since {lack}"),
         )?;
 
-        if method == Auto && config.draft_head_fault().is_some() {
-            tracing::warn!("{lack}");
-        }
-        let takes_head =
-            method == Mtp || (method == Auto && has_head && room_for_head && draft.is_none());
+        let wants_head = matches!(method, Auto | Mtp) && draft.is_none();
+        let takes_head = wants_head && has_head;
         let mut models = vec![(source, source.share(0, 1, takes_head)?)];
         if let Some(draft) = draft {
             let share = (models[0].1).of_draft(draft.config().architecture()?, &draft.storage()?);
@@ -99,7 +99,25 @@ impl<'a> Lineup<'a> {
             models,
             rounds,
             is_adaptive: method == Auto,
+            fault: (wants_head && config.draft_head_fault().is_some()).then_some(lack),
         })
+    }
+
+    /// Saves memory by doing without the draft head, or else without n-grams. Returns false if there
+    /// is no drafter that `Auto` took unasked.
+    pub fn drop_drafter(&mut self) -> Result<bool> {
+        let ([(source, share)], true) = (&mut self.models[..], self.is_adaptive) else {
+            return Ok(false);
+        };
+        *share = source.share(0, 1, false)?;
+        self.rounds.pop();
+        self.is_adaptive = !self.rounds.is_empty();
+        let lost = match self.is_adaptive {
+            true => "its MTP head",
+            false => "drafts",
+        };
+        self.fault = Some(format!("the model fits its memory only without {lost}"));
+        Ok(true)
     }
 
     pub fn drafting(&self, target: Target, is_gpu: bool) -> Drafting {

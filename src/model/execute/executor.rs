@@ -27,6 +27,7 @@ pub(crate) struct Executor {
     pub limits: Limits,
     /// The model, and then any draft model.
     pub models: Vec<Model>,
+    pub speculation_fault: Option<String>,
     pub(super) state: State,
     /// If the models are split over ranks.
     communicator: Option<Communicator>,
@@ -42,12 +43,14 @@ impl Executor {
         limits: Limits,
         state: State,
         models: Vec<Model>,
+        speculation_fault: Option<String>,
     ) -> Self {
         Self {
             engine,
             mode: Mode::default(),
             limits,
             models,
+            speculation_fault,
             state,
             communicator: None,
             eager_graphs: HashSet::new(),

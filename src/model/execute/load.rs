@@ -12,7 +12,7 @@ use super::state::State;
 use super::weights::Weights;
 use crate::model::kernels::{Kernels, Spec, Target};
 use crate::model::layers::{Bounds, Launch, Plan, Scratch, Workspace};
-use crate::model::schedule::{DecoderOptions, Limits, Speculation};
+use crate::model::schedule::{DecoderOptions, Limits};
 use crate::model::{Error, Progress, Result};
 use crate::{Backend, Buffer, Compiler, Device, Engine, EngineOptions, Program, Stream};
 
@@ -28,7 +28,7 @@ pub(crate) fn programs(
     let target = Target::new(compiler.arch(), compiler.wave_size(), 1);
     let mut bounds = Bounds::widest(source.config().context_limit().1);
     let lineup = match ranks {
-        1 => Lineup::new(source, &DecoderOptions::default(), true)?,
+        1 => Lineup::new(source, &DecoderOptions::default())?,
         _ => {
             bounds.round_rows = 0;
             Lineup::split(source, 0, ranks)?
@@ -68,36 +68,25 @@ pub(crate) struct Loader<'a> {
     pub progress: &'a dyn Fn(Progress) -> Result<()>,
 }
 
-impl<'a> Loader<'a> {
+impl Loader<'_> {
     /// Loads the models within `free_bytes`.
     #[expect(
         clippy::field_reassign_with_default,
         reason = "the decoder uses the engine as another crate must"
     )]
     pub fn load(&self, free_bytes: usize) -> Result<Executor> {
-        let (info, options) = (self.device.info(), self.options);
-        // A twin spreads over the CPU's threads by itself, and gains nothing from splits.
-        let is_gpu = info.backend != Backend::Cpu;
-        let multiprocessors = if is_gpu { info.multiprocessors } else { 1 };
-        let target = Target::new(&info.arch, info.wave_size, multiprocessors);
-        let (lineup, mut limits) = match self.fit(free_bytes, true) {
-            // A draft head that nobody asked for must not keep its model off the device.
-            Err(Error::TooLarge { .. }) if options.speculate == Speculation::Auto => {
-                self.fit(free_bytes, false)?
+        let (options, target) = (self.options, self.target());
+        let mut lineup = match self.ranks {
+            1 => Lineup::new(self.source, options)?,
+            ranks => Lineup::split(self.source, self.rank, ranks)?,
+        };
+        let (limits, plans) = loop {
+            match self.fit(&lineup, free_bytes) {
+                // Drafts that nobody asked for must not keep a model off the device, or out of its budget.
+                Err(_) if lineup.drop_drafter()? => {}
+                outcome => break outcome?,
             }
-            outcome => outcome?,
         };
-        limits.drafting = lineup.drafting(target, is_gpu);
-        let bounds = Bounds {
-            batch: limits.batch,
-            step_tokens: limits.step_tokens,
-            shortest_context: SHORTEST_CONTEXT,
-            context: limits.context,
-            round_rows: limits.drafting.most_rows(limits.batch),
-            forced_mean: options.synthetic_acceptance,
-            tile_tokens: 1,
-        };
-        let plans = plans(&lineup, target, bounds, options.blas && is_gpu);
 
         let mut engine_options = EngineOptions::default();
         engine_options.max_entries = options.max_graphs;
@@ -134,40 +123,72 @@ impl<'a> Loader<'a> {
             }
             models.push(model);
         }
-        Ok(Executor::new(engine, limits, state, models))
+        if let Some(fault) = &lineup.fault {
+            tracing::warn!(fault, "speculation is cut back");
+        }
+        Ok(Executor::new(engine, limits, state, models, lineup.fault))
     }
 
-    /// The models, and the limits within which they fit `free_bytes`.
-    fn fit(&self, free_bytes: usize, room_for_head: bool) -> Result<(Lineup<'a>, Limits)> {
-        let lineup = match self.ranks {
-            1 => Lineup::new(self.source, self.options, room_for_head)?,
-            ranks => Lineup::split(self.source, self.rank, ranks)?,
+    fn is_gpu(&self) -> bool {
+        self.device.info().backend != Backend::Cpu
+    }
+
+    fn target(&self) -> Target {
+        let info = self.device.info();
+        // A twin spreads over the CPU's threads by itself, and gains nothing from splits.
+        let multiprocessors = if self.is_gpu() {
+            info.multiprocessors
+        } else {
+            1
         };
-        let (info, shares) = (self.device.info(), || lineup.models.iter().map(|it| &it.1));
+        Target::new(&info.arch, info.wave_size, multiprocessors)
+    }
+
+    /// The limits within which the models fit `free_bytes`, and their plans for those.
+    fn fit(&self, lineup: &Lineup, free_bytes: usize) -> Result<(Limits, Vec<Plan>)> {
+        let (info, options) = (self.device.info(), self.options);
+        let shares = || lineup.models.iter().map(|it| &it.1);
+        let needs = &lineup.models[0].1.needs;
         let weight_bytes: usize = shares().map(|it| it.bytes()).sum();
         let limits = Limits::new(
-            self.options,
+            options,
             // A draft model's are the sums.
             &lineup.models[lineup.models.len() - 1].1.needs.groups,
-            lineup.models[0].1.needs.slot_bytes,
+            needs.slot_bytes,
             self.source.config().context_limit().1,
             free_bytes.saturating_sub(weight_bytes),
             info.backend,
         )?;
-
         let cache_bytes = limits.cache_bytes();
-        if weight_bytes.saturating_add(cache_bytes) > free_bytes {
-            return Err(Error::TooLarge {
+        let spare_after = |scratch_bytes| {
+            let parts = [weight_bytes, cache_bytes, scratch_bytes];
+            let spare = parts.into_iter().try_fold(free_bytes, usize::checked_sub);
+            spare.ok_or_else(|| Error::TooLarge {
                 weight_bytes,
                 cache_bytes,
+                scratch_bytes,
                 free_bytes,
                 device: info.name.clone(),
-            });
-        }
-        let spare_bytes = free_bytes - weight_bytes - cache_bytes;
+            })
+        };
+
         let row_bytes: usize = shares().map(|it| it.row_bytes()).sum();
-        let limits = limits.with_room_for(spare_bytes / 2 / row_bytes);
-        Ok((lineup, limits))
+        let mut limits = limits.with_room_for(spare_after(0)? / 2 / row_bytes);
+        limits.drafting = lineup.drafting(self.target(), self.is_gpu());
+        let bounds = Bounds {
+            batch: limits.batch,
+            step_tokens: limits.step_tokens,
+            shortest_context: SHORTEST_CONTEXT,
+            context: limits.context,
+            round_rows: limits.drafting.most_rows(limits.batch),
+            forced_mean: options.synthetic_acceptance,
+            tile_tokens: 1,
+        };
+        let plans = plans(lineup, self.target(), bounds, options.blas && self.is_gpu());
+        let scratch = plans.iter().flat_map(|it| &it.resources.scratch);
+        let scratch_bytes: usize = scratch.map(Scratch::own_bytes).sum();
+        spare_after(scratch_bytes + State::sequence_bytes(needs, &limits))?;
+        Ok((limits, plans))
     }
 
     /// The kernels compile on other threads while the weights arrive.

@@ -58,6 +58,13 @@ pub(super) struct State {
 }
 
 impl State {
+    /// The size of the counts, the page tables and the text, which are all that is large but the cache.
+    pub fn sequence_bytes(needs: &Needs, limits: &Limits) -> usize {
+        let tables = limits.pools.len() * limits.context.div_ceil(PAGE_TOKENS);
+        let text = usize::from(limits.drafting.is_on()) * limits.context;
+        limits.batch * (needs.sizes.vocab_pitch + tables + text) * size_of::<u32>()
+    }
+
     pub fn new<K: Hash + Eq>(
         engine: &Engine<K>,
         needs: &[&Needs],

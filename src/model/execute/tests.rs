@@ -1,4 +1,4 @@
-//! Looks at drafts on the device, which the public API never shows.
+//! Looks at drafts on the device, and loads into a given memory. The public API does neither.
 
 use serde::Deserialize;
 
@@ -6,7 +6,7 @@ use super::{Executor, Loader, Source};
 use crate::model::kernels::NONE;
 use crate::model::layers::Part;
 use crate::model::schedule::{Batcher, Round};
-use crate::model::{Checkpoint, DecoderOptions, Request, Speculation};
+use crate::model::{Checkpoint, DecoderOptions, Error, Request, Speculation};
 use crate::{Backend, Device};
 
 impl Executor {
@@ -144,4 +144,63 @@ fn a_draft_head_s_drafts_match_the_reference() {
 #[ignore = "needs a GPU"]
 fn a_draft_head_s_drafts_match_the_reference_on_a_gpu() {
     draft_heads_match(&crate::model::kernels::gpu().0, 10);
+}
+
+#[test]
+fn auto_gives_up_drafters_until_the_model_fits() {
+    let checkpoint = Checkpoint::open("tests/fixtures/qwen3_5").unwrap();
+    let load = |speculate, free_bytes| {
+        let options = DecoderOptions {
+            speculate,
+            max_batch: 2,
+            max_context_tokens: 64,
+            max_step_tokens: Some(64),
+            ..DecoderOptions::default()
+        };
+        let loader = Loader {
+            device: &Device::cpu(),
+            source: Source::Checkpoint(&checkpoint),
+            rank: 0,
+            ranks: 1,
+            options: &options,
+            progress: &|_| Ok(()),
+        };
+        loader.load(free_bytes)
+    };
+    // The least memory for a method, as its refusals give it.
+    let least = |speculate| {
+        let mut bytes = 0;
+        for _ in 0..2 {
+            let Err(Error::TooLarge {
+                weight_bytes,
+                cache_bytes,
+                scratch_bytes,
+                ..
+            }) = load(speculate, bytes)
+            else {
+                panic!("{speculate:?} was not refused in {bytes} bytes");
+            };
+            bytes = weight_bytes + cache_bytes + scratch_bytes;
+        }
+        bytes
+    };
+    let [off, ngram, mtp] = [Speculation::Off, Speculation::Ngram, Speculation::Mtp].map(least);
+    assert!(off < ngram && ngram < mtp, "{off}, {ngram}, {mtp}");
+
+    for (bytes, drafters, fault) in [
+        (2 * mtp, 2, ""),
+        (ngram, 1, "without its MTP head"),
+        (ngram - 1, 0, "without drafts"),
+        (off, 0, "without drafts"),
+    ] {
+        let executor = load(Speculation::Auto, bytes).unwrap();
+        assert_eq!(executor.limits.drafting.longest.len(), drafters);
+        let found = executor.speculation_fault.unwrap_or_default();
+        assert!(
+            found.ends_with(fault) && found.is_empty() == fault.is_empty(),
+            "{found}"
+        );
+    }
+    let refusal = load(Speculation::Auto, off - 1).err().unwrap().to_string();
+    assert!(refusal.contains("for scratch"), "{refusal}");
 }

@@ -86,3 +86,12 @@ pub(crate) enum Scratch {
     /// Some bytes of an earlier entry.
     View(usize, Range<usize>),
 }
+
+impl Scratch {
+    pub fn own_bytes(&self) -> usize {
+        match *self {
+            Self::Buffer { bytes, .. } => bytes,
+            Self::View(..) => 0,
+        }
+    }
+}
