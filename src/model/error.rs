@@ -268,6 +268,14 @@ pub enum Error {
         cause: String,
     },
 
+    /// A JSON schema, regex or grammar is malformed, is past a limit, or cannot be enforced.
+    #[error("cannot constrain the reply: {cause}")]
+    #[non_exhaustive]
+    InvalidConstraint {
+        /// What is wrong with it. An unsupported keyword is named.
+        cause: String,
+    },
+
     /// The hub shows no model of this id.
     #[error(
         "`{id}` is not a folder, a file, or a hub model with a config.json or GGUF files; check \

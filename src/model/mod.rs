@@ -28,5 +28,6 @@ pub use progress::Progress;
 pub use request::{Finish, Request, Setting, Token, Update};
 pub use schedule::{DecoderOptions, Speculation, Usage};
 pub use text::chat::Message;
+pub use text::grammar::{Constraint, Grammar};
 pub use text::stream::TextStream;
 pub use text::tokenizer::Tokenizer;

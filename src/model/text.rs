@@ -1,5 +1,6 @@
 //! From text to tokens and back.
 
 pub(crate) mod chat;
+pub(crate) mod grammar;
 pub(crate) mod stream;
 pub(crate) mod tokenizer;

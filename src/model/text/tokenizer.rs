@@ -6,15 +6,17 @@ mod control;
 mod gguf;
 mod named_tokens;
 mod token_bytes;
+mod trie;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use self::control::ControlTokens;
 pub(crate) use self::named_tokens::end_tokens;
 use self::token_bytes::Spelling;
+pub(crate) use self::trie::TokenTrie;
 use super::chat::{ChatTemplate, Conversation, Message};
 use crate::model::config::Config;
 use crate::model::error::{Error, Result};
@@ -38,6 +40,8 @@ pub struct Tokenizer {
     template: Option<ChatTemplate>,
     /// Found at the first conversation, since that runs the template.
     control: OnceLock<ControlTokens>,
+    /// Built for the first grammar.
+    trie: OnceLock<Result<Arc<TokenTrie>, String>>,
     end_tokens: Vec<u32>,
     vocab_size: usize,
     context_tokens: usize,
@@ -58,6 +62,7 @@ impl Tokenizer {
             inner,
             template,
             control: OnceLock::new(),
+            trie: OnceLock::new(),
             end_tokens: config.end_tokens.clone(),
             vocab_size: config.vocab_size,
             context_tokens: usize::MAX,

@@ -1,0 +1,82 @@
+//! Checks a Lark grammar before llguidance reads it, and prepares the JSON schemas in it.
+
+use serde_json::{Deserializer, Value};
+
+use super::refusal::{check_bytes, invalid};
+use super::schema;
+use crate::model::error::Result;
+
+/// The most rules, groups and `~` together. Each can be a level of the compiler's recursion.
+pub(super) const MAX_PARTS: usize = 20_000;
+
+/// A regex as a Lark terminal.
+pub(super) fn regex(regex: &str) -> Result<String> {
+    check_bytes(regex.len())?;
+    let backslashes = regex.bytes().rev().take_while(|&it| it == b'\\');
+    if backslashes.count() % 2 == 1 {
+        return Err(invalid("the regex ends in a lone backslash"));
+    }
+    Ok(match regex {
+        "" => "\"\"".into(),
+        // As in JavaScript, `\d` and `\w` are ASCII.
+        _ => format!("/{}/", llguidance::regex_to_lark(regex, "dw")),
+    })
+}
+
+/// `text`, with each schema after `%json` as [`schema::prepare`] gives it. Its braces are sure to
+/// be balanced, so it cannot reach out of a `%lark { }` around it.
+pub(super) fn prepare(text: &str) -> Result<String> {
+    check_bytes(text.len())?;
+    let mut prepared = String::new();
+    let mut rest = text;
+    let mut parts = 0;
+    let mut open_braces = 0;
+    while let Some(first) = rest.chars().next() {
+        if let Some(after) = rest.strip_prefix("%json") {
+            let mut values = Deserializer::from_str(after).into_iter::<Value>();
+            let value = values.next().transpose();
+            let value = value.map_err(|cause| invalid(format!("`%json` has no JSON: {cause}")))?;
+            prepared += &format!("%json {}", schema::prepare(&value.unwrap_or_default())?);
+            rest = &after[values.byte_offset()..];
+            continue;
+        }
+        let bytes = match first {
+            _ if first == '#' || rest.starts_with("//") => rest.find('\n').unwrap_or(rest.len()),
+            '"' | '/' => quoted_bytes(rest, first),
+            '<' => rest.find('>').map_or(rest.len(), |at| at + 1),
+            _ => first.len_utf8(),
+        };
+        match first {
+            ':' | '(' | '[' | '~' => parts += 1,
+            '{' => open_braces += 1,
+            '}' if open_braces == 0 => return Err(invalid("the grammar has a `}` with no `{`")),
+            '}' => open_braces -= 1,
+            _ => {}
+        }
+        prepared += &rest[..bytes];
+        rest = &rest[bytes..];
+    }
+    if open_braces > 0 {
+        return Err(invalid("the grammar has a `{` with no `}`"));
+    }
+    if parts > MAX_PARTS {
+        return Err(invalid(format!(
+            "the grammar has more than {MAX_PARTS} rules and groups"
+        )));
+    }
+    Ok(prepared)
+}
+
+/// The length of the string or regex at the start of `text`, with both its quotes.
+fn quoted_bytes(text: &str, quote: char) -> usize {
+    let mut letters = text.char_indices().skip(1);
+    while let Some((at, letter)) = letters.next() {
+        if letter == quote {
+            return at + 1;
+        }
+        if letter == '\\' {
+            letters.next();
+        }
+    }
+    text.len()
+}

@@ -1,0 +1,239 @@
+//! Rewrites a JSON schema into the part of the language that llguidance enforces exactly.
+//!
+//! llguidance passes over unknown keywords, and over some known ones in certain company. So it gets
+//! only what is listed here. Every value that the rewritten schema allows is valid for the original.
+
+mod expansion;
+mod one_of;
+mod strings;
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+
+use super::refusal::{check_bytes, invalid};
+use crate::model::error::{Error, Result};
+
+/// The deepest nesting of JSON objects and arrays.
+const MAX_DEPTH: usize = 100;
+/// The most subschemas and required names together.
+const MAX_PARTS: usize = 10_000;
+/// Larger integers are not exact as `f64`, in which llguidance computes.
+const MAX_EXACT: i64 = (1 << 53) - 1;
+
+/// Between two parts of JSON: a space, or a new line and its indentation. Since it is bounded, a
+/// model cannot write white space for ever.
+const WHITE_SPACE: &str = r" |\n[ \t]{0,64}";
+/// There is no `\u`, with which an extra property could spell the name of a listed one.
+const ESCAPES: &str = r#"nrbtf\""#;
+
+/// Keywords that say nothing about which values are valid. Definitions are read where they are used.
+const ANNOTATIONS: &str = "$anchor $comment $defs $id $schema contentEncoding contentMediaType \
+    contentSchema default definitions deprecated description discriminator enumDescriptions \
+    enumNames example examples id markdownDescription nullable propertyOrdering readOnly title \
+    writeOnly";
+/// Keywords that intersect a schema with others.
+const COMBINERS: [&str; 6] = ["const", "enum", "$ref", "allOf", "anyOf", "oneOf"];
+
+/// The schema to give llguidance for `root`.
+pub(super) fn prepare(root: &Value) -> Result<Value> {
+    if is_deeper(root, MAX_DEPTH) {
+        return Err(invalid(format!(
+            "the schema is nested more than {MAX_DEPTH} deep"
+        )));
+    }
+    check_bytes(root.to_string().len())?;
+    let mut rewriter = Rewriter {
+        root,
+        targets: vec![("#".into(), root)],
+        numbers: [(root as *const Value, 0)].into(),
+        parts: 0,
+        has_inner_id: false,
+        has_ref: false,
+    };
+    let mut definitions = Vec::new();
+    while let Some((path, target)) = rewriter.targets.get(definitions.len()).cloned() {
+        definitions.push(rewriter.schema(target, &path)?);
+    }
+    if rewriter.has_inner_id && rewriter.has_ref {
+        return Err(invalid(
+            "`$id` is supported only at the top of a schema that has `$ref`",
+        ));
+    }
+    expansion::check(&definitions)?;
+    Ok(json!({
+        "x-guidance": {"whitespace_pattern": WHITE_SPACE, "json_allowed_escapes": ESCAPES},
+        "$ref": "#/$defs/0",
+        "$defs": definitions,
+    }))
+}
+
+struct Rewriter<'a> {
+    root: &'a Value,
+    /// The root and all that a `$ref` points to, with their paths. Each becomes `#/$defs/<index>`.
+    targets: Vec<(String, &'a Value)>,
+    /// The index of each target.
+    numbers: HashMap<*const Value, usize>,
+    parts: usize,
+    has_inner_id: bool,
+    has_ref: bool,
+}
+
+impl<'a> Rewriter<'a> {
+    fn schema(&mut self, schema: &'a Value, path: &str) -> Result<Value> {
+        let required = schema["required"].as_array().map_or(0, Vec::len);
+        self.parts += 1 + required;
+        if self.parts > MAX_PARTS {
+            return Err(invalid(format!(
+                "the schema has more than {MAX_PARTS} subschemas and required names"
+            )));
+        }
+        let keywords = match schema {
+            Value::Bool(_) => return Ok(schema.clone()),
+            Value::Object(keywords) => keywords,
+            _ => return Err(wrong("a schema", path, "must be an object or a boolean")),
+        };
+        self.has_inner_id |= schema["$id"].is_string() && !std::ptr::eq(schema, self.root);
+
+        let mut kept = Map::new();
+        // Drafts before 2020 write a tuple as a list of `items`, and its rest as `additionalItems`.
+        let is_old_tuple = schema["items"].is_array() && !keywords.contains_key("prefixItems");
+        for (key, value) in keywords {
+            let wrong = |why: &str| wrong(&format!("`{}`", shown(key)), path, why);
+            let path = &format!("{path}/{}", shown(key));
+            let (key, value) = match key.as_str() {
+                key if key.starts_with("x-") || ANNOTATIONS.split(' ').any(|it| it == key) => {
+                    continue;
+                }
+                "items" if is_old_tuple => ("prefixItems", self.list(value, path)?),
+                "additionalItems" if is_old_tuple => ("items", self.schema(value, path)?),
+                "additionalItems" => continue,
+                key @ ("items" | "additionalProperties") => (key, self.schema(value, path)?),
+                key @ ("prefixItems" | "allOf" | "anyOf" | "oneOf") => {
+                    (key, self.list(value, path)?)
+                }
+                key @ ("properties" | "patternProperties") => (key, self.map(value, path)?),
+                key @ "$ref" => {
+                    let why = "must point into this schema, as `#/$defs/name` does";
+                    (key, self.reference(value).ok_or_else(|| wrong(why))?)
+                }
+                "const" | "enum" if !is_exact(value) => {
+                    return Err(wrong("has a number past 2^53, which is not supported"));
+                }
+                key @ ("minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum") => {
+                    let why = "allows only numbers past 2^53, which is not supported";
+                    (key, bound(key, value).ok_or_else(|| wrong(why))?)
+                }
+                "multipleOf" if !value.as_f64().is_some_and(|it| it > 0.0) => {
+                    return Err(wrong("must be a number above 0"));
+                }
+                // A grammar cannot keep a name from coming twice, and then it counts only once.
+                "minProperties" if value.as_u64().is_some_and(|it| it > distinct(schema) + 1) => {
+                    return Err(wrong("may be at most one more than the required names"));
+                }
+                key @ ("type" | "const" | "enum" | "required" | "multipleOf" | "minLength"
+                | "maxLength" | "pattern" | "format" | "minItems" | "maxItems"
+                | "minProperties" | "maxProperties") => (key, value.clone()),
+                // These forms of unsupported keywords allow everything, or nothing.
+                "uniqueItems" if value == false => continue,
+                "propertyNames" if is_anything(value) || *value == json!({"type": "string"}) => {
+                    continue;
+                }
+                "not" if is_anything(value) => return Ok(false.into()),
+                _ => return Err(wrong("is not supported")),
+            };
+            kept.insert(key.into(), value);
+        }
+
+        strings::rewrite(&mut kept).map_err(|format| {
+            let format = format!("the `format` `{}`", shown(&format));
+            wrong(&format, path, "is not supported; use `pattern`")
+        })?;
+        if !kept.contains_key("anyOf") && one_of::is_exclusive(self.root, &schema["oneOf"]) {
+            kept.extend(kept.get("oneOf").cloned().map(|it| ("anyOf".into(), it)));
+            kept.shift_remove("oneOf");
+        }
+        // llguidance reads the keywords before and after a combiner as two unrelated schemas.
+        for key in COMBINERS {
+            if let Some(value) = kept.shift_remove(key) {
+                kept.insert(key.into(), value);
+            }
+        }
+        Ok(kept.into())
+    }
+
+    fn list(&mut self, schemas: &'a Value, path: &str) -> Result<Value> {
+        let schemas = schemas.as_array();
+        let schemas = schemas.ok_or_else(|| wrong("the value", path, "must be a list"))?;
+        (schemas.iter().enumerate())
+            .map(|(index, schema)| self.schema(schema, &format!("{path}/{index}")))
+            .collect()
+    }
+
+    fn map(&mut self, schemas: &'a Value, path: &str) -> Result<Value> {
+        let schemas = schemas.as_object();
+        let schemas = schemas.ok_or_else(|| wrong("the value", path, "must be an object"))?;
+        (schemas.iter())
+            .map(|(name, it)| Ok((name, self.schema(it, &format!("{path}/{}", shown(name)))?)))
+            .collect()
+    }
+
+    fn reference(&mut self, reference: &Value) -> Option<Value> {
+        let target = one_of::target(self.root, reference)?;
+        let path = shown(reference.as_str()?);
+        self.has_ref = true;
+        let number = *self.numbers.entry(target).or_insert_with(|| {
+            self.targets.push((path, target));
+            self.targets.len() - 1
+        });
+        Some(format!("#/$defs/{number}").into())
+    }
+}
+
+/// A lower or upper bound, drawn in to where integers are exact. It is `None` if that leaves none.
+fn bound(key: &str, value: &Value) -> Option<Value> {
+    let Some(number) = value.as_f64().filter(|_| !is_exact(value)) else {
+        return Some(value.clone());
+    };
+    let is_lower = key.ends_with("inimum");
+    (is_lower == (number < 0.0)).then(|| json!(if is_lower { -MAX_EXACT } else { MAX_EXACT }))
+}
+
+fn is_exact(value: &Value) -> bool {
+    match value {
+        Value::Number(number) => number
+            .as_f64()
+            .is_some_and(|it| it.abs() <= MAX_EXACT as f64),
+        Value::Array(items) => items.iter().all(is_exact),
+        Value::Object(members) => members.values().all(is_exact),
+        _ => true,
+    }
+}
+
+/// How many different names `schema` requires.
+fn distinct(schema: &Value) -> u64 {
+    let names = schema["required"].as_array().into_iter().flatten();
+    std::collections::HashSet::<&Value>::from_iter(names).len() as u64
+}
+
+fn is_anything(schema: &Value) -> bool {
+    schema == true || schema.as_object().is_some_and(Map::is_empty)
+}
+
+fn is_deeper(value: &Value, levels: usize) -> bool {
+    let is_too_deep = |inner| levels == 0 || is_deeper(inner, levels - 1);
+    match value {
+        Value::Array(items) => items.iter().any(is_too_deep),
+        Value::Object(members) => members.values().any(is_too_deep),
+        _ => false,
+    }
+}
+
+/// A name from the schema, short and safe to print.
+fn shown(name: &str) -> String {
+    name.escape_debug().take(64).collect()
+}
+
+fn wrong(what: &str, path: &str, why: &str) -> Error {
+    invalid(format!("{what} at {path} {why}"))
+}
