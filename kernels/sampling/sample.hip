@@ -6,7 +6,8 @@
 //
 // Penalties read the sequence's counts, which are [slot][VOCAB_PITCH]: how often each token was
 // chosen, with IN_PROMPT set if the prompt has it. Only a sequence with penalties keeps them. A
-// row that follows drafts counts those too.
+// row that follows drafts counts those too. Biases have the same shape, and come before the
+// penalties. A mask has a bit for each token that a grammar allows.
 #include "common/random.hip"
 #include "common/reduce.hip"
 #include "sampling/sequence.hip"
@@ -25,6 +26,20 @@ INLINE float penalised(float logit, u32 count, const Sequence& sequence) {
   return fmaf(logit, scale, -cost);
 }
 
+// What a sequence has of the things that turn logits into scores. Null for each that it lacks.
+struct Scoring {
+  const float* biases;
+  u32* counts;
+  const u32* mask;
+
+  INLINE Scoring(const Sequence& sequence, u32 slot, const float* all_biases, u32* all_counts, const u32* masks) {
+    biases = all_biases && sequence.is_biased ? all_biases + (u64)slot * VOCAB_PITCH : nullptr;
+    counts = all_counts && has_penalties(sequence) ? all_counts + (u64)slot * VOCAB_PITCH : nullptr;
+    u32 place = masks && sequence.is_masked ? masks[slot] : 0;
+    mask = place ? masks + place : nullptr;
+  }
+};
+
 INLINE u32 rank_key(float logit, float best, float temperature) {
   float scaled = (best - logit) * (KEY_SCALE / temperature);
   return scaled < (float)(1u << KEY_BITS) ? (u32)scaled : LAST_KEY + 1;
@@ -36,23 +51,32 @@ INLINE u32 rank_key(float logit, float best, float temperature) {
 struct Keys {
   static constexpr u32 MOST_KEPT = 4096;
   const float* logits;
-  const u32* counts;  // null if there are no penalties
+  Scoring scoring;
   const u32 *drafts, *drafts_end;
   const Sequence& sequence;
   u32* kept;
   u32 kept_count;  // above MOST_KEPT while none are kept
   float best;
 
-  // Visits this thread's share of the logits, after their penalties.
+  // Visits this thread's share of the scores, apart from those that its mask refuses.
   template <typename Visit> INLINE void each_logit(Visit visit) const {
+    const u32* counts = scoring.counts;
     constexpr u32 LOADS = 4, STRIDE = 4 * THREADS;
     for (u32 first = 4 * threadIdx.x; first < VOCAB; first += LOADS * STRIDE) {
       Chunk values[LOADS], seen[LOADS];
+      u32 allowed[LOADS];
       UNROLL for (u32 i = 0; i < LOADS; i++) {
         u32 at = min(first + i * STRIDE, VOCAB_PITCH - 4u);
         values[i] = *(const Chunk*)(logits + at);
         seen[i] = {};
         if (counts) seen[i] = *(const Chunk*)(counts + at);
+        allowed[i] = scoring.mask ? scoring.mask[min(at, VOCAB - 1u) / 32] >> at % 32 : NONE;
+      }
+      UNROLL for (u32 i = 0; i < LOADS && scoring.biases; i++) {
+        Chunk biases = *(const Chunk*)(scoring.biases + min(first + i * STRIDE, VOCAB_PITCH - 4u));
+        UNROLL for (u32 k = 0; k < 4; k++) {
+          values[i].words[k] = __float_as_uint(__uint_as_float(values[i].words[k]) + __uint_as_float(biases.words[k]));
+        }
       }
       for (const u32* draft = drafts; counts && draft != drafts_end; draft++) {
         u32 load = (*draft - first) / STRIDE, word = (*draft - first) % STRIDE;
@@ -61,7 +85,7 @@ struct Keys {
       UNROLL for (u32 i = 0; i < LOADS; i++) {
         UNROLL for (u32 k = 0; k < 4; k++) {
           float logit = __uint_as_float(values[i].words[k]);
-          if (first + i * STRIDE + k < VOCAB) visit(penalised(logit, seen[i].words[k], sequence));
+          if (first + i * STRIDE + k < VOCAB && allowed[i] >> k & 1) visit(penalised(logit, seen[i].words[k], sequence));
         }
       }
     }
@@ -144,7 +168,7 @@ INLINE u32 select(Keys& keys, u32 limit, u32 count, float share) {
 }
 
 // Grid: one block a row. Reads the logits once, and as a rule twice more for top-k, top-p or both.
-KERNEL cutoff(PARAMETERS) {
+KERNEL cutoff(SCORED, PARAMETERS) {
   __shared__ float shared[THREADS / WAVE];
   __shared__ u32 kept[Keys::MOST_KEPT];
   hipgraph_release();
@@ -153,10 +177,11 @@ KERNEL cutoff(PARAMETERS) {
   if (!row.length) return;
   Sequence sequence = sequences[row.slot];
   if (sequence.temperature == 0) return;
-  counts = has_penalties(sequence) ? counts + (u64)row.slot * VOCAB_PITCH : nullptr;
+  Scoring scoring(sequence, row.slot, biases, counts, masks);
+  if (picking == NEXT) text = nullptr;
   const u32* drafts = text ? text + (u64)row.slot * text_pitch + sequence.position + 1 : nullptr;
   const u32* drafts_end = drafts + (text ? row.length - 1 - sequence.position : 0);
-  Keys keys = {logits + (u64)blockIdx.x * VOCAB_PITCH, counts, drafts, drafts_end, sequence, kept, NONE, 0};
+  Keys keys = {logits + (u64)blockIdx.x * VOCAB_PITCH, scoring, drafts, drafts_end, sequence, kept, NONE, 0};
   float best = MINUS_INFINITY;
   keys.each_logit([&](float logit) { best = fmaxf(best, logit); });
   keys.best = block_reduce<true>(best, shared);
@@ -201,7 +226,7 @@ struct __attribute__((aligned(16))) Argmax {
 // Grid: (BLOCKS, rows). Reads the logits once. The last block of a row stores its token.
 //
 // A draft takes the noise that the model will take there, so the two agree when their logits do.
-KERNEL pick(PARAMETERS) {
+KERNEL pick(SCORED, PARAMETERS) {
   hipgraph_release();
   u32 index = blockIdx.y;
   Row row = rows[index];
@@ -216,18 +241,27 @@ KERNEL pick(PARAMETERS) {
   Sequence sequence = sequences[row.slot];
   Cutoff cutoff = cutoffs ? cutoffs[index] : Cutoff{};
   u32 position = picking == DRAFT ? sequence.position + sequence.drafted : row.length - 1;
-  bool is_penalised = counts && has_penalties(sequence);
-  if (counts) counts += (u64)row.slot * VOCAB_PITCH;
+  Scoring scoring(sequence, row.slot, biases, counts, masks);
+  counts = scoring.counts;
   if (text) text += (u64)row.slot * text_pitch;
   float scores[PER_THREAD];
   UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] = mine[i];
-  if (is_penalised) {
+  if (scoring.biases) {
+    UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] += scoring.biases[min(first + i * THREADS, VOCAB - 1u)];
+  }
+  if (counts) {
     u32 seen[PER_THREAD];
     UNROLL for (int i = 0; i < PER_THREAD; i++) seen[i] = first + i * THREADS < VOCAB ? counts[first + i * THREADS] : 0;
     for (u32 at = sequence.position + 1; picking != NEXT && at <= position; at++) {
       UNROLL for (int i = 0; i < PER_THREAD; i++) seen[i] += text[at] == first + i * THREADS;
     }
-    UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] = penalised(mine[i], seen[i], sequence);
+    UNROLL for (int i = 0; i < PER_THREAD; i++) scores[i] = penalised(scores[i], seen[i], sequence);
+  }
+  if (scoring.mask) {
+    UNROLL for (int i = 0; i < PER_THREAD; i++) {
+      u32 token = min(first + i * THREADS, VOCAB - 1u);
+      if (!(scoring.mask[token / 32] >> token % 32 & 1)) scores[i] = MINUS_INFINITY;
+    }
   }
 
   Argmax best;
@@ -252,7 +286,7 @@ KERNEL pick(PARAMETERS) {
   for (u32 block = threadIdx.x; block < BLOCKS; block += THREADS) best.add(maxima[block]);
   best.gather();
   if (threadIdx.x) return;
-  u32 token = best.token;
+  u32 token = picking == GIVEN ? choices[index].token : (u32)best.token;
   if (picking == DRAFT) {
     text[position + 1] = token, sequences[row.slot].drafted++;
     return;
@@ -261,7 +295,7 @@ KERNEL pick(PARAMETERS) {
   if (picking != NEXT) return;
   advance(sequences[row.slot], position, 1, token);
   if (text) text[position + 1] = token;
-  if (is_penalised) counts[token]++;
+  if (counts) counts[token]++;
 }
 
 #endif

@@ -4,6 +4,7 @@
 //! is split over GPUs, each of the `ranks` has an executor, and only the first has a scheduler.
 
 mod generation;
+mod masks;
 mod ranks;
 mod scheduler;
 
@@ -15,7 +16,7 @@ use self::ranks::{Leader, Order};
 pub use self::scheduler::Scheduler;
 #[cfg(doc)]
 use super::Error;
-use super::execute::{self, Executor, Loader, Mode, Model, Pending, Source};
+use super::execute::{self, Begun, Executor, Loader, Mode, Model, Pending, Source};
 use super::kernels::{MOST_DRAFTS, PAGE_TOKENS};
 use super::schedule::{Batch, DecoderOptions, MOST_BATCH};
 use super::{Config, Progress, Request, Result};
@@ -237,13 +238,18 @@ impl Decoder {
         })
     }
 
-    fn run(&mut self, batch: &Batch) -> Result<Pending> {
+    fn begin(&mut self, batch: &Batch) -> Result<Begun> {
         let is_eager = self.executor.mode == Mode::Eager;
         let order = Order::Step {
             is_eager,
             batch: Cow::Borrowed(batch),
         };
-        self.with_ranks(Some(order), |executor| executor.run(batch))
+        self.with_ranks(Some(order), |executor| executor.begin(batch))
+    }
+
+    fn finish(&mut self, batch: &Batch, masks: &[u32]) -> Result<Pending> {
+        let order = Order::Masks(Cow::Borrowed(masks));
+        self.with_ranks(Some(order), |executor| executor.finish(batch, masks))
     }
 
     /// Does `work`. In a split model, it first sends `order`, and does not wait for a lost rank.

@@ -10,6 +10,7 @@ mod state;
 mod steps;
 mod weights;
 
+pub(super) use self::executor::Begun;
 pub(super) use self::executor::Executor;
 pub use self::executor::Mode;
 pub(super) use self::load::{Loader, programs};

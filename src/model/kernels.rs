@@ -11,6 +11,7 @@ mod catalog;
 pub(super) mod choose;
 mod cpu;
 pub(super) mod delta;
+pub(super) mod draw;
 pub(super) mod embed;
 pub(super) mod epilogue;
 pub(super) mod fold;

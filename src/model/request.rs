@@ -2,11 +2,13 @@
 
 mod settings;
 
+use std::collections::HashSet;
 use std::fmt::Display;
 
 pub use self::settings::Setting;
 use crate::model::kernels::top_logprobs::MOST_LISTED;
-use crate::model::kernels::{Sequence, sample};
+use crate::model::kernels::{Choice, Sequence, draw};
+use crate::model::text::grammar::Grammar;
 use crate::model::{Config, Error, Result};
 
 /// Below this, dividing by a temperature could overflow, and sampling is greedy in all but name.
@@ -39,6 +41,16 @@ pub struct Request {
     pub presence_penalty: f32,
     /// The same, but once for each time that the answer has the token.
     pub frequency_penalty: f32,
+    /// Is added to the logits of these tokens, before the penalties: from -100 to 100, or minus
+    /// infinity for a token that must never come. A token that is listed twice gets the sum.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Allows only the tokens that keep the answer within this grammar, from
+    /// [`Tokenizer::grammar`](crate::model::Tokenizer::grammar). An end token then always stops the
+    /// sequence, and it keeps no drafts.
+    pub grammar: Option<Grammar>,
+    /// Makes a [`Scheduler`](crate::model::Scheduler) give an [`Update::PromptLogprob`] for each of the
+    /// prompt's tokens after the first. The prompt is then read whole, whatever the KV cache holds.
+    pub prompt_logprobs: bool,
     /// Makes a [`Scheduler`](crate::model::Scheduler) list this many of the likeliest tokens at each
     /// position, in an [`Update::TopLogprobs`]: from 0, the default, to 20.
     pub top_logprobs: usize,
@@ -59,7 +71,7 @@ pub struct Token {
     pub request: usize,
     /// Its id in the vocabulary.
     pub id: u32,
-    /// The natural logarithm of its probability, before penalties, temperature and filters.
+    /// The natural logarithm of its probability, before biases, masks, penalties, temperature and filters.
     pub logprob: f32,
     /// Why it is its request's last, if it is.
     pub finish: Option<Finish>,
@@ -82,7 +94,7 @@ pub enum Update {
     Failed {
         /// Its number.
         request: usize,
-        /// Why: [`Error::NotFinite`].
+        /// Why: [`Error::NotFinite`], or [`Error::InvalidConstraint`] if its grammar cannot go on.
         error: Error,
     },
     /// What [`Request::top_logprobs`] asks for. It comes just before the token of that position.
@@ -92,6 +104,16 @@ pub enum Update {
         request: usize,
         /// Each token's id and log-probability, the likeliest first.
         tokens: Vec<(u32, f32)>,
+    },
+    /// What [`Request::prompt_logprobs`] asks for. These come in order, before the first token.
+    #[non_exhaustive]
+    PromptLogprob {
+        /// Its number.
+        request: usize,
+        /// That of the prompt's next token.
+        logprob: f32,
+        /// The [`Request::top_logprobs`] likeliest tokens of that position.
+        likeliest: Vec<(u32, f32)>,
     },
 }
 
@@ -126,6 +148,37 @@ pub(crate) fn require(
     })
 }
 
+pub(crate) fn check_biases(biases: &[(u32, f32)], vocab_size: usize) -> Result<()> {
+    let require = |holds, value: &dyn Display, expected: &dyn Display| {
+        require(holds, ORIGIN, "logit_bias", value, expected)
+    };
+    let length = format_args!("{} biases long", biases.len());
+    require(
+        biases.len() <= vocab_size,
+        &length,
+        &"no longer than the vocabulary",
+    )?;
+    let mut banned = HashSet::new();
+    for &(token, bias) in biases {
+        let expected = format_args!("for tokens below {vocab_size}");
+        require(
+            (token as usize) < vocab_size,
+            &format_args!("for token {token}"),
+            &expected,
+        )?;
+        if bias == f32::NEG_INFINITY {
+            banned.insert(token);
+        } else {
+            require(bias.abs() <= 100.0, &bias, &"a number from -100 to 100")?;
+        }
+    }
+    require(
+        banned.len() < vocab_size,
+        &"a ban on every token",
+        &"open to some token",
+    )
+}
+
 impl Request {
     /// Asks for up to `max_tokens` greedy tokens after `prompt`.
     pub fn new(prompt: impl Into<Vec<u32>>, max_tokens: usize) -> Self {
@@ -139,6 +192,9 @@ impl Request {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
+            grammar: None,
+            prompt_logprobs: false,
             top_logprobs: 0,
             seed: 0,
             stop_at_end_token: true,
@@ -167,6 +223,17 @@ impl Request {
         let (listed, most) = (self.top_logprobs, MOST_LISTED.min(vocab_size));
         let expected = format_args!("a number from 0 to {most}");
         require(listed <= most, ORIGIN, "top_logprobs", listed, expected)?;
+        if let Some(size) = self.grammar.as_ref().map(Grammar::vocab_size) {
+            let value = format_args!("for {size} tokens");
+            require(
+                size == vocab_size,
+                ORIGIN,
+                "grammar",
+                value,
+                "from this model's tokenizer",
+            )?;
+        }
+        check_biases(&self.logit_bias, vocab_size)?;
         self.check_sampling()
     }
 
@@ -201,11 +268,27 @@ impl Request {
             temperature: if samples { self.temperature } else { 0.0 },
             top_p: self.top_p,
             top_k: u32::try_from(self.top_k).unwrap_or(0),
-            min_p_key: sample::min_p_key(self.min_p),
+            min_p_key: draw::min_p_key(self.min_p),
             repetition_penalty: self.repetition_penalty,
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
             top_logprobs: self.top_logprobs as u32,
+            is_biased: (!self.logit_bias.is_empty()).into(),
+            is_masked: self.grammar.is_some().into(),
         }
+    }
+
+    /// The token that the device would choose from `logits` under `mask`. All of the prompt past
+    /// `prompt_tokens` was chosen before.
+    pub(crate) fn choose(&self, prompt_tokens: usize, logits: &[f32], mask: &[u32]) -> Choice {
+        let (prompt, chosen) = self.prompt.split_at(prompt_tokens);
+        let scoring = draw::Scoring {
+            sequence: &self.sequence(),
+            biases: Some(&draw::biases(logits.len(), &self.logit_bias)),
+            counts: Some(&draw::counts(logits.len(), prompt, chosen)),
+            drafts: &[],
+            mask: Some(mask),
+        };
+        scoring.choose(logits, self.prompt.len() as u32 - 1, self.has_cutoff())
     }
 }

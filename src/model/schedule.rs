@@ -17,7 +17,7 @@ mod state;
 
 #[cfg(test)]
 pub(super) use self::batch::Admission;
-pub(super) use self::batch::Batch;
+pub(super) use self::batch::{Batch, History, Scored};
 pub(super) use self::batcher::Batcher;
 pub use self::batcher::Usage;
 pub(super) use self::checker::{Checker, below};

@@ -27,6 +27,7 @@ mod split;
 mod split_failures;
 mod split_models;
 mod split_orders;
+mod steering;
 mod windows;
 
 use hipgraph::Device;
@@ -50,6 +51,7 @@ fn main() -> std::process::ExitCode {
         sampling::CASES,
         penalties::CASES,
         requests::CASES,
+        steering::CASES,
         speculation::CASES,
         split::CASES,
         split_failures::CASES,

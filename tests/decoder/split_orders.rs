@@ -15,6 +15,7 @@ use crate::tiny;
 /// The numbers of the orders' variants.
 const STEP: u32 = 0;
 const CAPTURE: u32 = 1;
+const MASKS: u32 = 4;
 const FAR: u32 = 1 << 30;
 const NONE: u32 = u32::MAX;
 
@@ -33,6 +34,7 @@ damaged_orders! {
     split_follower_refuses_a_snapshot_past_the_slots: step([0, 0, 0, 5, 0, 0, FAR]) => "snapshot's slot is 1073741824";
     split_follower_refuses_a_row_of_a_draft: step([0, 0, FAR, 5, 0, 0, NONE]) => "has drafts";
     split_follower_refuses_an_unknown_bucket: message((CAPTURE, FAR)) => "graph is 1073741824";
+    split_follower_refuses_masks_for_no_step: message((MASKS, vec![FAR])) => "no step waits";
     split_follower_refuses_an_unknown_order: message(FAR) => "rank 0 sent";
     split_follower_refuses_an_endless_message: u64::MAX.to_le_bytes() => "length is 18446744073709551615";
 }
@@ -45,17 +47,34 @@ fn message(body: impl Serialize) -> Vec<u8> {
 /// An eager step that admits a greedy sequence to slot 0, and samples one `row`: a slot, a position,
 /// how far ahead it is, a token, two pages and a snapshot.
 fn step(row: [u32; 7]) -> Vec<u8> {
-    let sequence = ([0u32; 5], [0f32, 1.0], [0u32; 2], [1f32, 0.0, 0.0], 0u32);
+    let sequence = (
+        [0u32; 5],
+        [0f32, 1.0],
+        [0u32; 2],
+        [1f32, 0.0, 0.0],
+        [0u32; 3],
+    );
     let admission = (
         0usize,
         sequence,
         0usize,
         [&[0u32; 0][..]; 2],
         [None::<()>; 2],
+        &[0u32; 0][..],
     );
     let sampled = (vec![0u32], vec![0usize]);
     let (rows, round) = (vec![row], None::<()>);
-    let batch = (vec![admission], rows, round, sampled, 1usize, [false; 2]);
+    let (corrections, scored) = (&[0u32; 0][..], &[0u32; 0][..]);
+    let batch = (
+        vec![admission],
+        corrections,
+        rows,
+        round,
+        sampled,
+        1usize,
+        [false; 3],
+        scored,
+    );
     message((STEP, true, batch))
 }
 

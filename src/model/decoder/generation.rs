@@ -58,7 +58,7 @@ impl<'a> Generation<'a> {
             match self.ready.pop_front() {
                 Some(Update::Token(token)) => return Ok(Some(token)),
                 Some(Update::Failed { error, .. }) => return Err(error),
-                Some(Update::TopLogprobs { .. }) => {}
+                Some(Update::TopLogprobs { .. } | Update::PromptLogprob { .. }) => {}
                 None => match self.scheduler.step_unless(is_stopped)? {
                     Some(updates) => self.ready = updates.into(),
                     None => return Ok(None),

@@ -15,7 +15,7 @@ pub(super) use self::orders::Order;
 use self::orders::{Channel, HEAD_BYTES};
 use super::{Decoder, free_bytes};
 use crate::model::execute::Loader;
-use crate::model::schedule::{Checker, below};
+use crate::model::schedule::{Batch, Checker, below};
 use crate::model::{DecoderOptions, Mode, Progress, Result, Source};
 use crate::{Communicator, Error, Stats};
 
@@ -67,15 +67,21 @@ impl Decoder {
         }
         let (mut decoder, channel) = load(communicator, source.into(), None, &progress)?;
         let limits = &decoder.executor.limits;
-        let most_bytes = Order::most_bytes(limits);
+        let most_bytes = Order::most_bytes(limits, decoder.config.vocab_size);
         let mut checker = Checker::new(limits.clone(), decoder.config.vocab_size);
         let (graphs, executor) = (decoder.executor.graphs(), &mut decoder.executor);
+        let mut last_batch = Batch::default();
         loop {
             match channel.receive(most_bytes)? {
                 Order::Step { is_eager, batch } => {
                     channel.accept(checker.check(&batch))?;
                     executor.mode = if is_eager { Mode::Eager } else { Mode::Graph };
-                    communicator.watch(|| executor.run(&batch).map(drop))?;
+                    communicator.watch(|| executor.begin(&batch).map(drop))?;
+                    last_batch = batch.into_owned();
+                }
+                Order::Masks(masks) => {
+                    channel.accept(checker.check_masks(&masks))?;
+                    communicator.watch(|| executor.finish(&last_batch, &masks).map(drop))?;
                 }
                 Order::Capture(index) => {
                     channel.accept(below("the graph", index, graphs.len()))?;

@@ -1,21 +1,28 @@
 //! The open decode loop: requests come and go, and the host stays a step behind the device.
 
+mod arrivals;
+mod masking;
+
 use std::collections::VecDeque;
 use std::fmt;
+use std::time::Duration;
 
 use super::Decoder;
-use crate::model::execute::Pending;
-use crate::model::kernels::NONE;
-use crate::model::kernels::top_logprobs::MOST_LISTED;
-use crate::model::schedule::{Batcher, Round, STEPS_IN_FLIGHT, Usage};
-use crate::model::{Request, Result, Update};
-use crate::{Counters, Stats};
+use super::masks::Masks;
+use crate::model::execute::Begun;
+use crate::model::schedule::{Batch, Batcher, STEPS_IN_FLIGHT, Usage};
+use crate::model::{Error, Request, Result, Update};
+use crate::{Counters, Stats, Ticket};
 
-/// A queued step: its results, and the request of each sequence that it samples.
+/// How long a step waits when every request has a late mask, before it lets its caller in again.
+const IDLE_WAIT: Duration = Duration::from_millis(1);
+
+/// A queued step.
 struct InFlight {
-    pending: Pending,
-    requests: Vec<usize>,
-    round: Option<Round>,
+    batch: Batch,
+    reads: Begun,
+    /// The logits of the requests whose masks were late.
+    late: Vec<(usize, Ticket<f32>)>,
 }
 
 /// Serves requests that come and go at any time. From [`Decoder::scheduler`].
@@ -50,6 +57,9 @@ pub struct Scheduler<'a> {
     decoder: &'a mut Decoder,
     batcher: Batcher,
     in_flight: VecDeque<InFlight>,
+    masks: Masks,
+    /// What the current step has brought so far.
+    updates: Vec<Update>,
 }
 
 impl<'a> Scheduler<'a> {
@@ -61,6 +71,8 @@ impl<'a> Scheduler<'a> {
             ),
             decoder,
             in_flight: VecDeque::new(),
+            masks: Masks::new(),
+            updates: Vec::new(),
         }
     }
 
@@ -71,16 +83,20 @@ impl<'a> Scheduler<'a> {
     pub fn submit(&mut self, request: Request) -> Result<usize> {
         request.check(&self.decoder.config)?;
         (self.decoder.executor.limits).check_prompt(&request, &self.decoder.options)?;
+        if let Some(grammar) = &request.grammar {
+            self.masks.open(self.batcher.next_number(), grammar)?;
+        }
         Ok(self.batcher.submit(request))
     }
 
     /// Ends a request at once and frees its pages. Returns false if it had ended already.
     pub fn cancel(&mut self, request: usize) -> bool {
+        self.masks.close(request);
         self.batcher.remove(request)
     }
 
     /// Waits for one step, with the next queued behind it, and returns what it brought. That is
-    /// nothing if it only read a part of a prompt, or if there is nothing to do.
+    /// nothing if it only read a part of a prompt, if it waited for a slow grammar, or if there is nothing to do.
     ///
     /// # Errors
     /// The engine's. Every request has then ended, and new ones can be submitted, unless the device
@@ -126,47 +142,42 @@ impl<'a> Scheduler<'a> {
         self.advance(is_stopped).inspect_err(|_| {
             self.batcher.clear();
             self.in_flight.clear();
+            self.masks.clear();
+            self.updates.clear();
         })
     }
 
     fn advance(&mut self, is_stopped: impl Fn() -> bool) -> Result<Option<Vec<Update>>> {
+        // A step's masks follow from the tokens of the step before, so only the oldest can have them.
+        self.finish_oldest()?;
         while self.in_flight.len() < STEPS_IN_FLIGHT
+            && (self.in_flight.back()).is_none_or(|it| it.reads.choices.is_some())
             && !is_stopped()
             && let Some(batch) = self.batcher.next_batch()
         {
-            self.in_flight.push_back(InFlight {
-                pending: self.decoder.run(&batch)?,
-                requests: batch.sampled_requests,
-                round: batch.round,
-            });
+            let (reads, late) = (self.decoder.begin(&batch)?, Vec::new());
+            self.in_flight.push_back(InFlight { batch, reads, late });
+            self.finish_oldest()?;
         }
-        let Some(step) = self.in_flight.pop_front() else {
+        let mut patience = Duration::ZERO;
+        if let Some(step) = self.in_flight.pop_front() {
+            self.receive(step)?;
+        } else {
             self.decoder.check_ranks()?;
-            return Ok(None);
-        };
-        let Pending { choices, likeliest } = step.pending;
-        let (choices, likeliest) = self.decoder.with_ranks(None, |_| {
-            Ok((choices.wait()?, likeliest.map(|it| it.wait()).transpose()?))
-        })?;
-        let mut updates = Vec::with_capacity(step.requests.len());
-        let width = Round::width(step.round);
-        for (first, request) in (0..).step_by(width).zip(step.requests) {
-            let made = choices[first..][..width].iter();
-            let end = first + made.take_while(|it| it.token != NONE).count();
-            self.batcher.arrive(request, step.round, end - first);
-            for at in first..end {
-                if let Some(likeliest) = &likeliest
-                    && let listed @ 1.. = self.batcher.top_logprobs(request)
-                    && !choices[at].logprob.is_nan()
-                {
-                    let listed = &likeliest[at * MOST_LISTED..][..listed];
-                    let tokens = listed.iter().map(|it| (it.token, it.logprob)).collect();
-                    updates.push(Update::TopLogprobs { request, tokens });
-                }
-                updates.extend(self.batcher.accept(request, choices[at], at + 1 < end));
+            if is_stopped() || !self.masks.has_late() {
+                return Ok(None);
             }
+            patience = IDLE_WAIT;
         }
-        Ok(Some(updates))
+        self.receive_late(patience);
+        Ok(Some(std::mem::take(&mut self.updates)))
+    }
+
+    /// Ends one request with an error, unless it has ended already.
+    fn fail(&mut self, request: usize, error: Error) {
+        if self.cancel(request) {
+            self.updates.push(Update::Failed { request, error });
+        }
     }
 }
 
@@ -176,5 +187,7 @@ impl fmt::Debug for Scheduler<'_> {
     }
 }
 
+#[cfg(test)]
+mod mask_tests;
 #[cfg(test)]
 mod tests;

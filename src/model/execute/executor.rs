@@ -8,7 +8,7 @@ use super::steps::{Graph, Steps};
 use crate::model::kernels::ExpertReads;
 use crate::model::layers::Launch;
 use crate::model::schedule::{Batch, Limits};
-use crate::{Communicator, Counters, EagerReason, Engine, Error, Result};
+use crate::{Communicator, Counters, EagerReason, Engine, Error, Result, Ticket};
 
 /// How a [`Decoder`](crate::model::Decoder) launches its steps. Both ways give the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +19,14 @@ pub enum Mode {
     Graph,
     /// Launches every kernel by itself.
     Eager,
+}
+
+/// The queued reads of a step.
+pub(crate) struct Begun {
+    /// Of its scored rows, with [`Limits::batch`] of those in each.
+    pub scores: Vec<Pending>,
+    /// `None` while the step waits for its masks.
+    pub choices: Option<Pending>,
 }
 
 pub(crate) struct Executor {
@@ -58,16 +66,51 @@ impl Executor {
         }
     }
 
-    /// Queues one step, and a read of what its sampled rows choose.
-    pub fn run(&mut self, batch: &Batch) -> Result<Pending> {
+    /// Queues a step as far as it needs no masks.
+    pub fn begin(&mut self, batch: &Batch) -> Result<Begun> {
         self.state.describe(self.engine.stream(), batch)?;
-        for graph in self.steps().of(batch.into()) {
-            self.launch(graph)?;
+        let mut scores = Vec::new();
+        if let Some(prefill) = self.steps().prefill(batch.into()) {
+            self.launch(prefill)?;
+            for rows in batch.scored.chunks(self.limits.batch) {
+                self.state.describe_scored(self.engine.stream(), rows)?;
+                for graph in self.steps().scoring(rows.len()) {
+                    self.launch(graph)?;
+                }
+                scores.push(self.state.read(self.engine.stream(), true)?);
+            }
+            self.state.sampled.set(&batch.sampled_rows)?;
         }
-        self.state.read(self.engine.stream(), batch)
+        if let Some(body) = self.steps().body(batch.into()) {
+            self.launch(body)?;
+        }
+        let choices = (!batch.is_masked).then(|| self.finish(batch, &[]));
+        Ok(Begun {
+            scores,
+            choices: choices.transpose()?,
+        })
     }
 
-    /// Every graph that a step can have, with those for prompts first and those of rounds last.
+    /// Queues the rest of that step, and a read of what its sampled rows choose. `masks` are as the
+    /// kernels read them, or empty if no row has a grammar.
+    pub fn finish(&mut self, batch: &Batch, masks: &[u32]) -> Result<Pending> {
+        if !masks.is_empty() {
+            (self.engine.stream()).write(&self.state.masks.view(..masks.len())?, masks)?;
+        }
+        for graph in self.steps().ending(batch.into()) {
+            self.launch(graph)?;
+        }
+        self.state.read(self.engine.stream(), batch.top_logprobs)
+    }
+
+    /// Queues a read of the first `vocab_size` logits of one of the last step's sampled rows.
+    pub fn read_logits(&self, index: usize, vocab_size: usize) -> Result<Ticket<f32>> {
+        let (model, first) = (&self.models[0], index * self.state.vocab_pitch);
+        let logits = model.buffer(&model.plan.resources.logits).cast()?;
+        (self.engine.stream()).read(&logits.view(first..first + vocab_size)?)
+    }
+
+    /// Every graph that a step can have, with those for prompts first and those for masks last.
     pub fn graphs(&self) -> Vec<Graph> {
         self.steps().all(&self.limits)
     }

@@ -116,14 +116,16 @@ impl Model {
             Operand::Tiles => &state.tiles,
             Operand::SampledRows => &state.sampled,
             Operand::Sequences => &state.sequences,
+            Operand::Biases => &state.biases,
             Operand::Counts => &state.counts,
+            Operand::Masks => &state.masks,
             Operand::Choices => &state.choices,
             Operand::Likeliest => &state.likeliest,
             Operand::ExpertReads => &state.expert_reads,
         }
     }
 
-    fn buffer(&self, operand: &Operand) -> &Buffer<u8> {
+    pub(super) fn buffer(&self, operand: &Operand) -> &Buffer<u8> {
         match *operand {
             Operand::Matrix(index) => &self.weights.matrices[index],
             Operand::Scratch(index) => &self.scratch[index],

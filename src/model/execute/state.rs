@@ -2,15 +2,16 @@
 
 use std::cmp::Reverse;
 use std::hash::Hash;
+use std::ops::Range;
 
 use bytemuck::Zeroable;
 
 use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::kernels::{
-    Choice, ExpertReads, NONE, PAGE_TOKENS, RowRequest, Sequence, Tile, sample,
+    Choice, ExpertReads, NONE, PAGE_TOKENS, RowRequest, Sequence, Tile, draw,
 };
 use crate::model::layers::{Needs, Plan};
-use crate::model::schedule::{Batch, Limits};
+use crate::model::schedule::{Batch, History, Limits, Scored};
 use crate::{Buffer, Engine, ParamArray, Result, Stream, Ticket};
 
 /// The queued reads of a step's results. Each sampled row has a choice, whose token is [`NONE`] if it
@@ -37,10 +38,13 @@ pub(super) struct State {
     pub chunks: ParamArray<Tile>,
     /// The rows of a prefill step that choose a token.
     pub sampled: ParamArray<u32>,
-    /// By slot, as are the penalties' counts and the page tables.
+    /// By slot, as are the biases, the penalties' counts and the page tables.
     pub sequences: Buffer<Sequence>,
+    pub biases: Buffer<f32>,
     pub counts: Buffer<u32>,
-    vocab_pitch: usize,
+    pub vocab_pitch: usize,
+    /// The place of each slot's mask, and then the masks. All zeros is no mask at all.
+    pub masks: Buffer<u32>,
     /// `[slot][group][entry]`, from the first table of each group on.
     pub tables: Vec<Buffer<u32>>,
     pub table_pitch: u32,
@@ -58,11 +62,12 @@ pub(super) struct State {
 }
 
 impl State {
-    /// The size of the counts, the page tables and the text, which are all that is large but the cache.
+    /// The size of the biases, counts, masks, page tables and text, which are all that is large but the cache.
     pub fn sequence_bytes(needs: &Needs, limits: &Limits) -> usize {
         let tables = limits.pools.len() * limits.context.div_ceil(PAGE_TOKENS);
         let text = usize::from(limits.drafting.is_on()) * limits.context;
-        limits.batch * (needs.sizes.vocab_pitch + tables + text) * size_of::<u32>()
+        let by_token = 2 * needs.sizes.vocab_pitch + needs.sizes.vocab.div_ceil(32);
+        limits.batch * (by_token + tables + text) * size_of::<u32>()
     }
 
     pub fn new<K: Hash + Eq>(
@@ -86,6 +91,7 @@ impl State {
         let (groups, entries) = (limits.pools.len(), limits.context.div_ceil(PAGE_TOKENS));
         let tables = (stream.zeros(limits.batch * groups * entries)?).labelled("page tables");
         let vocab_pitch = needs[0].sizes.vocab_pitch;
+        let mask_words = needs[0].sizes.vocab.div_ceil(32);
         let text =
             (limits.drafting.is_on()).then(|| stream.zeros_unpooled(limits.batch * limits.context));
         Ok(Self {
@@ -99,7 +105,9 @@ impl State {
             sampled: engine.param_array(rows, NONE)?,
             sequences: stream.zeros(limits.batch)?.labelled("sequences"),
             counts: (stream.zeros_unpooled(limits.batch * vocab_pitch)?).labelled("token counts"),
+            biases: (stream.zeros_unpooled(limits.batch * vocab_pitch)?).labelled("biases"),
             vocab_pitch,
+            masks: (stream.zeros(limits.batch * (1 + mask_words))?).labelled("masks"),
             tables: (0..groups)
                 .map(|it| tables.view(it * entries..))
                 .collect::<Result<_>>()?,
@@ -120,6 +128,10 @@ impl State {
     /// Tells the device what the next step is to do.
     pub fn describe(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
         self.admit(stream, batch)?;
+        for it in &batch.corrections {
+            stream.write(&self.sequences.view(it.slot..=it.slot)?, &[it.sequence])?;
+            self.write_history(stream, it.slot, &it.sequence, it.history.as_ref())?;
+        }
         if batch.rows.len() > batch.sampled_rows.len() {
             // That may replace the runs.
             self.requested.clear();
@@ -135,15 +147,26 @@ impl State {
         Ok(())
     }
 
-    pub fn read(&self, stream: &Stream, batch: &Batch) -> Result<Pending> {
-        let likeliest = batch.top_logprobs.then(|| stream.read(&self.likeliest));
+    /// Has the next `Gather` take these rows, and the next `Score` their tokens.
+    pub fn describe_scored(&self, stream: &Stream, scored: &[Scored]) -> Result<()> {
+        let given = |it: &Scored| Choice {
+            token: it.token,
+            logprob: 0.0,
+        };
+        let choices = Vec::from_iter(scored.iter().map(given));
+        stream.write(&self.choices.view(..choices.len())?, &choices)?;
+        (self.sampled).set(&Vec::from_iter(scored.iter().map(|it| it.row)))
+    }
+
+    pub fn read(&self, stream: &Stream, has_lists: bool) -> Result<Pending> {
+        let likeliest = has_lists.then(|| stream.read(&self.likeliest));
         Ok(Pending {
             likeliest: likeliest.transpose()?,
             choices: stream.read(&self.choices)?,
         })
     }
 
-    /// Queues the settings, shared pages, recurrent state, text and counts of the sequences that join with `batch`.
+    /// Queues the settings, shared pages, recurrent state, biases and history of the sequences that join with `batch`.
     fn admit(&self, stream: &Stream, batch: &Batch) -> Result<()> {
         for run in batch.admitted.chunk_by(|a, b| a.slot + 1 == b.slot) {
             let sequences = Vec::from_iter(run.iter().map(|it| it.sequence));
@@ -163,23 +186,43 @@ impl State {
                 None if self.slot_bytes > 0 => stream.fill(&slot(it.slot)?, 0)?,
                 None => {}
             }
-            let Some((prompt, chosen)) = &it.history else {
-                continue;
-            };
-            if let Some(text) = &self.text {
-                let (first, tokens) = (
-                    it.slot * self.text_pitch as usize,
-                    [&prompt[..], chosen].concat(),
-                );
-                stream.write(&text.view(first..first + tokens.len())?, &tokens)?;
+            if it.sequence.is_biased != 0 {
+                let biases = draw::biases(self.vocab_pitch, &it.biases);
+                stream.write(&self.biases.view(self.by_token(it.slot))?, &biases)?;
             }
-            if it.sequence.has_penalties() {
-                let place = (self.counts)
-                    .view(it.slot * self.vocab_pitch..(it.slot + 1) * self.vocab_pitch)?;
-                stream.write(&place, &sample::counts(self.vocab_pitch, prompt, chosen))?;
-            }
+            self.write_history(stream, it.slot, &it.sequence, it.history.as_ref())?;
         }
         Ok(())
+    }
+
+    /// Queues a sequence's text and counts.
+    fn write_history(
+        &self,
+        stream: &Stream,
+        slot: usize,
+        sequence: &Sequence,
+        history: Option<&History>,
+    ) -> Result<()> {
+        let Some((prompt, chosen)) = history else {
+            return Ok(());
+        };
+        if let Some(text) = &self.text {
+            let (first, tokens) = (
+                slot * self.text_pitch as usize,
+                [&prompt[..], chosen].concat(),
+            );
+            stream.write(&text.view(first..first + tokens.len())?, &tokens)?;
+        }
+        if sequence.has_penalties() {
+            let counts = draw::counts(self.vocab_pitch, prompt, chosen);
+            stream.write(&self.counts.view(self.by_token(slot))?, &counts)?;
+        }
+        Ok(())
+    }
+
+    /// A slot's part of a buffer that has a word for each token.
+    fn by_token(&self, slot: usize) -> Range<usize> {
+        slot * self.vocab_pitch..(slot + 1) * self.vocab_pitch
     }
 
     fn describe_prefill(&self, batch: &Batch) -> Result<()> {
@@ -194,7 +237,6 @@ impl State {
         // The tiles with the most keys start first, so that all end at about the same time.
         tiles.sort_by_key(|tile| Reverse(batch.rows[tile.first as usize].position));
         self.tiles.set(&tiles)?;
-        self.sampled.set(&batch.sampled_rows)?;
         self.prefill_requests.set(&batch.rows)
     }
 }

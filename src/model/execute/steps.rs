@@ -20,6 +20,7 @@ pub(super) struct Shape {
     context: usize,
     cutoff: bool,
     top_logprobs: bool,
+    is_masked: bool,
     round: Option<Round>,
 }
 
@@ -31,11 +32,25 @@ impl From<&Batch> for Shape {
             context: batch.context,
             cutoff: batch.cutoff,
             top_logprobs: batch.top_logprobs,
+            is_masked: batch.is_masked,
             round: batch.round,
         }
     }
 }
 
+impl Shape {
+    fn has_prompt(self) -> bool {
+        self.rows > self.sampled
+    }
+
+    /// Whether one graph goes from the step's tokens to its choices.
+    fn is_whole(self) -> bool {
+        !self.has_prompt() && !self.is_masked
+    }
+}
+
+/// A step is its [`prefill`](Self::prefill), any [`scoring`](Self::scoring), its [`body`](Self::body)
+/// and its [`ending`](Self::ending).
 pub(super) struct Steps<'a> {
     pub plan: &'a Plan,
     /// The number and the plan of the model that drafts: a draft model, or the first by its draft head.
@@ -43,37 +58,22 @@ pub(super) struct Steps<'a> {
 }
 
 impl Steps<'_> {
-    pub fn of(&self, shape: Shape) -> SmallVec<[Graph; 4]> {
-        let mut graphs = match shape.rows > shape.sampled {
-            true => self.with_prompt(shape),
-            false => smallvec![self.decode(shape)],
-        };
-        if shape.top_logprobs {
-            let rows = shape.sampled;
-            graphs.push(self.own([Part::TopLogprobs { rows }]));
-        }
-        graphs
+    /// If the step has a prompt, this takes all its rows up to the last attention.
+    pub fn prefill(&self, shape: Shape) -> Option<Graph> {
+        (shape.has_prompt()).then(|| self.own([Part::Prefill { rows: shape.rows }]))
     }
 
-    /// One graph takes all rows up to the last attention, and another finishes the sampled rows.
-    fn with_prompt(&self, shape: Shape) -> SmallVec<[Graph; 4]> {
-        let (rows, cutoff) = (shape.sampled, shape.cutoff);
-        let mut graphs: SmallVec<_> = smallvec![self.own([Part::Prefill { rows: shape.rows }])];
-        if rows > 0 {
-            graphs.push(self.own([
-                Part::Gather { rows },
-                Part::Logits { rows },
-                Part::Choose { rows, cutoff },
-            ]));
-        }
-        let follow = self.of_drafter(Part::FollowPrefill { rows: shape.rows });
-        graphs.extend(follow.map(|it| smallvec![it]));
-        graphs
+    /// Finishes so many of those rows, for the log-probabilities of the tokens after them.
+    pub fn scoring(&self, rows: usize) -> [Graph; 2] {
+        [self.gathering(rows), self.own([Part::Score { rows }])]
     }
 
-    /// One graph has it all, with any drafts and their acceptance.
-    fn decode(&self, shape: Shape) -> Graph {
-        let (rows, context, cutoff) = (shape.rows, shape.context, shape.cutoff);
+    /// Makes any drafts, and the logits of the sampled rows. A decode step with no masks also chooses.
+    pub fn body(&self, shape: Shape) -> Option<Graph> {
+        if shape.has_prompt() {
+            return (shape.sampled > 0).then(|| self.gathering(shape.sampled));
+        }
+        let (rows, context) = (shape.rows, shape.context);
         let mut graph = match shape.round.map(|it| (it.drafter, it.drafts)) {
             None => Graph::new(),
             Some((Drafter::Ngram, _)) => self.own([Part::Ngram { rows }]),
@@ -83,19 +83,47 @@ impl Steps<'_> {
                 repeat_n(draft, drafts).flatten().collect()
             }
         };
-        let (first, last) = match shape.round {
-            None => (
-                Part::Decode { rows, context },
-                Part::Choose { rows, cutoff },
-            ),
-            Some(_) => (
-                Part::Verify { rows, context },
-                Part::Accept { rows, cutoff },
-            ),
+        let layers = match shape.round {
+            None => Part::Decode { rows, context },
+            Some(_) => Part::Verify { rows, context },
         };
-        graph.extend(self.own([first, Part::Logits { rows }, last]));
-        graph.extend(self.of_drafter(Part::Follow { rows, context }));
-        graph
+        graph.extend(self.own([layers, Part::Logits { rows }]));
+        if shape.is_whole() {
+            graph.extend(self.choice(shape));
+        }
+        Some(graph)
+    }
+
+    /// What is left after the body.
+    pub fn ending(&self, shape: Shape) -> SmallVec<[Graph; 4]> {
+        let mut graphs = SmallVec::new();
+        if !shape.is_whole() {
+            graphs.extend(self.choice(shape).map(|it| smallvec![it]));
+        }
+        if shape.top_logprobs {
+            let rows = shape.sampled;
+            graphs.push(self.own([Part::TopLogprobs { rows }]));
+        }
+        graphs
+    }
+
+    fn gathering(&self, rows: usize) -> Graph {
+        self.own([Part::Gather { rows }, Part::Logits { rows }])
+    }
+
+    /// Chooses the sampled rows' tokens, and shows the step to the drafter.
+    fn choice(&self, shape: Shape) -> impl Iterator<Item = (usize, Part)> {
+        let (rows, context, cutoff) = (shape.sampled, shape.context, shape.cutoff);
+        let choice = match shape.round {
+            None => Part::Choose { rows, cutoff },
+            Some(_) => Part::Accept { rows, cutoff },
+        };
+        let follow = match shape.has_prompt() {
+            true => Part::FollowPrefill { rows: shape.rows },
+            false => Part::Follow { rows, context },
+        };
+        let choice = (rows > 0).then(|| self.own([choice]));
+        choice.into_iter().flatten().chain(self.of_drafter(follow))
     }
 
     fn own<const N: usize>(&self, parts: [Part; N]) -> Graph {
@@ -106,8 +134,8 @@ impl Steps<'_> {
         (self.drafter).map(|(number, plan)| (number, plan.fitting(part)))
     }
 
-    /// Every graph that a step can have: those for prompts, those of plain steps by rows, and then
-    /// those of rounds.
+    /// Every graph that a step can have: those for prompts, those of plain steps by rows, those of
+    /// rounds, and then those that only masks and scoring need.
     pub fn all(&self, limits: &Limits) -> Vec<Graph> {
         let shape = |rows, sampled, round| Shape {
             rows,
@@ -143,7 +171,16 @@ impl Steps<'_> {
                 ..shape
             })
         };
-        let graphs = shapes.flat_map(variants).flat_map(|it| self.of(it));
+        let shapes = Vec::from_iter(shapes.flat_map(variants));
+        let masked = shapes.iter().map(|&it| Shape {
+            is_masked: true,
+            ..it
+        });
+        let graphs = (shapes.iter().copied().chain(masked))
+            .flat_map(|it| {
+                (self.prefill(it).into_iter().chain(self.body(it))).chain(self.ending(it))
+            })
+            .chain((1..=limits.batch).flat_map(|rows| self.scoring(rows)));
         graphs.filter(|it| seen.insert(it.clone())).collect()
     }
 }

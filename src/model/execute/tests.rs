@@ -79,12 +79,10 @@ fn compare_drafts(device: &Device, name: &str, batch: usize, step_tokens: usize)
     };
     let (mut compared, mut turn) = (0, 0);
     while let Some(batch) = batcher.next_batch() {
-        executor.state.describe(&stream, &batch).unwrap();
-        let mut graphs = executor.steps().of((&batch).into());
-        if let Some(round) = batch.round {
-            executor
-                .launch(graphs[0].drain(..round.drafts).collect())
-                .unwrap();
+        let pending = if let Some(round) = batch.round {
+            executor.state.describe(&stream, &batch).unwrap();
+            let mut graph = executor.steps().body((&batch).into()).unwrap();
+            (executor.launch(graph.drain(..round.drafts).collect())).unwrap();
             let text = stream.read(executor.state.text.as_ref().unwrap()).unwrap();
             let text = text.wait().unwrap();
             let mut lines = text.chunks(context);
@@ -109,12 +107,12 @@ fn compare_drafts(device: &Device, name: &str, batch: usize, step_tokens: usize)
                 let right = whole[first..].iter().take(turn % 5 % 4).copied();
                 right.chain([u32::MAX - 1; 3]).collect()
             });
-        }
-        graphs
-            .into_iter()
-            .for_each(|it| executor.launch(it).unwrap());
-        let choices = executor.state.read(&stream, &batch).unwrap().choices;
-        let choices = choices.wait().unwrap();
+            executor.launch(graph).unwrap();
+            executor.finish(&batch, &[]).unwrap()
+        } else {
+            executor.begin(&batch).unwrap().choices.unwrap()
+        };
+        let choices = pending.choices.wait().unwrap();
         let each = choices.chunks(Round::width(batch.round));
         for (&id, made) in batch.sampled_requests.iter().zip(each) {
             let made = Vec::from_iter(made.iter().take_while(|it| it.token != NONE));

@@ -50,6 +50,7 @@ fn twin(vocab_pitch: usize, call: &Call) {
         let start = sequence.position as usize;
         let next = &mut text[start + 1..][..count];
         let yielded = match mean {
+            _ if sequence.is_masked != 0 => 1,
             0 => {
                 let is_refused = |row: &usize| choices[row - 1].token != next[row - 1];
                 (1..count).find(is_refused).unwrap_or(count)

@@ -43,6 +43,8 @@ pub(crate) enum Picking {
     Verdict,
     /// Its sequence's next draft.
     Draft,
+    /// The one that the host has put in its choice, for its log-probability: the next of a prompt.
+    Given,
 }
 
 /// Declares structs for Rust, and `STRUCTS`, which describes them for C.
@@ -151,6 +153,10 @@ device_structs! {
         frequency_penalty: f32,
         /// How many of the likeliest tokens to list. At most the vocabulary's size.
         top_logprobs: u32,
+        /// Whether its logits get biases.
+        is_biased: u32,
+        /// Whether it has a grammar, so that the host sends a mask for each token. It keeps no drafts.
+        is_masked: u32,
     }
 
     /// Which tokens a row may choose: those whose rank key, from the `best` logit, is at most `key`.
@@ -225,6 +231,7 @@ pub(super) fn header() -> String {
         ("WMMA4", Unit::Wmma4 as usize),
         ("NEXT", Picking::Next as usize),
         ("DRAFT", Picking::Draft as usize),
+        ("GIVEN", Picking::Given as usize),
         ("STRIP_SPAN", SPAN),
         ("SCALE", Scaling::Scale as usize),
         ("SCALE_AND_OFFSET", Scaling::ScaleAndOffset as usize),

@@ -50,6 +50,8 @@ const GREEDY: super::Sequence = super::Sequence {
     presence_penalty: 0.0,
     frequency_penalty: 0.0,
     top_logprobs: 0,
+    is_biased: 0,
+    is_masked: 0,
 };
 
 /// `live` rows of slot 1, whose places run backwards, and pad rows up to `count`.

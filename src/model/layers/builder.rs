@@ -57,6 +57,8 @@ pub(crate) struct Resources {
     pub most_tiles: usize,
     /// The most sequences in a step and the most chunks, if a kernel takes lists of those.
     pub most_runs: Option<[usize; 2]>,
+    /// The scratch that holds the logits of the last step's sampled rows.
+    pub logits: Operand,
 }
 
 /// What the rows of a step are.

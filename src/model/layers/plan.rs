@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::builder::{Builder, Pass, Resources, Routes};
-use super::launch::Launch;
+use super::launch::{Launch, Operand};
 use super::share::Share;
 use super::{head, round};
 use crate::Ladder;
@@ -32,6 +32,8 @@ pub(crate) enum Part {
     Choose { rows: usize, cutoff: bool },
     /// Follows a step in which some row wants its likeliest tokens.
     TopLogprobs { rows: usize },
+    /// In place of those two, gives the log-probabilities of a prompt's own tokens.
+    Score { rows: usize },
     /// Makes all the drafts of a round from each sequence's own text.
     Ngram { rows: usize },
     /// Has a draft model or a draft head make one more draft for each sequence.
@@ -128,6 +130,7 @@ impl Plan {
             tile_tokens: bounds.tile_tokens,
             most_tiles: 1,
             most_runs: None,
+            logits: Operand::Null,
         };
         let mut lower = |has_blas| {
             let builder = Builder {
@@ -240,6 +243,10 @@ impl Lowering<'_> {
         self.by_context(part, |it| share.emit_body(it));
         self.add(Part::Gather { rows }, pass, |it| {
             share.emit_gather(it, PREFILL_LADDER[0]);
+        });
+        self.add(Part::Score { rows }, pass, |it| {
+            head::emit_choice(it, Picking::Given, false);
+            head::emit_top_logprobs(it);
         });
         for cutoff in [false, true] {
             self.add(Part::Choose { rows, cutoff }, pass, |it| {

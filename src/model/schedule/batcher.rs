@@ -82,6 +82,8 @@ impl Batcher {
             _ => (longest, Finish::ContextFull),
         };
         let job = Job {
+            unscored: 0..(request.prompt.len() - 1) * usize::from(request.prompt_logprobs),
+            is_late: false,
             prompt_tokens: request.prompt.len(),
             prefixes: Prefixes::new(request.cache_salt),
             request,
@@ -139,6 +141,7 @@ impl Batcher {
         let width = Round::width(batch.round);
         for (&id, running) in &mut self.running {
             if running.is_decoding && running.wants_rows(context) {
+                (batch.corrections).extend(running.take_correction(self.limits.drafting.is_on()));
                 running.add_decode_rows(id, &mut batch, &mut self.state, width);
             }
         }
@@ -158,11 +161,24 @@ impl Batcher {
         (!batch.rows.is_empty()).then_some(batch)
     }
 
-    /// How many of the likeliest tokens a request wants listed, or 0 if it has ended.
-    pub fn top_logprobs(&self, id: usize) -> usize {
+    /// A request with its answer so far, and the length of its own prompt. `None` if it has ended.
+    pub fn request(&self, id: usize) -> Option<(&Request, usize)> {
         let running = self.running.get(&id).map(|it| &it.job);
-        let job = running.or_else(|| self.waiting.get(&id));
-        job.map_or(0, |it| it.request.top_logprobs)
+        let job = running.or_else(|| self.waiting.get(&id))?;
+        Some((&job.request, job.prompt_tokens))
+    }
+
+    /// The number that the next request gets.
+    pub fn next_number(&self) -> usize {
+        self.submitted
+    }
+
+    /// Learns that the last step to be planned has no mask for a request, so that the token which the
+    /// device chooses is void. The request has no more rows until another [arrives](Self::arrive).
+    pub fn mark_late(&mut self, id: usize) {
+        if let Some(running) = self.running.get_mut(&id) {
+            (running.job.is_late, running.needs_correction) = (true, true);
+        }
     }
 
     /// Learns that the oldest queued step has `yielded` so many tokens for a request.
@@ -172,8 +188,9 @@ impl Batcher {
             return;
         };
         job.in_flight -= 1;
-        if let Some(round) = round {
-            job.drafts_in_flight -= round.drafts;
+        job.drafts_in_flight -= Round::width(round) - 1;
+        job.is_late = false;
+        if let Some(round) = round.filter(|_| job.keeps_drafts()) {
             job.drafted += round.drafts;
             self.totals.drafted_tokens += round.drafts as u64;
             self.policy.observe(round, yielded - 1);
@@ -198,7 +215,8 @@ impl Batcher {
         job.accepted += usize::from(was_draft);
         self.totals.accepted_tokens += u64::from(was_draft);
         job.request.prompt.push(choice.token);
-        let finish = if job.request.stop_at_end_token && self.end_tokens.contains(&choice.token) {
+        let stops = job.request.stop_at_end_token || job.request.grammar.is_some();
+        let finish = if stops && self.end_tokens.contains(&choice.token) {
             Some(Finish::EndToken)
         } else {
             (job.request.prompt.len() == job.end.0).then_some(job.end.1)
@@ -272,6 +290,7 @@ impl Batcher {
         let lengths = Lengths {
             submitted: job.prompt_tokens,
             now: job.request.prompt.len(),
+            first_wanted: (job.unscored.clone().next()).unwrap_or(job.request.prompt.len() - 1),
         };
         let (held, reused) = self.state.admit(&job.prefixes, lengths, others)?;
         let (id, mut job) = oldest.remove_entry();

@@ -3,11 +3,11 @@
 //! A decode row takes its position from the device, so the checker keeps each slot's length as the
 //! device does. It vouches for memory, not for results: a batch may name any page of the cache.
 
-use super::batch::{Admission, Batch};
+use super::batch::{Admission, Batch, Correction, History};
 use super::limits::Limits;
 use crate::model::kernels::top_logprobs::MOST_LISTED;
-use crate::model::kernels::{NONE, PAGE_TOKENS, RowRequest};
-use crate::model::request::Request;
+use crate::model::kernels::{NONE, PAGE_TOKENS, RowRequest, Sequence};
+use crate::model::request::{Request, check_biases};
 
 /// The error says what is wrong.
 type Checked<T = ()> = Result<T, String>;
@@ -19,6 +19,8 @@ pub(crate) struct Checker {
     slots: Vec<Option<Slot>>,
     /// How many tokens each has seen, or `None` until it has been written.
     snapshots: Vec<Option<usize>>,
+    /// Whether the last step waits for its masks.
+    is_open: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -34,6 +36,7 @@ impl Checker {
         Self {
             slots: vec![None; limits.batch],
             snapshots: vec![None; limits.snapshots],
+            is_open: false,
             limits,
             vocab_size,
         }
@@ -46,12 +49,24 @@ impl Checker {
             step_tokens,
             ..
         } = self.limits;
+        if std::mem::replace(&mut self.is_open, batch.is_masked) {
+            // Rank 0 has abandoned its requests, and that step never chose their tokens.
+            self.slots.fill(None);
+        }
         ensure(!batch.rows.is_empty(), "a step has no rows")?;
         let is_plain = batch.round.is_none() && batch.rows.iter().all(|it| it.ahead == 0);
         ensure(is_plain, "a step has drafts")?;
         at_most("the number of rows", batch.rows.len(), step_tokens)?;
         at_most("the number of admissions", batch.admitted.len(), slots)?;
         (batch.admitted.iter()).try_for_each(|admission| self.admit(admission))?;
+        at_most("the number of corrections", batch.corrections.len(), slots)?;
+        (batch.corrections.iter()).try_for_each(|correction| self.correct(correction))?;
+        let unsampled = batch.rows.len().saturating_sub(batch.sampled_rows.len());
+        at_most("the number of scored rows", batch.scored.len(), unsampled)?;
+        for scored in &batch.scored {
+            below("a scored row", scored.row as usize, batch.rows.len())?;
+            below("a scored token", scored.token as usize, self.vocab_size)?;
+        }
 
         let mut sampled = batch.sampled_rows.iter().peekable();
         let mut has_rows = vec![false; slots];
@@ -90,14 +105,24 @@ impl Checker {
             "the context is not that of the longest sampled sequence",
         )?;
         ensure(
-            !batch.top_logprobs || !batch.sampled_rows.is_empty(),
-            "a step lists the likeliest tokens, but samples no row",
+            !(batch.top_logprobs || batch.is_masked) || !batch.sampled_rows.is_empty(),
+            "a step lists the likeliest tokens or has masks, but samples no row",
         )
+    }
+
+    /// Takes the masks of the last batch, as the kernels read them.
+    pub fn check_masks(&mut self, masks: &[u32]) -> Checked {
+        ensure(std::mem::take(&mut self.is_open), "no step waits for masks")?;
+        let (slots, words) = (self.limits.batch, self.vocab_size.div_ceil(32));
+        at_most("the masks' length", masks.len(), slots * (1 + words))?;
+        let places = masks.get(..slots).ok_or("some masks have no place")?;
+        (places.iter().filter(|it| **it > 0))
+            .try_for_each(|&it| at_most("a mask's end", it as usize + words, masks.len()))
     }
 
     /// The sequence's token and position need no check: its first sampled row replaces them.
     fn admit(&mut self, admission: &Admission) -> Checked {
-        let (limits, sequence) = (&self.limits, admission.sequence);
+        let limits = &self.limits;
         below("an admitted slot", admission.slot, limits.batch)?;
         let length = admission.reused_pages.saturating_mul(PAGE_TOKENS);
         below("a shared prefix's length", length, limits.context)?;
@@ -118,9 +143,33 @@ impl Checker {
             seen == Some(length),
             "an admitted sequence's recurrent state is not that of its shared prefix",
         )?;
-        if let Some((prompt, chosen)) = &admission.history {
+        self.check_sequence(&admission.sequence, admission.history.as_ref())?;
+        check_biases(&admission.biases, self.vocab_size).map_err(|it| it.to_string())?;
+        self.slots[admission.slot] = Some(Slot {
+            length,
+            is_decoding: false,
+        });
+        Ok(())
+    }
+
+    fn correct(&self, correction: &Correction) -> Checked {
+        let Sequence {
+            token, position, ..
+        } = correction.sequence;
+        let slot = self.slots.get(correction.slot).copied().flatten();
+        let is_in_place = slot.is_some_and(|it| it.length == position as usize);
+        ensure(
+            is_in_place,
+            "a correction is not of a sequence's last token",
+        )?;
+        below("a correction's token", token as usize, self.vocab_size)?;
+        self.check_sequence(&correction.sequence, correction.history.as_ref())
+    }
+
+    fn check_sequence(&self, sequence: &Sequence, history: Option<&History>) -> Checked {
+        if let Some((prompt, chosen)) = history {
             let tokens = prompt.len() + chosen.len();
-            at_most("a history's length", tokens, limits.context)?;
+            at_most("a history's length", tokens, self.limits.context)?;
             for &token in prompt.iter().chain(chosen) {
                 below("a history's token", token as usize, self.vocab_size)?;
             }
@@ -135,12 +184,7 @@ impl Checker {
             frequency_penalty: sequence.frequency_penalty,
             ..Request::new([], 1)
         };
-        settings.check_sampling().map_err(|it| it.to_string())?;
-        self.slots[admission.slot] = Some(Slot {
-            length,
-            is_decoding: false,
-        });
-        Ok(())
+        settings.check_sampling().map_err(|it| it.to_string())
     }
 
     fn snapshot_index(&self, slot: u32) -> Checked<usize> {

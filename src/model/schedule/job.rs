@@ -1,10 +1,12 @@
 //! One request in the batcher: how far it has come, and the rows that it adds to a step.
 
-use super::batch::{Admission, Batch};
+use std::ops::Range;
+
+use super::batch::{Admission, Batch, Correction, History, Scored};
 use super::echo::Echo;
 use super::pages::Prefixes;
 use super::state::{Held, State};
-use crate::model::kernels::{NONE, PAGE_TOKENS, RowRequest};
+use crate::model::kernels::{NONE, PAGE_TOKENS, RowRequest, Sequence};
 use crate::model::request::{Finish, Request};
 
 /// A request that has not ended. Its prompt grows by each token that is accepted.
@@ -23,6 +25,22 @@ pub(super) struct Job {
     pub prompt_tokens: usize,
     /// How many of those it found in the cache when it first took a slot.
     pub reused_tokens: Option<usize>,
+    /// The rows of the prompt that have yet to be scored.
+    pub unscored: Range<usize>,
+    /// Whether it sits out until the host has chosen its next token.
+    pub is_late: bool,
+}
+
+impl Job {
+    pub fn keeps_drafts(&self) -> bool {
+        self.request.grammar.is_none()
+    }
+
+    fn history(&self, gets_drafts: bool) -> Option<History> {
+        let (prompt, chosen) = self.request.prompt.split_at(self.prompt_tokens);
+        (gets_drafts || self.request.sequence().has_penalties())
+            .then(|| (prompt.to_vec(), chosen.to_vec()))
+    }
 }
 
 /// A job that has a slot and state.
@@ -34,6 +52,8 @@ pub(super) struct Running {
     pub prefilled: usize,
     /// Whether that is all, so that the device knows the next token.
     pub is_decoding: bool,
+    /// Whether the device has another last token than the job.
+    pub needs_correction: bool,
     /// The last end of a page that a decode row may have reached, and the slot of its snapshot.
     snapshot: (usize, u32),
     echo: Echo,
@@ -49,6 +69,7 @@ impl Running {
             held,
             prefilled: reused,
             is_decoding: false,
+            needs_correction: false,
             echo: Echo::default(),
         }
     }
@@ -64,7 +85,7 @@ impl Running {
     /// Whether the queued steps may leave it short of its last token, and surely leave it room.
     pub fn wants_rows(&self, context: usize) -> bool {
         let may_be_short = self.job.request.prompt.len() + self.job.in_flight < self.job.end.0;
-        may_be_short && (!self.is_decoding || self.room(context) > 0)
+        may_be_short && !self.job.is_late && (!self.is_decoding || self.room(context) > 0)
     }
 
     /// How many rows the `context` has room for, if every queued draft is accepted.
@@ -83,21 +104,35 @@ impl Running {
 
     /// See [`Echo::rate`].
     pub fn echo(&mut self) -> f32 {
-        self.echo.rate(&self.job.request.prompt, self.job.end.0)
+        match self.job.keeps_drafts() {
+            true => self.echo.rate(&self.job.request.prompt, self.job.end.0),
+            false => 0.0,
+        }
     }
 
     pub fn admission(&self, gets_drafts: bool) -> Admission {
-        let sequence = self.job.request.sequence();
-        let (prompt, chosen) = self.job.request.prompt.split_at(self.job.prompt_tokens);
         Admission {
             slot: self.slot as usize,
-            sequence,
+            sequence: self.job.request.sequence(),
             reused_pages: self.prefilled / PAGE_TOKENS,
             shared_pages: self.held.pages_before(self.prefilled),
             snapshot: self.held.trail.as_ref().and_then(|it| it.start),
-            history: (gets_drafts || sequence.has_penalties())
-                .then(|| (prompt.to_vec(), chosen.to_vec())),
+            history: self.job.history(gets_drafts),
+            biases: self.job.request.logit_bias.clone(),
         }
+    }
+
+    pub fn take_correction(&mut self, gets_drafts: bool) -> Option<Correction> {
+        let (request, position) = (&self.job.request, self.job.request.prompt.len() - 1);
+        std::mem::take(&mut self.needs_correction).then(|| Correction {
+            slot: self.slot as usize,
+            sequence: Sequence {
+                token: request.prompt[position],
+                position: position as u32,
+                ..request.sequence()
+            },
+            history: self.job.history(gets_drafts),
+        })
     }
 
     pub fn add_decode_rows(
@@ -136,6 +171,15 @@ impl Running {
         let prompt = &self.job.request.prompt;
         let end = self.prefilled + step_tokens - batch.rows.len();
         let end = end.min(prompt.len()).min(self.held.room());
+        let unscored = &mut self.job.unscored;
+        while unscored.start < end.min(unscored.end) {
+            batch.scored.push(Scored {
+                row: (batch.rows.len() + unscored.start - self.prefilled) as u32,
+                token: prompt[unscored.start + 1],
+                request: id,
+            });
+            unscored.start += 1;
+        }
         batch
             .rows
             .extend((self.prefilled..end).map(|position| RowRequest {
@@ -163,5 +207,6 @@ impl Running {
         batch.context = batch.context.max(length);
         batch.cutoff |= self.job.request.has_cutoff();
         batch.top_logprobs |= self.job.request.top_logprobs > 0;
+        batch.is_masked |= self.job.request.grammar.is_some();
     }
 }

@@ -32,8 +32,9 @@ impl Policy {
     pub fn choose(&mut self, limits: &Limits, sequences: &mut [&mut Running]) -> Option<Round> {
         let room = sequences.iter().map(|it| it.room(limits.context)).min()?;
         let count = sequences.len();
+        let keepers = sequences.iter().filter(|it| it.job.keeps_drafts()).count();
         let rounds = || (limits.drafting.rounds(count)).filter(move |it| it.drafts < room);
-        let longest = rounds().last()?;
+        let longest = rounds().last().filter(|_| keepers > 0)?;
         let Some(costs) = &limits.drafting.costs else {
             return Some(longest);
         };
@@ -43,7 +44,10 @@ impl Policy {
         let best = |acceptance: f32| {
             let rate = |round: Round| {
                 let tokens = match round.drafter {
-                    Drafter::Model => count as f32 * mean_yield(acceptance, round.drafts),
+                    Drafter::Model => {
+                        let gain = mean_yield(acceptance, round.drafts) - 1.0;
+                        count as f32 + keepers as f32 * gain
+                    }
                     // The text may have stopped repeating in the step that is still on the device.
                     Drafter::Ngram => (echoes.iter())
                         .map(|&it| 1.0 + it * (mean_yield(it, round.drafts) - 1.0))

@@ -24,6 +24,8 @@ pub(super) struct Held {
 pub(super) struct Lengths {
     pub submitted: usize,
     pub now: usize,
+    /// The first row whose logits are wanted, which must be computed whatever the cache holds.
+    pub first_wanted: usize,
 }
 
 impl Held {
@@ -69,8 +71,7 @@ impl State {
         others: impl Iterator<Item = (&'a Held, usize)> + Clone,
     ) -> Option<(Held, usize)> {
         let tokens = lengths.now;
-        // The last token is always computed, for its logits.
-        let cached = self.cached(&prefixes.all()[..(tokens - 1) / PAGE_TOKENS]);
+        let cached = self.cached(&prefixes.all()[..lengths.first_wanted / PAGE_TOKENS]);
         let mut found = cached;
         while let Some(snapshots) = &self.snapshots
             && let fewer = snapshots.reusable(found)

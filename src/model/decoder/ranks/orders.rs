@@ -9,7 +9,7 @@ use crate::model::schedule::{Batch, Limits, below};
 use crate::{Communicator, Error, Result, Stream};
 
 /// Raise it when an order, or the sequence of collectives that it leads to, changes.
-pub(super) const PROTOCOL: u32 = 5;
+pub(super) const PROTOCOL: u32 = 6;
 /// A message's first broadcast. It has room for a decode step of the largest batch.
 pub(super) const HEAD_BYTES: usize = 8 << 10;
 const LENGTH_BYTES: usize = size_of::<u64>();
@@ -25,14 +25,16 @@ pub(in crate::model::decoder) enum Order<'a> {
     /// There is nothing to do, and rank 0 is alive.
     Rest,
     Stop,
+    /// Finish the last step with these.
+    Masks(Cow<'a, [u32]>),
 }
 
 impl Order<'_> {
     /// More than any order within `limits` takes. A `u32` takes up to 5 bytes, so 8 for each token of
-    /// a sequence cover its history and its pages, and 40 cover a row. A sequence's settings are
-    /// under 256.
-    pub fn most_bytes(limits: &Limits) -> usize {
-        limits.batch * (8 * limits.context + 256) + 40 * limits.step_tokens
+    /// a sequence cover its history and its pages, 9 for each of the vocabulary its biases or its mask,
+    /// and 60 a row and its score. A sequence's settings are under 256.
+    pub fn most_bytes(limits: &Limits, vocab_size: usize) -> usize {
+        limits.batch * (8 * limits.context + 9 * vocab_size + 256) + 60 * limits.step_tokens
     }
 }
 
@@ -110,7 +112,7 @@ fn padded(body_bytes: usize) -> usize {
 mod tests {
     use super::*;
     use crate::model::kernels::PAGE_TOKENS;
-    use crate::model::schedule::Admission;
+    use crate::model::schedule::{Admission, Scored};
 
     /// Every list is full, and every number takes as many bytes as it can.
     #[test]
@@ -121,10 +123,16 @@ mod tests {
             let admission = Admission {
                 snapshot: Some(u32::MAX),
                 slot: usize::MAX,
-                sequence: bytemuck::cast([u32::MAX; 14]),
+                sequence: bytemuck::cast([u32::MAX; 16]),
                 reused_pages: usize::MAX,
                 shared_pages: std::array::from_fn(|_| vec![u32::MAX; context / PAGE_TOKENS]),
                 history: Some((vec![u32::MAX; context], Vec::new())),
+                biases: vec![(u32::MAX, 1.0); 300],
+            };
+            let scored = Scored {
+                row: u32::MAX,
+                token: u32::MAX,
+                request: usize::MAX,
             };
             let longest = Batch {
                 admitted: vec![admission; batch],
@@ -132,6 +140,7 @@ mod tests {
                 sampled_rows: vec![u32::MAX; batch],
                 sampled_requests: vec![usize::MAX; batch],
                 context: usize::MAX,
+                scored: vec![scored; step_tokens],
                 ..Batch::default()
             };
             let order = Order::Step {
@@ -147,7 +156,7 @@ mod tests {
                 drafting: Default::default(),
                 step_tokens,
             };
-            assert!(postcard::to_allocvec(&order).unwrap().len() < Order::most_bytes(&limits));
+            assert!(postcard::to_allocvec(&order).unwrap().len() < Order::most_bytes(&limits, 300));
         }
     }
 }

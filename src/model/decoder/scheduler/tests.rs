@@ -46,7 +46,7 @@ fn step(scheduler: &mut Scheduler<'_>, answers: &mut [Answer]) -> Vec<usize> {
             Update::Token(token) => {
                 answers[token.request].push((token, std::mem::take(&mut listed)))
             }
-            Update::Failed { error, .. } => panic!("{error}"),
+            other => panic!("{other:?}"),
         }
     }
     let accepted = |(before, answer): (Option<Token>, &Answer)| {

@@ -5,7 +5,8 @@ use bytemuck::{cast_slice, pod_collect_to_vec};
 use super::rig::{Value, compare, given, gpu, input, launch, noise};
 use super::{GREEDY, rows, sizes};
 use crate::Device;
-use crate::model::kernels::sample::{self, cutoff, pick, pick_blocks};
+use crate::model::kernels::random::random_bits;
+use crate::model::kernels::sample::{cutoff, pick, pick_blocks, scored};
 use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::kernels::*;
 use crate::model::quant::DType::{Bf16, F32};
@@ -23,7 +24,7 @@ fn cutoff_and_pick_match_their_twins() {
     let every = |step| (0..sizes.vocab as u32).step_by(step);
     let chosen = Vec::from_iter(every(3).chain(every(5)));
     let mut counts = vec![7; sizes.vocab_pitch];
-    counts.extend(sample::counts(
+    counts.extend(draw::counts(
         sizes.vocab_pitch,
         &Vec::from_iter(every(2)),
         &chosen,
@@ -51,33 +52,52 @@ fn cutoff_and_pick_match_their_twins() {
             .chain([0, 0, 3, 0, 0, 1, 2, 9, 4].map(|it| likeliest[it]))
             .chain([0; 11]),
     );
-    let pickings = [Picking::Next, Picking::Verdict, Picking::Draft];
-    let all = cases
-        .into_iter()
-        .flat_map(|case| pickings.map(|it| (case, it)));
-    for ((temperature, top_k, top_p, min_p, penalties), picking) in all {
+    let pickings = [
+        Picking::Next,
+        Picking::Verdict,
+        Picking::Draft,
+        Picking::Given,
+    ];
+    let biases = noise(F32, 2 * sizes.vocab_pitch, (-4.0, 4.0));
+    // Slot 1's mask follows the places. One allows a quarter of the tokens, and the other three.
+    let dense =
+        (0..sizes.vocab.div_ceil(32) as u64).map(|it| random_bits(1, it) & random_bits(2, it));
+    let dense = Vec::from_iter([0, 2].into_iter().chain(dense));
+    let mut sparse = vec![0; dense.len()];
+    (sparse[1], sparse[2], sparse[dense.len() - 1]) = (2, 0x8001, 1 << (17_000 % 32));
+    let steerings = [(0, None), (1, None), (0, Some(&dense)), (1, Some(&sparse))];
+    let all = (cases.into_iter())
+        .flat_map(|case| pickings.map(|it| (case, it)))
+        .flat_map(|case| steerings.map(|it| (case, it)));
+    for (((temperature, top_k, top_p, min_p, penalties), picking), (is_biased, masks)) in all {
         let [repetition_penalty, presence_penalty, frequency_penalty] = penalties;
         let sequence = Sequence {
             temperature,
             top_k,
             top_p,
-            min_p_key: sample::min_p_key(min_p),
+            min_p_key: draw::min_p_key(min_p),
             repetition_penalty,
             presence_penalty,
             frequency_penalty,
             position: 1,
+            is_biased,
+            is_masked: masks.is_some().into(),
             drafted: if picking == Picking::Draft { 5 } else { 0 },
             ..GREEDY
         };
-        let args = cutoff::Named {
+        let scored = || scored::Named {
             rows: rows(2, 1),
-            sequences: given(&[sequence; 2]),
+            sequences: record(&[sequence; 2]),
             logits: given(&logits),
-            counts: given(&counts),
-            text: given(&text).only_if(picking != Picking::Next),
+            biases: given(&biases),
+            counts: record(&counts).only_if(picking != Picking::Given),
+            masks: given(masks.unwrap_or(&dense)),
+            text: record(&text),
             text_pitch: Value::Scalar(20),
-            cutoffs: record(&[0u32; 4]),
+            picking: Value::Scalar(picking as u32),
         };
+        let cutoffs = record(&[0u32; 4]);
+        let args = (scored(), cutoff::Named { cutoffs });
         let values = args.into_list();
         let [ours, cutoffs] = [&device, &Device::cpu()].map(|it| {
             launch(it, sizes, Spec::Cutoff, [2, 1, 1], &values).remove(cutoff::AT.cutoffs)
@@ -86,19 +106,13 @@ fn cutoff_and_pick_match_their_twins() {
 
         let blocks = pick_blocks(sizes);
         let args = pick::Named {
-            rows: rows(2, 1),
-            logits: given(&logits),
             cutoffs: given(&cutoffs).only_if(temperature > 0.0),
-            sequences: record(&[sequence; 2]),
-            counts: record(&counts),
-            text: record(&text),
-            text_pitch: Value::Scalar(20),
-            picking: Value::Scalar(picking as u32),
-            choices: record(&[0u32; 4]),
+            choices: record(&[77u32, 0, 0, 0]),
             maxima: input(F32, 2 * 4 * blocks),
             arrivals: given(&[0u32; 2]),
         };
-        compare(&device, sizes, Spec::Pick, [blocks, 2, 1], args.into_list());
+        let args = (scored(), args).into_list();
+        compare(&device, sizes, Spec::Pick, [blocks, 2, 1], args);
     }
 }
 

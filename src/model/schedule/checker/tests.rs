@@ -1,6 +1,7 @@
 //! The checker, on a batcher's steps with one thing wrong.
 
 use super::*;
+use crate::model::schedule::Scored;
 use crate::model::schedule::batcher::Batcher;
 use crate::model::schedule::batcher::rig::{hybrid, limits};
 
@@ -42,6 +43,37 @@ fn each_way_to_leave_the_limits_is_refused_by_name() {
     admitted("is 100", |it| it.history = Some((vec![0], vec![100])));
     admitted("is 21", |it| it.sequence.top_logprobs = 21);
     admitted("temperature", |it| it.sequence.temperature = f32::NAN);
+    admitted("logit_bias", |it| it.biases = vec![(100, 1.0)]);
+    let scored = |wanted, row, token| {
+        let request = 0;
+        refused(wanted, |it| {
+            it[0].scored.push(Scored {
+                row,
+                token,
+                request,
+            })
+        });
+    };
+    scored("row is 40", 40, 0);
+    scored("token is 100", 0, 100);
+    let corrected = |wanted, slot, token, position| {
+        refused(wanted, |it| {
+            let sequence = Sequence {
+                token,
+                position,
+                ..it[0].admitted[0].sequence
+            };
+            it[1].corrections.push(Correction {
+                slot,
+                sequence,
+                history: None,
+            });
+        });
+    };
+    corrected("last token", 2, 0, 3);
+    corrected("last token", 0, 0, 4);
+    corrected("token is 100", 0, 100, 3);
+    refused("no sequence", |it| it[0].is_masked = true);
     refused("admissions is 4", |it| {
         it[0].admitted.extend_from_within(..)
     });
@@ -104,4 +136,22 @@ fn a_snapshot_that_is_out_of_range_or_misplaced_is_refused() {
     refused("shared prefix", |it| it[1].admitted[0].snapshot = None);
     refused("shared prefix", |it| it[1].admitted[0].snapshot = Some(1));
     refused("shared prefix", |it| it[1].admitted[0].snapshot = Some(3));
+}
+
+#[test]
+fn masks_must_lie_whole_within_their_buffer() {
+    let checked = |masks: &[u32]| {
+        let mut checker = Checker::new(limits(2, 64, 4, 40), VOCAB_SIZE);
+        checker.is_open = true;
+        checker.check_masks(masks)
+    };
+    assert_eq!(checked(&[0, 2, 1, 1, 1, 1]), Ok(()));
+    for (masks, wanted) in [
+        (&[0, 3, 1, 1, 1, 1][..], "end is 7"),
+        (&[0], "no place"),
+        (&[0; 11], "length is 11"),
+    ] {
+        let problem = checked(masks).unwrap_err();
+        assert!(problem.contains(wanted), "{problem}");
+    }
 }
