@@ -8,6 +8,8 @@ mod lark;
 mod matcher;
 mod refusal;
 mod schema;
+#[cfg(test)]
+mod tests;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -51,21 +53,23 @@ impl Constraint {
                 format!("%json {schema}")
             }
             Self::Regex(regex) => lark::regex(regex)?,
-            Self::Lark(text) => lark::prepare(text).map(|_| nested(text))?,
+            // The names of tokens are looked up when the larger grammar is compiled.
+            Self::Lark(text) => lark::prepare(text, |_| Some(0)).map(|_| nested(text))?,
             Self::Gbnf(text) => nested(&gbnf::to_lark(text)?),
         };
         Ok(format!("{name}: {body}\n"))
     }
 
     /// The grammar that llguidance is given.
-    fn prepare(&self) -> Result<TopLevelGrammar> {
+    fn prepare(&self, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
+        let token_id = |name: &str| tokenizer.token_in_grammar(name);
         let lark = match self {
             Self::JsonSchema(schema) => {
                 return schema::prepare(schema).map(TopLevelGrammar::from_json_schema);
             }
             Self::Regex(regex) => format!("start: {}", lark::regex(regex)?),
-            Self::Lark(text) => lark::prepare(text)?,
-            Self::Gbnf(text) => lark::prepare(&gbnf::to_lark(text)?)?,
+            Self::Lark(text) => lark::prepare(text, token_id)?,
+            Self::Gbnf(text) => lark::prepare(&gbnf::to_lark(text)?, token_id)?,
         };
         Ok(TopLevelGrammar::from_lark(lark))
     }
@@ -117,7 +121,7 @@ impl Tokenizer {
         let is_first_text = prompt.iter().all(|&it| self.special_name(it).is_some());
         let drops_space = self.drops_first_space() && is_first_text;
         on_compiler_stack(|| {
-            let grammar = constraint.prepare()?;
+            let grammar = constraint.prepare(self)?;
             let trie = self.trie()?;
             let parser = trie.factory.create_parser(grammar).map_err(refused)?;
             let mut matcher = Matcher::new(parser, trie, drops_space)?;

@@ -2,7 +2,7 @@
 
 use serde_json::{Deserializer, Value};
 
-use super::refusal::{check_bytes, invalid};
+use super::refusal::{check_bytes, invalid, shown};
 use super::schema;
 use crate::model::error::Result;
 
@@ -23,9 +23,9 @@ pub(super) fn regex(regex: &str) -> Result<String> {
     })
 }
 
-/// `text`, with each schema after `%json` as [`schema::prepare`] gives it. Its braces are sure to
-/// be balanced, so it cannot reach out of a `%lark { }` around it.
-pub(super) fn prepare(text: &str) -> Result<String> {
+/// `text`, with each schema after `%json` as [`schema::prepare`] gives it, and each token's name
+/// replaced by its id. Its braces are balanced, so it cannot reach out of a `%lark { }` around it.
+pub(super) fn prepare(text: &str, token_id: impl Fn(&str) -> Option<u32>) -> Result<String> {
     check_bytes(text.len())?;
     let mut prepared = String::new();
     let mut rest = text;
@@ -53,8 +53,14 @@ pub(super) fn prepare(text: &str) -> Result<String> {
             '}' => open_braces -= 1,
             _ => {}
         }
-        prepared += &rest[..bytes];
-        rest = &rest[bytes..];
+        let (word, after) = rest.split_at(bytes);
+        if first == '<' && !word.starts_with("<[") {
+            let unknown = || invalid(format!("the vocabulary has no token `{}`", shown(word)));
+            prepared += &format!("<[{}]>", token_id(word).ok_or_else(unknown)?);
+        } else {
+            prepared += word;
+        }
+        rest = after;
     }
     if open_braces > 0 {
         return Err(invalid("the grammar has a `{` with no `}`"));

@@ -78,7 +78,7 @@ impl Matcher {
             let tokens = this.trie.tokens();
             let bytes = tokens.decode_raw(&[token]);
             let kept = bytes.strip_prefix(b" ").filter(|_| this.drops_space);
-            this.drops_space &= tokens.is_special_token(token);
+            this.drops_space &= tokens.token(token).is_empty();
             let applied = this.parser.apply_token(kept.unwrap_or(&bytes), token);
             applied.map(drop).map_err(refused)
         })

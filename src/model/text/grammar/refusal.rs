@@ -18,12 +18,6 @@ pub(super) fn invalid(cause: impl Into<String>) -> Error {
 /// An error of llguidance's, in one line and without its quotations from the grammar.
 pub(super) fn refused(error: impl fmt::Display) -> Error {
     let message = error.to_string();
-    if message.contains("coerce_one_of") {
-        return invalid(
-            "`oneOf` is supported only if its options differ in type, or in the `const` or `enum` \
-             of a required property; use `anyOf`",
-        );
-    }
     let is_quotation = |line: &str| {
         let rest = line
             .trim_start()
@@ -44,4 +38,9 @@ pub(super) fn check_bytes(bytes: usize) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+/// A name from a constraint, short and safe to print.
+pub(super) fn shown(name: &str) -> String {
+    name.escape_debug().take(64).collect()
 }

@@ -4,22 +4,23 @@
 //! only what is listed here. Every value that the rewritten schema allows is valid for the original.
 
 mod expansion;
+mod numbers;
 mod one_of;
 mod strings;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
-use super::refusal::{check_bytes, invalid};
+use self::numbers::{bound, is_exact};
+use self::one_of::Prover;
+use super::refusal::{check_bytes, invalid, shown};
 use crate::model::error::{Error, Result};
 
 /// The deepest nesting of JSON objects and arrays.
 const MAX_DEPTH: usize = 100;
 /// The most subschemas and required names together.
 const MAX_PARTS: usize = 10_000;
-/// Larger integers are not exact as `f64`, in which llguidance computes.
-const MAX_EXACT: i64 = (1 << 53) - 1;
 
 /// Between two parts of JSON: a space, or a new line and its indentation. Since it is bounded, a
 /// model cannot write white space for ever.
@@ -33,7 +34,7 @@ const ANNOTATIONS: &str = "$anchor $comment $defs $id $schema contentEncoding co
     enumNames example examples id markdownDescription nullable propertyOrdering readOnly title \
     writeOnly";
 /// Keywords that intersect a schema with others.
-const COMBINERS: [&str; 6] = ["const", "enum", "$ref", "allOf", "anyOf", "oneOf"];
+const COMBINERS: [&str; 5] = ["const", "enum", "$ref", "allOf", "anyOf"];
 
 /// The schema to give llguidance for `root`.
 pub(super) fn prepare(root: &Value) -> Result<Value> {
@@ -45,15 +46,17 @@ pub(super) fn prepare(root: &Value) -> Result<Value> {
     check_bytes(root.to_string().len())?;
     let mut rewriter = Rewriter {
         root,
-        targets: vec![("#".into(), root)],
-        numbers: [(root as *const Value, 0)].into(),
+        prover: Prover::new(root),
+        targets: Vec::new(),
+        indices: HashMap::new(),
         parts: 0,
         has_inner_id: false,
         has_ref: false,
     };
+    let start = rewriter.define("#".into(), root, None);
     let mut definitions = Vec::new();
-    while let Some((path, target)) = rewriter.targets.get(definitions.len()).cloned() {
-        definitions.push(rewriter.schema(target, &path)?);
+    while let Some((path, target, tag)) = rewriter.targets.get(definitions.len()).cloned() {
+        definitions.push(rewriter.tagged(target, &path, tag)?);
     }
     if rewriter.has_inner_id && rewriter.has_ref {
         return Err(invalid(
@@ -63,17 +66,18 @@ pub(super) fn prepare(root: &Value) -> Result<Value> {
     expansion::check(&definitions)?;
     Ok(json!({
         "x-guidance": {"whitespace_pattern": WHITE_SPACE, "json_allowed_escapes": ESCAPES},
-        "$ref": "#/$defs/0",
+        "$ref": start,
         "$defs": definitions,
     }))
 }
 
 struct Rewriter<'a> {
     root: &'a Value,
-    /// The root and all that a `$ref` points to, with their paths. Each becomes `#/$defs/<index>`.
-    targets: Vec<(String, &'a Value)>,
-    /// The index of each target.
-    numbers: HashMap<*const Value, usize>,
+    prover: Prover<'a>,
+    /// The root and all that a `$ref` points to: the path, the schema, and the tag to require of it.
+    /// Each becomes `#/$defs/<index>`.
+    targets: Vec<(String, &'a Value, Option<&'a str>)>,
+    indices: HashMap<(*const Value, Option<&'a str>), usize>,
     parts: usize,
     has_inner_id: bool,
     has_ref: bool,
@@ -81,6 +85,11 @@ struct Rewriter<'a> {
 
 impl<'a> Rewriter<'a> {
     fn schema(&mut self, schema: &'a Value, path: &str) -> Result<Value> {
+        self.tagged(schema, path, None)
+    }
+
+    /// Rewrites `schema` so that an object must also have the property `tag`.
+    fn tagged(&mut self, schema: &'a Value, path: &str, tag: Option<&'a str>) -> Result<Value> {
         let required = schema["required"].as_array().map_or(0, Vec::len);
         self.parts += 1 + required;
         if self.parts > MAX_PARTS {
@@ -105,17 +114,24 @@ impl<'a> Rewriter<'a> {
                 key if key.starts_with("x-") || ANNOTATIONS.split(' ').any(|it| it == key) => {
                     continue;
                 }
-                "items" if is_old_tuple => ("prefixItems", self.list(value, path)?),
+                "items" if is_old_tuple => ("prefixItems", self.list(value, path, None)?),
                 "additionalItems" if is_old_tuple => ("items", self.schema(value, path)?),
                 "additionalItems" => continue,
                 key @ ("items" | "additionalProperties") => (key, self.schema(value, path)?),
-                key @ ("prefixItems" | "allOf" | "anyOf" | "oneOf") => {
-                    (key, self.list(value, path)?)
+                key @ ("prefixItems" | "allOf" | "anyOf") => (key, self.list(value, path, None)?),
+                key @ "oneOf" => {
+                    let why = "is supported only if its options differ in `type`, in `const` or \
+                               `enum`, or in those of one property; use `anyOf`";
+                    let proof = value.as_array().and_then(|it| self.prover.prove(it));
+                    (
+                        key,
+                        self.list(value, path, proof.ok_or_else(|| wrong(why))?.tag)?,
+                    )
                 }
                 key @ ("properties" | "patternProperties") => (key, self.map(value, path)?),
                 key @ "$ref" => {
                     let why = "must point into this schema, as `#/$defs/name` does";
-                    (key, self.reference(value).ok_or_else(|| wrong(why))?)
+                    (key, self.reference(value, tag).ok_or_else(|| wrong(why))?)
                 }
                 "const" | "enum" if !is_exact(value) => {
                     return Err(wrong("has a number past 2^53, which is not supported"));
@@ -145,13 +161,18 @@ impl<'a> Rewriter<'a> {
             kept.insert(key.into(), value);
         }
 
-        strings::rewrite(&mut kept).map_err(|format| {
+        let format = strings::rewrite(&mut kept).map_err(|format| {
             let format = format!("the `format` `{}`", shown(&format));
             wrong(&format, path, "is not supported; use `pattern`")
         })?;
-        if !kept.contains_key("anyOf") && one_of::is_exclusive(self.root, &schema["oneOf"]) {
-            kept.extend(kept.get("oneOf").cloned().map(|it| ("anyOf".into(), it)));
-            kept.shift_remove("oneOf");
+        if let Some(format) = format {
+            push(&mut kept, "allOf", format);
+        }
+        if let Some(options) = kept.shift_remove("oneOf") {
+            push(&mut kept, "allOf", json!({"anyOf": options}));
+        }
+        if let Some(tag) = tag.filter(|_| !kept.contains_key("$ref")) {
+            push(&mut kept, "required", tag.into());
         }
         // llguidance reads the keywords before and after a combiner as two unrelated schemas.
         for key in COMBINERS {
@@ -162,11 +183,11 @@ impl<'a> Rewriter<'a> {
         Ok(kept.into())
     }
 
-    fn list(&mut self, schemas: &'a Value, path: &str) -> Result<Value> {
+    fn list(&mut self, schemas: &'a Value, path: &str, tag: Option<&'a str>) -> Result<Value> {
         let schemas = schemas.as_array();
         let schemas = schemas.ok_or_else(|| wrong("the value", path, "must be a list"))?;
         (schemas.iter().enumerate())
-            .map(|(index, schema)| self.schema(schema, &format!("{path}/{index}")))
+            .map(|(index, schema)| self.tagged(schema, &format!("{path}/{index}"), tag))
             .collect()
     }
 
@@ -178,42 +199,33 @@ impl<'a> Rewriter<'a> {
             .collect()
     }
 
-    fn reference(&mut self, reference: &Value) -> Option<Value> {
+    fn reference(&mut self, reference: &Value, tag: Option<&'a str>) -> Option<Value> {
         let target = one_of::target(self.root, reference)?;
-        let path = shown(reference.as_str()?);
         self.has_ref = true;
-        let number = *self.numbers.entry(target).or_insert_with(|| {
-            self.targets.push((path, target));
+        Some(self.define(shown(reference.as_str()?), target, tag))
+    }
+
+    /// The reference to `target` in the rewritten schema.
+    fn define(&mut self, path: String, target: &'a Value, tag: Option<&'a str>) -> Value {
+        let index = *self.indices.entry((target, tag)).or_insert_with(|| {
+            self.targets.push((path, target, tag));
             self.targets.len() - 1
         });
-        Some(format!("#/$defs/{number}").into())
+        format!("#/$defs/{index}").into()
     }
 }
 
-/// A lower or upper bound, drawn in to where integers are exact. It is `None` if that leaves none.
-fn bound(key: &str, value: &Value) -> Option<Value> {
-    let Some(number) = value.as_f64().filter(|_| !is_exact(value)) else {
-        return Some(value.clone());
-    };
-    let is_lower = key.ends_with("inimum");
-    (is_lower == (number < 0.0)).then(|| json!(if is_lower { -MAX_EXACT } else { MAX_EXACT }))
-}
-
-fn is_exact(value: &Value) -> bool {
-    match value {
-        Value::Number(number) => number
-            .as_f64()
-            .is_some_and(|it| it.abs() <= MAX_EXACT as f64),
-        Value::Array(items) => items.iter().all(is_exact),
-        Value::Object(members) => members.values().all(is_exact),
-        _ => true,
+/// Adds `item` to the list under `key`.
+fn push(schema: &mut Map<String, Value>, key: &str, item: Value) {
+    if let Value::Array(items) = schema.entry(key).or_insert(json!([])) {
+        items.push(item);
     }
 }
 
 /// How many different names `schema` requires.
 fn distinct(schema: &Value) -> u64 {
     let names = schema["required"].as_array().into_iter().flatten();
-    std::collections::HashSet::<&Value>::from_iter(names).len() as u64
+    HashSet::<&Value>::from_iter(names).len() as u64
 }
 
 fn is_anything(schema: &Value) -> bool {
@@ -227,11 +239,6 @@ fn is_deeper(value: &Value, levels: usize) -> bool {
         Value::Object(members) => members.values().any(is_too_deep),
         _ => false,
     }
-}
-
-/// A name from the schema, short and safe to print.
-fn shown(name: &str) -> String {
-    name.escape_debug().take(64).collect()
 }
 
 fn wrong(what: &str, path: &str, why: &str) -> Error {

@@ -40,6 +40,11 @@ impl Tokenizer {
             .map_err(|cause| Error::InvalidConstraint { cause })
     }
 
+    /// The token that a grammar means by a name such as `<|im_start|>` or `<think>`.
+    pub(crate) fn token_in_grammar(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(name)
+    }
+
     fn build_trie(&self) -> Result<TokenTrie, String> {
         if self.end_tokens.is_empty() {
             return Err("the model has no end token, so it could not end its reply".into());
@@ -66,16 +71,14 @@ impl Tokenizer {
         built.map_err(|cause| format!("the vocabulary does not fit in a trie: {cause}"))
     }
 
-    /// A special or end token has its name behind a byte that is never in UTF-8, so that it matches
-    /// no text. A token without bytes is not in the trie.
+    /// A token without bytes is not in the trie, so it matches no text.
     fn trie_bytes(&self, token: u32) -> Result<Vec<u8>> {
-        const MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
-        let mut bytes = self.token_bytes(token)?;
-        if bytes.is_empty() || bytes.len() >= MAX_TOKEN_BYTES || bytes.contains(&MARKER) {
-            bytes.clear();
-        } else if self.special_name(token).is_some() || self.end_tokens.contains(&token) {
-            bytes.insert(0, MARKER);
-        }
-        Ok(bytes)
+        let bytes = self.token_bytes(token)?;
+        // The marker is a byte that UTF-8 never has, with which llguidance spells a token's id.
+        let is_text = self.special_name(token).is_none()
+            && !self.end_tokens.contains(&token)
+            && !bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER)
+            && bytes.len() < MAX_TOKEN_BYTES;
+        Ok(if is_text { bytes } else { Vec::new() })
     }
 }

@@ -79,7 +79,7 @@ impl Estimate<'_> {
             return Size::plain(f64::INFINITY);
         }
         let list = |key: &str| schema[key].as_array().map_or(&[][..], Vec::as_slice);
-        let combines = ["$ref", "allOf", "anyOf", "oneOf"].map(|it| keywords.contains_key(it));
+        let combines = ["$ref", "allOf", "anyOf"].map(|it| keywords.contains_key(it));
         let is_intersected = is_intersected
             || (combines.contains(&true) && keywords.len() > 1)
             || list("allOf").len() > 1
@@ -98,10 +98,8 @@ impl Estimate<'_> {
         for part in list("allOf") {
             whole = whole.and(size(part));
         }
-        for options in [list("anyOf"), list("oneOf")] {
-            if !options.is_empty() {
-                whole = whole.and(options.iter().map(&mut size).fold(Size::NONE, Size::or));
-            }
+        if !list("anyOf").is_empty() {
+            whole = whole.and(list("anyOf").iter().map(size).fold(Size::NONE, Size::or));
         }
         if !list("enum").is_empty() {
             whole = whole.and(

@@ -24,16 +24,16 @@ const LOOK_AHEADS: [(&str, &str); 2] = [
     ),
 ];
 
-/// Leaves `schema` with a `format` and `pattern` that llguidance enforces. The error is the name of
-/// an unknown format.
-pub(super) fn rewrite(schema: &mut Map<String, Value>) -> Result<(), String> {
+/// Rewrites the `pattern` of `schema`, and takes its `format` out. It gives a schema that enforces
+/// that format, if there is need. The error is the name of an unknown format.
+pub(super) fn rewrite(schema: &mut Map<String, Value>) -> Result<Option<Value>, String> {
     if let Some(pattern) = schema.get_mut("pattern")
         && let Some((_, plain)) = LOOK_AHEADS.iter().find(|(known, _)| pattern == known)
     {
         *pattern = json!(plain);
     }
     let Some(format) = schema.shift_remove("format") else {
-        return Ok(());
+        return Ok(None);
     };
     let may_be_string = match schema.get("type") {
         Some(Value::Array(types)) => types.contains(&json!("string")),
@@ -43,7 +43,7 @@ pub(super) fn rewrite(schema: &mut Map<String, Value>) -> Result<(), String> {
     let pattern = |regex: &str| json!({"pattern": format!("^{regex}$")});
     let meaning = match format.as_str().unwrap_or_default() {
         // Such as `int32`. Formats apply only to strings.
-        _ if !may_be_string => return Ok(()),
+        _ if !may_be_string => return Ok(None),
         "date" => pattern(DATE),
         "time" => pattern(TIME),
         "date-time" => pattern(&format!("{DATE}T{TIME}")),
@@ -59,13 +59,10 @@ pub(super) fn rewrite(schema: &mut Map<String, Value>) -> Result<(), String> {
             ))
         }
         // Any string is one of these.
-        "binary" | "password" | "path" | "file-path" | "directory-path" => return Ok(()),
+        "binary" | "password" | "path" | "file-path" | "directory-path" => return Ok(None),
         // zod has many formats of its own, and gives the pattern of each.
-        _ if schema.contains_key("pattern") => return Ok(()),
+        _ if schema.contains_key("pattern") => return Ok(None),
         name => return Err(name.into()),
     };
-    if let Value::Array(all) = schema.entry("allOf").or_insert(json!([])) {
-        all.push(meaning);
-    }
-    Ok(())
+    Ok(Some(meaning))
 }
