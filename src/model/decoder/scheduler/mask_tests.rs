@@ -29,7 +29,7 @@ fn load(device: &Device, name: &str, speculate: Speculation) -> (Decoder, Gramma
 /// The first is free. The others have all that a token's choice depends on.
 fn requests(grammar: &Grammar) -> Vec<Request> {
     let request = |number: usize| {
-        let mut request = Request::new(vec![40 + number as u32; 20 + number], TOKENS);
+        let mut request = Request::new(vec![40 + number as u32; 28 + number], TOKENS);
         (request.seed, request.top_logprobs) = (number as u64, 2);
         request.stop_at_end_token = false;
         request.grammar = (number > 0).then(|| grammar.clone());
@@ -68,7 +68,7 @@ fn late_masks_change_no_token(device: &Device, name: &str, speculate: Speculatio
     assert!(expected.iter().all(|it| it.len() == 2 * TOKENS));
 
     let (mut decoder, _) = load(device, name, speculate);
-    // Four sequences share the pages of three, so some are preempted.
+    // Four sequences share the pages of two, so some are preempted.
     (decoder.executor.limits.pools.iter_mut()).for_each(|it| it.pages = it.pages.min(6));
     let (mut scheduler, made) = (decoder.scheduler(), AtomicUsize::new(0));
     scheduler.masks.delay = Some(Arc::new(move |_| {
@@ -78,10 +78,8 @@ fn late_masks_change_no_token(device: &Device, name: &str, speculate: Speculatio
     }));
     let (answers, late_steps) = run(&mut scheduler, requests(&grammar));
     assert_eq!(answers, expected, "{name}");
-    assert!(
-        late_steps > 0 && scheduler.usage().preemptions > 0,
-        "{name}"
-    );
+    assert!(late_steps > 0, "{name}");
+    assert!(scheduler.usage().preemptions > 0, "{name}");
 }
 
 #[test]

@@ -71,6 +71,7 @@ fn accept_matches_its_twin() {
     let mut sequences = at([20, 0, 5]);
     sequences[2].presence_penalty = 1.0;
     for (refused, forced_mean) in (0..16).map(|it| (it, 0)).chain([(0, 5), (9, 7), (3, 32)]) {
+        sequences[0].is_masked = u32::from(refused % 4 == 3);
         let choice = |row: u32| Choice {
             token: row % 16 % 3 + u32::from(row == refused || row == 30 - refused),
             logprob: -1.0,
