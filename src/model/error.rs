@@ -356,6 +356,45 @@ pub enum Error {
         index: usize,
     },
 
+    /// A chat has tools, calls or results, and the chat template cannot carry them.
+    #[error(
+        "the model's chat template {lack}; leave out the tools, or use a model or a template \
+         that supports them"
+    )]
+    #[non_exhaustive]
+    NoTools {
+        /// What the template lacks.
+        lack: &'static str,
+    },
+
+    /// A tool is malformed or past a limit, or its schema cannot be enforced.
+    #[error("tool {index} cannot be used: {cause}")]
+    #[non_exhaustive]
+    InvalidTool {
+        /// The tool's place in the list, from 0.
+        index: usize,
+        /// What is wrong with it.
+        cause: String,
+    },
+
+    /// The tool choice asks for a call that no tool allows.
+    #[error("the tool choice {cause}; change it, or add the tool")]
+    #[non_exhaustive]
+    InvalidToolChoice {
+        /// What it asks for.
+        cause: String,
+    },
+
+    /// A message of a chat is malformed.
+    #[error("message {index} cannot be used: {cause}")]
+    #[non_exhaustive]
+    InvalidMessage {
+        /// The message's place in the conversation, from 0.
+        index: usize,
+        /// What is wrong with it.
+        cause: String,
+    },
+
     /// A folder or a hub model has GGUF files, and what was given does not single one out.
     #[error("{model} {problem}:\n  {}", .choices.join("\n  "))]
     #[non_exhaustive]

@@ -2,5 +2,7 @@
 
 pub(crate) mod chat;
 pub(crate) mod grammar;
+pub(crate) mod prompt;
+pub(crate) mod reply;
 pub(crate) mod stream;
 pub(crate) mod tokenizer;

@@ -4,6 +4,7 @@ mod drafting;
 mod interactive;
 mod ranks;
 mod sampling;
+mod templating;
 
 use std::path::PathBuf;
 
@@ -18,6 +19,7 @@ pub use self::interactive::{Chat, ResidentModel, Serve};
 use self::ranks::MOST_RANKS;
 pub use self::ranks::{Split, TensorParallel};
 pub use self::sampling::Sampling;
+pub use self::templating::Templating;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// The longest context that any model may declare.

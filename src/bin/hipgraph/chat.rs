@@ -18,7 +18,7 @@ pub fn run(args: &Chat) -> Result {
     let device = open::device(&args.model.device)?;
     let checkpoint = open::checkpoint(&args.model.weights.model)?;
     let mut conversation = Conversation {
-        tokenizer: checkpoint.tokenizer()?,
+        tokenizer: args.model.templating.tokenizer(&checkpoint)?,
         system: args.system.as_ref().map(Message::system),
         turns: Vec::new(),
     };

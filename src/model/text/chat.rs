@@ -4,6 +4,8 @@
 
 mod conversation;
 mod jinja;
+mod message;
+mod tool;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -11,14 +13,16 @@ use std::path::{Path, PathBuf};
 use minijinja::Value;
 use serde::Deserialize;
 
-pub use self::conversation::Message;
 pub(crate) use self::conversation::{Conversation, Text};
+pub use self::message::{Message, ToolCall};
+pub(crate) use self::tool::check_tools;
+pub use self::tool::{Tool, ToolChoice};
 use crate::model::error::{Error, Result};
 use crate::model::formats::files;
 use crate::model::formats::json::Settings;
 
 /// The spellings of `bos_token` and the like, by those names.
-type NamedTokens = BTreeMap<&'static str, String>;
+pub(crate) type NamedTokens = BTreeMap<&'static str, String>;
 
 /// The forms of `chat_template` in `tokenizer_config.json`.
 #[derive(Deserialize)]
@@ -71,6 +75,16 @@ impl ChatTemplate {
     pub(crate) fn of_gguf(settings: &Settings, tokens: NamedTokens) -> Result<Option<Self>> {
         let source = settings.parse_key("tokenizer.chat_template")?;
         Ok(source.map(|source| Self::new(settings.path(), source, tokens)))
+    }
+
+    /// Takes the template in the file at `path`.
+    pub(crate) fn of_file(path: &Path, tokens: NamedTokens) -> Result<Self> {
+        let source = files::read_text(path, files::MAX_SETTINGS_BYTES)?;
+        let source = source.ok_or_else(|| Error::MissingFile {
+            path: path.into(),
+            cure: "name a file that holds a Jinja chat template",
+        })?;
+        Ok(Self::new(path, source, tokens))
     }
 
     fn new(path: &Path, source: String, named_tokens: NamedTokens) -> Self {

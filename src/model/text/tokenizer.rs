@@ -17,7 +17,7 @@ use self::control::ControlTokens;
 pub(crate) use self::named_tokens::end_tokens;
 use self::token_bytes::Spelling;
 pub(crate) use self::trie::TokenTrie;
-use super::chat::{ChatTemplate, Conversation, Message};
+use super::chat::{ChatTemplate, Conversation, Message, NamedTokens};
 use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::formats::files;
@@ -37,6 +37,7 @@ pub struct Tokenizer {
     file: PathBuf,
     inner: tokenizers::Tokenizer,
     spelling: Spelling,
+    named_tokens: NamedTokens,
     template: Option<ChatTemplate>,
     /// Found at the first conversation, since that runs the template.
     control: OnceLock<ControlTokens>,
@@ -52,6 +53,7 @@ impl Tokenizer {
         origin: &Path,
         file: PathBuf,
         inner: tokenizers::Tokenizer,
+        named_tokens: NamedTokens,
         template: Option<ChatTemplate>,
         config: &Config,
     ) -> Self {
@@ -60,6 +62,7 @@ impl Tokenizer {
             file,
             spelling: Spelling::of(&inner),
             inner,
+            named_tokens,
             template,
             control: OnceLock::new(),
             trie: OnceLock::new(),
@@ -73,9 +76,9 @@ impl Tokenizer {
         let settings = Settings::read_or_empty(&dir.join(files::TOKENIZER_CONFIG))?;
         let named_tokens = named_tokens::read(dir, &settings)?;
         let inner = read_vocabulary(dir, &settings, &named_tokens)?;
-        let template = ChatTemplate::read(dir, &settings, named_tokens)?;
+        let template = ChatTemplate::read(dir, &settings, named_tokens.clone())?;
         let file = dir.join(files::TOKENIZER);
-        Ok(Self::new(dir, file, inner, template, config))
+        Ok(Self::new(dir, file, inner, named_tokens, template, config))
     }
 
     /// Makes encoding give up early on a text that is far longer than `context_tokens`, so that its
@@ -83,6 +86,17 @@ impl Tokenizer {
     /// still gets its tokens.
     pub fn limit_to_context(&mut self, context_tokens: usize) {
         self.context_tokens = context_tokens;
+    }
+
+    /// Uses the Jinja template in `file` in place of the checkpoint's.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read. A malformed template fails when it is first used.
+    pub fn set_chat_template(&mut self, file: &Path) -> Result<()> {
+        self.template = Some(ChatTemplate::of_file(file, self.named_tokens.clone())?);
+        self.control = OnceLock::new();
+        Ok(())
     }
 
     /// The tokens of a raw prompt, with the begin token if the model uses one. The text may
@@ -96,6 +110,22 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.check_size(text)?;
         self.checked_ids(self.inner.encode_fast(text, true))
+    }
+
+    /// The tokens of a piece of text, with no begin token and whatever the context. The text may
+    /// spell special tokens.
+    ///
+    /// # Errors
+    ///
+    /// As for [`encode`](Self::encode), but never [`Error::PromptPastContext`].
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        check_length(text.len())?;
+        self.checked_ids(self.inner.encode_fast(text, false))
+    }
+
+    /// The spelling of the token that chat templates know by `name`, such as `bos_token`.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        self.named_tokens.get(name).map(String::as_str)
     }
 
     /// The tokens of a conversation in the model's chat template, up to the start of its reply.

@@ -5,7 +5,8 @@ use axum::http::uri::Authority;
 use hipgraph::model::Decoder;
 
 use super::{
-    DAY_SECONDS, DeviceChoice, Drafting, MOST_TOKENS, Sampling, TensorParallel, Weights, count,
+    DAY_SECONDS, DeviceChoice, Drafting, MOST_TOKENS, Sampling, Templating, TensorParallel,
+    Weights, count,
 };
 
 #[derive(clap::Args)]
@@ -94,6 +95,8 @@ pub struct ResidentModel {
     /// Use hipgraph's own kernel for large products, even if rocBLAS or cuBLAS is installed
     #[arg(long)]
     pub no_blas: bool,
+    #[command(flatten)]
+    pub templating: Templating,
     #[command(flatten)]
     pub drafting: Drafting,
     #[command(flatten)]

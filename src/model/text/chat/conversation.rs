@@ -5,51 +5,12 @@ use minijinja::value::{Serde, ValueKind};
 use serde::Serialize;
 
 use super::jinja::pairs;
-
-/// One turn of a conversation, for [`Tokenizer::encode_chat`](crate::model::Tokenizer::encode_chat).
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    role: &'static str,
-    text: String,
-    pub(super) name: Option<String>,
-}
+use super::message::{Message, Role};
 
 impl Message {
-    /// Instructions that hold for the whole conversation.
-    pub fn system(text: impl Into<String>) -> Self {
-        Self::new("system", text.into())
-    }
-
-    /// What the user said.
-    pub fn user(text: impl Into<String>) -> Self {
-        Self::new("user", text.into())
-    }
-
-    /// An earlier reply of the model.
-    pub fn assistant(text: impl Into<String>) -> Self {
-        Self::new("assistant", text.into())
-    }
-
-    /// Says who speaks. Encoding fails with [`Error::UnusedName`](crate::model::Error::UnusedName)
-    /// unless the model's template writes names.
-    #[must_use]
-    pub fn named(self, name: impl Into<String>) -> Self {
-        let name = Some(name.into());
-        Self { name, ..self }
-    }
-
-    fn new(role: &'static str, text: String) -> Self {
-        let name = None;
-        Self { role, text, name }
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        self.text.len()
-    }
-
     fn value(&self) -> Value {
         let name = self.name.as_deref().map(|name| ("name", name));
-        let fields = [("role", self.role), ("content", &self.text)];
+        let fields = [("role", self.role.name()), ("content", &self.text)];
         Value::from_pairs(fields.into_iter().chain(name))
     }
 }
@@ -99,7 +60,7 @@ impl Conversation {
         let mut outline = String::new();
         for message in &self.messages {
             outline += " turn ";
-            if message.role != "assistant" {
+            if message.role != Role::Assistant {
                 outline += &message.text;
             }
         }
@@ -109,9 +70,9 @@ impl Conversation {
     /// A copy in which `change` has replaced every text of the caller's, the keys of maps too.
     pub(crate) fn map_text(&self, change: &mut dyn FnMut(Text, &str) -> String) -> Self {
         let messages = self.messages.iter().map(|message| Message {
-            role: message.role,
             text: change(Text::Message, &message.text),
             name: (message.name.as_deref()).map(|name| change(Text::Message, name)),
+            ..message.clone()
         });
         Self {
             messages: messages.collect(),

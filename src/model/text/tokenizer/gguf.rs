@@ -63,12 +63,13 @@ impl Tokenizer {
 
         let spelling = |(name, role)| Some((name, with_role(metadata, &pieces, role)?.1));
         let named_tokens = BTreeMap::from_iter(ROLES.into_iter().filter_map(spelling));
-        let template = ChatTemplate::of_gguf(settings, named_tokens)?;
+        let template = ChatTemplate::of_gguf(settings, named_tokens.clone())?;
         let path = metadata.path();
         Ok(Self::new(
             path,
             path.into(),
             splitter.inner,
+            named_tokens,
             template,
             config,
         ))
