@@ -9,9 +9,7 @@ pub struct Reply<'a> {
     tokenizer: &'a Tokenizer,
     /// `None` once the reply has ended.
     stream: Option<TextStream<'a>>,
-    /// No stop string is empty.
-    stops: Vec<String>,
-    held: Held<'a>,
+    stops: Stops<'a>,
 }
 
 /// What a token adds to a reply.
@@ -32,8 +30,7 @@ impl<'a> Reply<'a> {
         Ok(Self {
             tokenizer,
             stream: Some(tokenizer.stream_after(raw_prompt.unwrap_or_default())?),
-            stops,
-            held: Held::default(),
+            stops: Stops::new(stops),
         })
     }
 
@@ -42,38 +39,65 @@ impl<'a> Reply<'a> {
         if let Some(stream) = &mut self.stream
             && token.finish != Some(Finish::EndToken)
         {
-            self.held.text += &stream.push(token.id)?;
-            let name = self.tokenizer.special_name(token.id);
-            let name = name.filter(|name| self.stops.iter().any(|stop| stop.contains(name)));
-            (self.held.specials).extend(name.map(|name| (self.held.text.len(), name)));
+            self.stops.push(&stream.push(token.id)?);
+            if let Some(name) = self.tokenizer.special_name(token.id) {
+                self.stops.push_special(name);
+            }
         }
         match token.finish {
             Some(_) => self.finish(),
-            None => Ok(self.held.release(&self.stops, false)),
+            None => Ok(self.stops.release(false)),
         }
     }
 
     /// Ends the reply, and gives what was held back.
     pub fn finish(&mut self) -> Result<Piece> {
         if let Some(stream) = self.stream.take() {
-            self.held.text += &stream.finish()?;
+            self.stops.push(&stream.finish()?);
         }
-        Ok(self.held.release(&self.stops, true))
-    }
-
-    pub fn is_holding_back(&self) -> bool {
-        !self.held.text.is_empty()
+        Ok(self.stops.release(true))
     }
 }
 
-#[derive(Default)]
-struct Held<'a> {
+/// Looks for stop strings in a text that comes in pieces.
+pub struct Stops<'a> {
+    /// None is empty.
+    strings: Vec<String>,
+    /// What has not been released.
     text: String,
     /// The special tokens that some stop string spells, each with its place in `text`.
     specials: Vec<(usize, &'a str)>,
 }
 
-impl Held<'_> {
+impl<'a> Stops<'a> {
+    pub fn new(strings: Vec<String>) -> Self {
+        Self {
+            strings,
+            text: String::new(),
+            specials: Vec::new(),
+        }
+    }
+
+    pub fn push(&mut self, text: &str) {
+        self.text += text;
+    }
+
+    pub fn push_special(&mut self, name: &'a str) {
+        if self.strings.iter().any(|stop| stop.contains(name)) {
+            self.specials.push((self.text.len(), name));
+        }
+    }
+
+    pub fn is_holding_back(&self) -> bool {
+        !self.text.is_empty()
+    }
+
+    /// The stop string that a [`Piece::cut`] starts with.
+    pub fn found_in(&self, cut: &str) -> &str {
+        let found = self.strings.iter().filter(|stop| cut.starts_with(*stop));
+        found.min_by_key(|stop| stop.len()).map_or("", |stop| stop)
+    }
+
     /// The text with the special tokens that `stop` spells, and the place in `self.text` of each of
     /// its bytes and of its end.
     fn seen_by(&self, stop: &str) -> (String, Vec<usize>) {
@@ -89,10 +113,10 @@ impl Held<'_> {
     }
 
     /// Takes out all that is known to be no part of a stop string.
-    fn release(&mut self, stops: &[String], is_last: bool) -> Piece {
+    pub fn release(&mut self, is_last: bool) -> Piece {
         let mut matches = Vec::new();
         let mut settled = self.text.len();
-        for stop in stops {
+        for stop in &self.strings {
             let (seen, places) = self.seen_by(stop);
             if let Some(at) = seen.find(stop) {
                 matches.push((places[at + stop.len()], places[at], seen[at..].to_owned()));
@@ -104,7 +128,8 @@ impl Held<'_> {
         }
         // The first to be complete counts, so the result does not depend on where tokens end.
         if let Some((_, start, cut)) = matches.into_iter().min() {
-            let text = std::mem::take(self).text[..start].into();
+            self.specials.clear();
+            let text = std::mem::take(&mut self.text)[..start].into();
             let cut = Some(cut);
             return Piece { text, cut };
         }
@@ -152,13 +177,13 @@ mod tests {
             tokens in prop::collection::vec("[abé]{0,3}|<a>", 1..10),
             stops in prop::collection::vec("([abé]|<a>){1,4}", 0..3),
         ) {
-            let (mut held, mut given, mut stopped) = (Held::default(), String::new(), false);
+            let (mut held, mut given, mut stopped) = (Stops::new(stops.clone()), String::new(), false);
             for (at, token) in tokens.iter().enumerate() {
                 match &**token {
-                    SPECIAL => held.specials.push((held.text.len(), SPECIAL)),
-                    text => held.text += text,
+                    SPECIAL => held.push_special(SPECIAL),
+                    text => held.push(text),
                 }
-                let piece = held.release(&stops, at + 1 == tokens.len());
+                let piece = held.release(at + 1 == tokens.len());
                 given += &piece.text;
                 let is_open = |stop: &String| stop.replace(SPECIAL, "").starts_with(&held.text);
                 prop_assert!(held.text.is_empty() || stops.iter().any(is_open));

@@ -1,22 +1,26 @@
-//! `hipgraph serve`: the decoder behind OpenAI's API.
+//! `hipgraph serve`: the decoder behind OpenAI's and Anthropic's APIs.
 //!
 //! One thread, the [`worker`], owns the decoder, and never waits for a client. All else runs on
-//! tokio: [`connections`] feed [`routes`], which check [`access`], make a [`request`] of a [`body`],
-//! hand it to the worker, and turn its tokens into an [`answer`] and a [`response`]. This file
-//! starts and stops them.
+//! tokio: [`connections`] feed [`routes`], which check [`access`]. Each [`api`] makes a [`task`] of
+//! a request's [`body`]. The worker's tokens for it become an [`answer`], a stream of [`event`]s,
+//! which the API writes in its own form. This file starts and stops them.
 
 mod access;
 mod answer;
+mod api;
 mod body;
 mod connections;
+mod event;
 mod failure;
 mod logprobs;
 mod metrics;
+mod openai;
 mod other_fields;
-mod request;
-mod response;
 mod routes;
+mod sequence;
 mod state;
+mod task;
+mod tokens;
 mod worker;
 
 use std::net::{TcpListener, ToSocketAddrs};
@@ -32,7 +36,7 @@ use tokio::time::{sleep, timeout, timeout_at};
 use self::access::Access;
 use self::state::{Model, Phase, Server};
 use self::worker::Worker;
-use crate::args::{ResidentModel, Serve};
+use crate::args::Serve;
 use crate::console;
 use crate::output::notice;
 use crate::ranks::Ranks;
@@ -79,9 +83,9 @@ fn serve(
         notice!("Listening on http://{address}, and loading the model.");
 
         let (report, ended) = oneshot::channel();
-        let (choice, batch, queue) = (args.model.clone(), args.batch, args.queue);
-        thread::spawn(move || report.send(decode(server, &device, &ranks, &choice, batch, queue)));
         let grace = Duration::from_secs(args.shutdown_timeout as u64);
+        let args = args.clone();
+        thread::spawn(move || report.send(decode(server, &device, &ranks, &args)));
         supervise(server, signals, ended, closing, grace).await
     });
     runtime.shutdown_background();
@@ -89,14 +93,8 @@ fn serve(
 }
 
 /// Loads the model, and works until it is told to stop or the device or a rank is lost.
-fn decode(
-    server: &'static Server,
-    device: &Device,
-    ranks: &Ranks,
-    choice: &ResidentModel,
-    batch: Option<usize>,
-    queue: usize,
-) -> Result {
+fn decode(server: &'static Server, device: &Device, ranks: &Ranks, args: &Serve) -> Result {
+    let choice = &args.model;
     let checkpoint = open::checkpoint(&choice.weights.model)?;
     let mut tokenizer = checkpoint.tokenizer()?;
     // This also forks the process that renders templates, which is cheapest before the weights load.
@@ -109,7 +107,9 @@ fn decode(
     checkpoint.apply_sampling(&mut defaults)?;
 
     let info = device.info();
-    let batch = batch.unwrap_or(if info.backend == Backend::Cpu { 8 } else { 64 });
+    let batch = args
+        .batch
+        .unwrap_or(if info.backend == Backend::Cpu { 8 } else { 64 });
     let mut decoder = open::resident_decoder(device, ranks, &checkpoint, choice, batch)?;
     let batch = decoder.max_batch();
     let start = Instant::now();
@@ -124,12 +124,14 @@ fn decode(
     let worker = Worker::new(decoder.scheduler(), device, &server.metrics, inbox);
     tokenizer.limit_to_context(context_tokens);
     server.open(Model {
+        name: (args.served_model_name.clone()).unwrap_or_else(|| choice.weights.model.clone()),
         config: checkpoint.config().clone(),
         tokenizer,
         defaults,
+        effort: None,
         context_tokens,
-        most_requests: batch + queue,
-        places: Semaphore::new(batch + queue),
+        most_requests: batch + args.queue,
+        places: Semaphore::new(batch + args.queue),
         worker: sender,
     });
     drop(checkpoint);

@@ -2,6 +2,7 @@
 
 use axum::http::Uri;
 use axum::http::uri::Authority;
+use clap::builder::NonEmptyStringValueParser;
 use hipgraph::model::Decoder;
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
     Weights, count,
 };
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(after_help = "\
 Examples:
   hipgraph serve
@@ -41,6 +42,9 @@ pub struct Serve {
     /// A name, besides localhost, by which clients reach a server that has no key; * for all
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
     pub allow_host: Vec<String>,
+    /// The model's name in replies and in /v1/models [default: as given to --model]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub served_model_name: Option<String>,
     /// The most requests to decode together [default: 64 on a GPU, 8 on the CPU]
     #[arg(long, value_name = "N", value_parser = count(1, Decoder::MAX_BATCH))]
     pub batch: Option<usize>,

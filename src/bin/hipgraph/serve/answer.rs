@@ -1,119 +1,133 @@
-//! Turns the worker's tokens into the text of one answer. Dropping it cancels the request.
+//! Hands a task's choices to the worker, and merges their events. Dropping it cancels them.
 
-use hipgraph::model::{Finish, Request, Tokenizer};
-use serde_json::{Value, json};
-use tokio::sync::mpsc::UnboundedReceiver;
+use std::collections::VecDeque;
+use std::time::Instant;
 
+use hipgraph::model::Request;
+use tokio::sync::{SemaphorePermit, mpsc, oneshot};
+
+use super::event::{Choice, Event, Usage};
 use super::failure::Failure;
-use super::logprobs::{self, Logprob};
 use super::metrics::{Metrics, Outcome};
-use super::request::{Api, Format};
-use super::worker::Step;
-use crate::reply::Reply;
+use super::sequence::Sequence;
+use super::state::Model;
+use super::task::Work;
+use super::worker::{Job, Message, Report, Step};
 
-/// The next part of an answer.
-#[derive(Default)]
-pub struct Delta {
-    pub text: String,
-    pub logprobs: Vec<Logprob>,
-    /// In the last part.
-    pub finish_reason: Option<&'static str>,
-}
+/// What is added to the seed from one choice to the next. It is large, so that requests with the
+/// seeds 1, 2, 3 and so on have no choice in common.
+const SEED_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 pub struct Answer {
-    steps: UnboundedReceiver<Result<Step, Failure>>,
-    reply: Reply<'static>,
-    tokenizer: &'static Tokenizer,
-    /// If they are wanted: those that have not been given out. They wait while text is held back,
-    /// since they would show the start of a stop string.
-    logprobs: Option<Vec<Logprob>>,
-    prompt_tokens: usize,
-    cached_tokens: usize,
-    completion_tokens: usize,
+    pub usage: Usage,
+    reports: mpsc::UnboundedReceiver<Report>,
+    /// Each choice until it ends, with what keeps its job going. A prompt's choices are neighbours.
+    choices: Vec<Option<(Sequence, oneshot::Receiver<()>)>>,
+    choices_per_prompt: usize,
+    open_choices: usize,
+    events: VecDeque<(usize, Event)>,
+    arrived: Instant,
     /// `None` once the answer has ended and been counted.
     metrics: Option<&'static Metrics>,
 }
 
 impl Answer {
-    pub fn new(
-        steps: UnboundedReceiver<Result<Step, Failure>>,
-        request: &Request,
-        stops: Vec<String>,
-        format: Format,
-        tokenizer: &'static Tokenizer,
+    /// The request has one place already, and takes another for each further choice.
+    pub fn start(
+        work: Work,
+        mut places: SemaphorePermit<'static>,
+        arrived: Instant,
+        model: &'static Model,
         metrics: &'static Metrics,
     ) -> Result<Self, Failure> {
-        let raw_prompt = (format.api == Api::Text).then_some(&request.prompt[..]);
+        places.merge(model.take_places(work.prompts.len() * work.choices - 1)?);
+        let (sender, reports) = mpsc::unbounded_channel();
+        let (mut usage, mut choices, mut leaders) = (Usage::default(), Vec::new(), Vec::new());
+        for (request, form) in &work.prompts {
+            usage.prompt_tokens += request.prompt.len();
+            let mut jobs: Vec<(Request, Job)> = Vec::new();
+            for nth in 0..work.choices as u64 {
+                let place = places.split(1).expect("each choice has a place");
+                let (job, interest) = Job::new(choices.len(), sender.clone(), place, arrived);
+                let sequence = Sequence::new(&work, &request.prompt, form, &model.tokenizer)?;
+                choices.push(Some((sequence, interest)));
+                let mut request = request.clone();
+                request.seed = request.seed.wrapping_add(nth.wrapping_mul(SEED_STEP));
+                jobs.push((request, job));
+            }
+            let (request, mut leader) = jobs.remove(0);
+            leader.followers = jobs;
+            leaders.push(Message::Start(request, leader));
+        }
+        for message in leaders {
+            // If the worker has ended, the answer finds its channel closed.
+            let _ = model.worker.send(message);
+        }
         Ok(Self {
-            steps,
-            reply: Reply::new(tokenizer, raw_prompt, stops)?,
-            tokenizer,
-            logprobs: format.logprobs.then(Vec::new),
-            prompt_tokens: request.prompt.len(),
-            cached_tokens: 0,
-            completion_tokens: 0,
+            usage,
+            reports,
+            open_choices: choices.len(),
+            choices,
+            choices_per_prompt: work.choices,
+            events: VecDeque::new(),
+            arrived,
             metrics: Some(metrics),
         })
     }
 
-    /// Waits for more text. Gives `None` after the last part or an error.
-    pub async fn next(&mut self) -> Option<Result<Delta, Failure>> {
-        while self.metrics.is_some() {
-            let step = self
-                .steps
-                .recv()
-                .await
-                .unwrap_or_else(|| Err(Failure::stopping()));
-            let delta = step.and_then(|step| self.push(step));
-            match &delta {
-                Ok(delta) if delta.finish_reason.is_some() => self.end(Outcome::Answered),
-                Ok(delta) if delta.text.is_empty() => continue,
-                Ok(_) => {}
-                Err(_) => self.end(Outcome::Failed),
-            }
-            return Some(delta);
-        }
-        None
-    }
-
-    pub fn usage(&self) -> Value {
-        json!({
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        })
-    }
-
-    fn push(&mut self, step: Step) -> Result<Delta, Failure> {
-        let token = step.token;
-        self.completion_tokens += 1;
-        self.cached_tokens = token.reused_tokens;
-        let piece = self.reply.push(&token)?;
-        let finish_reason = match token.finish {
-            _ if piece.cut.is_some() => Some("stop"),
-            Some(Finish::EndToken) => Some("stop"),
-            other => other.map(|_| "length"),
-        };
-        let mut delta = Delta {
-            text: piece.text,
-            logprobs: Vec::new(),
-            finish_reason,
-        };
-        if let Some(waiting) = &mut self.logprobs {
-            if token.finish != Some(Finish::EndToken) {
-                waiting.push(Logprob::new(step, self.tokenizer)?);
-            }
-            logprobs::remove_from_end(waiting, piece.cut.unwrap_or_default().as_bytes());
-            if finish_reason.is_some() || !(delta.text.is_empty() || self.reply.is_holding_back()) {
-                delta.logprobs = std::mem::take(waiting);
+    /// Waits for an event and the number of its choice. Gives `None` after the last, or an error.
+    pub async fn next(&mut self) -> Option<Result<(usize, Event), Failure>> {
+        while self.events.is_empty() && self.metrics.is_some() {
+            let report = self.reports.recv().await.ok_or_else(Failure::stopping);
+            if let Err(failure) = report.and_then(|report| self.push(report)) {
+                self.end(Outcome::Failed);
+                return Some(Err(failure));
             }
         }
-        Ok(delta)
+        self.events.pop_front().map(Ok)
+    }
+
+    /// Waits for all of the answer.
+    pub async fn gather(&mut self) -> Result<Vec<Choice>, Failure> {
+        let mut choices = Vec::from_iter(self.choices.iter().map(|_| Choice::default()));
+        while let Some((choice, event)) = self.next().await.transpose()? {
+            choices[choice].push(event);
+        }
+        Ok(choices)
+    }
+
+    fn push(&mut self, (choice, step): Report) -> Result<(), Failure> {
+        // The worker may have gone on past a stop string.
+        let Some((sequence, _)) = &mut self.choices[choice] else {
+            return Ok(());
+        };
+        let (token, scores) = match step? {
+            Step::Prompt(scores) => return Ok(sequence.push_prompt(scores)?),
+            Step::Token(token, scores) => (token, scores),
+        };
+        let usage = &mut self.usage;
+        if usage.prefill.is_zero() {
+            usage.prefill = self.arrived.elapsed();
+        }
+        usage.decode = self.arrived.elapsed() - usage.prefill;
+        if !sequence.has_begun() && choice % self.choices_per_prompt == 0 {
+            usage.cached_tokens += token.reused_tokens;
+        }
+        let events = sequence.push(token, scores, usage)?;
+        if let Some(Event::End(_)) = events.last() {
+            self.choices[choice] = None;
+            self.open_choices -= 1;
+        }
+        self.events
+            .extend(events.into_iter().map(|it| (choice, it)));
+        if self.open_choices == 0 {
+            self.end(Outcome::Answered);
+        }
+        Ok(())
     }
 
     fn end(&mut self, outcome: Outcome) {
-        self.steps.close();
+        self.choices.clear();
         if let Some(metrics) = self.metrics.take() {
             metrics.count_request(outcome);
         }

@@ -9,10 +9,6 @@ use serde_json::{Value, json};
 
 use crate::output::{self, notice};
 
-/// A response carries its failure's code in this, for the log.
-#[derive(Clone, Copy)]
-pub struct Code(pub &'static str);
-
 /// A failure's message may quote the client, so only its code is shown.
 pub fn log(status: u16, code: &'static str) {
     // Clients decide how many lines there are, so a log that nobody reads must not stop the server.
@@ -21,13 +17,16 @@ pub fn log(status: u16, code: &'static str) {
     }
 }
 
+/// Its response carries a copy among its extensions, for the log and for other APIs' forms.
 #[derive(Clone, Debug)]
 pub struct Failure {
-    status: StatusCode,
-    code: &'static str,
-    message: String,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
     /// The field of the request that is at fault.
-    param: Option<String>,
+    pub param: Option<String>,
+    /// Of a prompt that is too long: its tokens, if they were counted, and the context's.
+    sizes: Option<(Option<usize>, usize)>,
 }
 
 impl Failure {
@@ -37,6 +36,7 @@ impl Failure {
             code,
             message: message.into(),
             param: None,
+            sizes: None,
         }
     }
 
@@ -61,12 +61,16 @@ impl Failure {
     }
 
     /// The first words are OpenAI's, by which LiteLLM and other clients know this error.
-    pub fn past_context(param: &str, size: &str, context_tokens: usize) -> Self {
+    pub fn past_context(param: &str, tokens: Option<usize>, context_tokens: usize) -> Self {
+        let size = tokens.map_or("far more".into(), |it| format!("{it} tokens"));
         let message = format!(
             "This model's maximum context length is {context_tokens} tokens, for a prompt and its \
              reply together. However, the prompt has {size}; shorten it"
         );
-        Self::of_field("context_length_exceeded", param, message)
+        Self {
+            sizes: Some((tokens, context_tokens)),
+            ..Self::of_field("context_length_exceeded", param, message)
+        }
     }
 
     pub fn unavailable(code: &'static str, message: &str) -> Self {
@@ -95,7 +99,7 @@ impl Failure {
         let message = match error {
             Error::InvalidSetting { key, expected, .. } => return Self::invalid(&key, &expected),
             Error::PromptPastContext { context_tokens, .. } => {
-                return Self::past_context(input, "far more", context_tokens);
+                return Self::past_context(input, None, context_tokens);
             }
             Error::UnusedName { index, .. } => {
                 let param = format!("messages[{index}].name");
@@ -124,9 +128,15 @@ impl Failure {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        })
+        let mut error =
+            json!({"message": self.message, "type": kind, "param": self.param, "code": self.code});
+        // By these, llama.cpp's clients know how much of a conversation to drop.
+        if let Some((prompt_tokens, context_tokens)) = self.sizes {
+            error["type"] = "exceed_context_size_error".into();
+            error["n_prompt_tokens"] = prompt_tokens.into();
+            error["n_ctx"] = context_tokens.into();
+        }
+        json!({"error": error})
     }
 }
 
@@ -145,7 +155,6 @@ impl From<Error> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
-        response.extensions_mut().insert(Code(self.code));
         let mut add = |name, value| {
             response
                 .headers_mut()
@@ -162,6 +171,7 @@ impl IntoResponse for Failure {
         if self.status != StatusCode::BAD_REQUEST {
             add(CONNECTION, "close");
         }
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -1,13 +1,15 @@
-//! Log-probabilities, in the forms of the two APIs.
+//! Log-probabilities, in the forms of OpenAI's chats and completions.
 
 use hipgraph::model::{Result, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use super::worker::Step;
+use super::worker::Scores;
 
+#[derive(Clone)]
 struct Scored {
     bytes: Vec<u8>,
-    logprob: f32,
+    /// A prompt's first token has none.
+    logprob: Option<f32>,
 }
 
 impl Scored {
@@ -24,27 +26,42 @@ impl Scored {
 }
 
 /// A token of an answer, and the likeliest tokens of its position.
+#[derive(Clone)]
 pub struct Logprob {
     chosen: Scored,
     likeliest: Vec<Scored>,
+    /// How many characters of the text start in it.
+    width: usize,
 }
 
 impl Logprob {
-    pub fn new(step: Step, tokenizer: &Tokenizer) -> Result<Self> {
-        let scored = |(token, logprob)| {
-            Ok(Scored {
-                bytes: tokenizer.token_bytes(token)?,
-                logprob,
-            })
+    pub fn new(token: u32, scores: Option<Scores>, tokenizer: &Tokenizer) -> Result<Self> {
+        let scored = |token, logprob| {
+            let bytes = tokenizer.token_bytes(token);
+            bytes.map(|bytes| Scored { bytes, logprob })
         };
+        let chosen = scored(token, scores.as_ref().map(|it| it.logprob))?;
+        let likeliest = scores.into_iter().flat_map(|it| it.likeliest);
+        let opens_a_character = |byte: &&u8| **byte & 0xc0 != 0x80;
         Ok(Self {
-            chosen: scored((step.token.id, step.token.logprob))?,
-            likeliest: step
-                .likeliest
-                .into_iter()
-                .map(scored)
+            width: chosen.bytes.iter().filter(opens_a_character).count(),
+            chosen,
+            likeliest: likeliest
+                .map(|(token, logprob)| scored(token, Some(logprob)))
                 .collect::<Result<_>>()?,
         })
+    }
+}
+
+/// Lines up a prompt's tokens with its `text`, which lacks what encoding put first: a begin token
+/// or a space.
+pub fn align_with(logprobs: &mut [Logprob], text: &str) {
+    let spelt: usize = logprobs.iter().map(|it| it.width).sum();
+    let mut extra = spelt.saturating_sub(text.chars().count());
+    for logprob in logprobs {
+        let unwritten = extra.min(logprob.width);
+        logprob.width -= unwritten;
+        extra -= unwritten;
     }
 }
 
@@ -76,13 +93,10 @@ pub fn of_chat(logprobs: &[Logprob]) -> Value {
 pub fn of_text(logprobs: &[Logprob], offset: &mut usize) -> Value {
     let likeliest = |it: &Logprob| {
         let all = it.likeliest.iter().chain([&it.chosen]);
-        Map::from_iter(all.map(|token| (token.spelling(), token.logprob.into())))
+        let entries = all.map(|token| (token.spelling(), token.logprob.into()));
+        it.chosen.logprob.map(|_| Map::from_iter(entries))
     };
-    let advance = |it: &Logprob| {
-        let opens_a_character = |byte: &&u8| **byte & 0xc0 != 0x80;
-        let characters = it.chosen.bytes.iter().filter(opens_a_character).count();
-        std::mem::replace(offset, *offset + characters)
-    };
+    let advance = |it: &Logprob| std::mem::replace(offset, *offset + it.width);
     json!({
         "tokens": Value::from_iter(logprobs.iter().map(|it| it.chosen.spelling())),
         "token_logprobs": Value::from_iter(logprobs.iter().map(|it| it.chosen.logprob)),
@@ -101,9 +115,10 @@ mod tests {
             let entry = |token: &str| Logprob {
                 chosen: Scored {
                     bytes: token.into(),
-                    logprob: 0.0,
+                    logprob: None,
                 },
                 likeliest: Vec::new(),
+                width: 0,
             };
             let mut logprobs = Vec::from(["Yes", ".\n", "<s>", "User"].map(entry));
             remove_from_end(&mut logprobs, cut.as_bytes());

@@ -12,9 +12,9 @@ pub type OtherFields = Map<String, Value>;
 /// The fields that one object of a request may have and that are passed over.
 pub struct Harmless {
     /// They cannot change the answer, whatever their value.
-    always: &'static [&'static str],
+    pub always: &'static [&'static str],
     /// Each with the JSON values that ask for what happens anyway.
-    when: &'static [(&'static str, &'static [&'static str])],
+    pub when: &'static [(&'static str, &'static [&'static str])],
 }
 
 pub const IN_BODY: Harmless = Harmless {
@@ -42,22 +42,15 @@ pub const IN_BODY: Harmless = Harmless {
         "dynatemp_exponent",
         "mirostat_eta",
         "mirostat_tau",
-        "parallel_tool_calls",
         "xtc_threshold",
     ],
     when: &[
         // OpenAI's.
         ("best_of", &["1"]),
-        ("echo", &["false"]),
         ("function_call", &["\"none\"", "\"auto\""]),
         ("modalities", &[r#"["text"]"#]),
-        ("n", &["1"]),
-        ("response_format", &[r#"{"type":"text"}"#]),
-        ("tool_choice", &["\"none\"", "\"auto\""]),
         ("verbosity", &["\"medium\""]),
         // Those of other servers.
-        ("add_generation_prompt", &["true"]),
-        ("continue_final_message", &["false"]),
         ("dry_multiplier", &["0"]),
         ("dynatemp_range", &["0"]),
         ("include_stop_str_in_output", &["false"]),
@@ -66,13 +59,13 @@ pub const IN_BODY: Harmless = Harmless {
         ("min_tokens", &["0"]),
         ("mirostat", &["0"]),
         ("n_probs", &["0"]),
+        ("reasoning_format", &["\"auto\"", "\"deepseek\""]),
         ("repeat_last_n", &["-1"]),
         ("return_progress", &["false"]),
         ("return_token_ids", &["false"]),
         ("skip_special_tokens", &["true"]),
         ("spaces_between_special_tokens", &["true"]),
         ("tfs_z", &["1"]),
-        ("timings_per_token", &["false"]),
         ("top_a", &["0"]),
         ("top_n_sigma", &["-1", "0"]),
         ("typical_p", &["1"]),
@@ -92,9 +85,28 @@ pub const IN_MESSAGE: Harmless = Harmless {
         "annotations",
         "cache_control",
         "id",
+        "index",
+        "parsed",
+        "parsed_arguments",
         "provider_specific_fields",
     ],
-    when: &[("prefix", &["false"])],
+    when: &[],
+};
+
+pub const IN_TOOL: Harmless = Harmless {
+    always: &["cache_control"],
+    when: &[("defer_loading", &["false"])],
+};
+
+/// A reply always fits its schema, and the model sees neither the schema nor what it is called.
+pub const IN_FORMAT: Harmless = Harmless {
+    always: &["description", "name", "strict"],
+    when: &[],
+};
+
+pub const NONE: Harmless = Harmless {
+    always: &[],
+    when: &[],
 };
 
 impl Harmless {

@@ -4,25 +4,23 @@ use std::time::Instant;
 
 use axum::body::{Bytes, HttpBody};
 use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::{Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use tokio::sync::SemaphorePermit;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::access;
 use super::answer::Answer;
-use super::body::Body;
-use super::failure::{self, Code, Failure};
-use super::request::{Api, Completion};
-use super::response;
-use super::state::Server;
-use super::worker::{Job, Message};
+use super::api::{self, Api};
+use super::failure::{self, Failure};
+use super::openai::{ChatCompletions, Completions};
+use super::state::{Model, Server};
+use super::{access, tokens};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
 const HEALTH: &str = "/health";
@@ -30,13 +28,33 @@ const HEALTH: &str = "/health";
 type Shared = State<&'static Server>;
 
 pub fn router(server: &'static Server) -> Router {
-    let completions = |api| post(move |server, request| complete(api, server, request));
-    Router::new()
-        .route("/v1/chat/completions", completions(Api::Chat))
-        .route("/v1/completions", completions(Api::Text))
-        .route("/v1/models", get(models))
+    let apis = Router::new()
+        .route("/chat/completions", post(generate::<ChatCompletions>))
+        .route(
+            "/chat/completions/input_tokens",
+            post(count::<ChatCompletions>),
+        )
+        .route("/completions", post(generate::<Completions>))
+        .route("/models", get(models))
         // An id has slashes, and any name gets the one model.
-        .route("/v1/models/{*id}", get(model))
+        .route("/models/{*id}", get(model))
+        .route(
+            "/tokenize",
+            post(|it, request| compute(it, request, tokens::tokenize)),
+        )
+        .route(
+            "/detokenize",
+            post(|it, request| compute(it, request, tokens::detokenize)),
+        )
+        .route(
+            "/apply-template",
+            post(|it, request| compute(it, request, tokens::apply_template)),
+        )
+        .route("/tokenizer_info", get(tokenizer_info));
+    Router::new()
+        // Clients differ on whether a base URL ends with it.
+        .nest("/v1", apis.clone())
+        .merge(apis)
         .route("/metrics", get(metrics))
         .route(HEALTH, get(health))
         .fallback(async || {
@@ -45,7 +63,7 @@ pub fn router(server: &'static Server) -> Router {
             Failure::new(StatusCode::NOT_FOUND, "unknown_url", message)
         })
         .method_not_allowed_fallback(async || {
-            let message = "use POST for completions, and GET for the other URLs";
+            let message = "use POST for a URL that takes a body, and GET for the others";
             Failure::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", message)
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
@@ -56,7 +74,8 @@ pub fn router(server: &'static Server) -> Router {
 /// Keeps out web pages and callers with no key, and notes the errors. The health check needs no key,
 /// and its errors are routine.
 async fn guard(State(server): Shared, request: Request, next: Next) -> Response {
-    let is_health = request.uri().path() == HEALTH;
+    let uri = request.uri().clone();
+    let is_health = uri.path() == HEALTH;
     let page = server.access.check_page(request.headers());
     let mut response = match &page {
         Err(failure) => failure.clone().into_response(),
@@ -67,9 +86,11 @@ async fn guard(State(server): Shared, request: Request, next: Next) -> Response 
             _ => next.run(request).await,
         },
     };
-    if let Some(Code(code)) = response.extensions().get().filter(|_| !is_health) {
-        server.metrics.count_error(response.status().as_u16());
-        failure::log(response.status().as_u16(), code);
+    if !is_health && let Some(failure) = response.extensions_mut().remove::<Failure>() {
+        server.metrics.count_error(failure.status.as_u16());
+        failure::log(failure.status.as_u16(), failure.code);
+        *response.body_mut() = error_body(uri.path(), &failure).to_string().into();
+        response.headers_mut().remove(CONTENT_LENGTH);
     }
     if let Ok(Some(origin)) = page {
         access::share_with(origin, response.headers_mut());
@@ -77,23 +98,33 @@ async fn guard(State(server): Shared, request: Request, next: Next) -> Response 
     response
 }
 
+/// A failure in the form of the API at `path`.
+fn error_body(_path: &str, failure: &Failure) -> Value {
+    failure.body()
+}
+
 async fn health(State(server): Shared) -> Result<Json<Value>, Failure> {
     server.ready_model().map(|_| Json(json!({"status": "ok"})))
 }
 
 async fn model(State(server): Shared) -> Result<Json<Value>, Failure> {
+    let model = server.ready_model()?;
     Ok(Json(json!({
-        "id": server.model_name,
+        "id": model.name,
         "object": "model",
         "created": server.started,
         "owned_by": "hipgraph",
-        "max_model_len": server.ready_model()?.context_tokens,
+        "max_model_len": model.context_tokens,
     })))
 }
 
 async fn models(server: Shared) -> Result<Json<Value>, Failure> {
     let Json(model) = model(server).await?;
     Ok(Json(json!({"object": "list", "data": [model]})))
+}
+
+async fn tokenizer_info(State(server): Shared) -> Result<Json<Value>, Failure> {
+    Ok(Json(tokens::info(server.ready_model()?)))
 }
 
 async fn metrics(State(server): Shared) -> Result<impl IntoResponse, Failure> {
@@ -104,42 +135,55 @@ async fn metrics(State(server): Shared) -> Result<impl IntoResponse, Failure> {
     ))
 }
 
-async fn complete(api: Api, State(server): Shared, request: Request) -> Result<Response, Failure> {
-    let (arrived, model) = (Instant::now(), server.ready_model()?);
-    // It is taken before the body is read, so that the queue's limit also bounds memory.
-    let place = model.places.try_acquire().map_err(|_| {
-        let message = format!(
-            "the server has its limit of {} open requests; try again soon",
-            model.most_requests
-        );
-        Failure::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
-    })?;
+async fn generate<A: Api>(State(server): Shared, request: Request) -> Result<Response, Failure> {
+    let arrived = Instant::now();
     let credentials = access::credentials(request.headers());
-    let bytes = read_body(server, request).await?;
-    let parsing = spawn_blocking(move || {
-        let completion = |body| Completion::new(api, body, &credentials, model);
-        (Body::parse(&bytes).and_then(completion), place)
-    });
-    let (completion, place) = parsing.await.map_err(Failure::internal)?;
-    let Completion {
-        request,
-        stops,
-        format,
-    } = completion?;
+    let (api, answer) = admit(server, request, move |body, model, place| {
+        let (task, api) = A::read(body, model)?;
+        let work = task.prepare(&credentials, model)?;
+        let answer = Answer::start(work, place, arrived, model, &server.metrics)?;
+        Ok((api, answer))
+    })
+    .await?;
+    api::respond(api, answer).await
+}
 
-    let (sender, steps) = mpsc::unbounded_channel();
-    let answer = Answer::new(
-        steps,
-        &request,
-        stops,
-        format,
-        &model.tokenizer,
-        &server.metrics,
-    )?;
-    let job = Job::new(sender, place, arrived);
-    // If the worker has ended, the answer finds its channel closed.
-    let _ = model.worker.send(Message::Start(request, job));
-    response::respond(answer, format, &server.model_name).await
+/// Counts the tokens in the prompt of a request, and does not run it.
+async fn count<A: Api>(server: Shared, request: Request) -> Result<Json<Value>, Failure> {
+    compute(server, request, |body, model| {
+        let (task, _) = A::read(body, model)?;
+        Ok(json!({"input_tokens": task.tokens(model)?.len()}))
+    })
+    .await
+}
+
+/// Answers a request that needs only the tokenizer.
+async fn compute(
+    State(server): Shared,
+    request: Request,
+    answer: fn(&[u8], &'static Model) -> Result<Value, Failure>,
+) -> Result<Json<Value>, Failure> {
+    let answered = admit(server, request, move |body, model, _place| {
+        answer(body, model)
+    });
+    answered.await.map(Json)
+}
+
+/// Gives a request a place and reads its body. `work` then runs on a thread where it may take its
+/// time, as rendering a template or compiling a grammar does.
+async fn admit<T: Send + 'static>(
+    server: &'static Server,
+    request: Request,
+    work: impl FnOnce(&[u8], &'static Model, SemaphorePermit<'static>) -> Result<T, Failure>
+    + Send
+    + 'static,
+) -> Result<T, Failure> {
+    let model = server.ready_model()?;
+    // It is taken before the body is read, so that the queue's limit also bounds memory.
+    let place = model.take_places(1)?;
+    let body = read_body(server, request).await?;
+    let working = spawn_blocking(move || work(&body, model, place));
+    working.await.map_err(Failure::internal)?
 }
 
 async fn read_body(server: &Server, request: Request) -> Result<Bytes, Failure> {

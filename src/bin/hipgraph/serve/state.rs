@@ -3,9 +3,10 @@
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
-use hipgraph::model::{Config, Request, Tokenizer};
+use axum::http::StatusCode;
+use hipgraph::model::{Config, Effort, Request, Tokenizer};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::access::Access;
 use super::failure::Failure;
@@ -23,7 +24,6 @@ pub enum Phase {
 }
 
 pub struct Server {
-    pub model_name: String,
     /// In seconds since 1970.
     pub started: i64,
     pub client_timeout: Duration,
@@ -35,21 +35,47 @@ pub struct Server {
 
 /// What is known once the model has loaded.
 pub struct Model {
+    /// What replies call it.
+    pub name: String,
     pub config: Config,
     pub tokenizer: Tokenizer,
     /// The settings of a request that names none.
     pub defaults: Request,
+    /// How hard it reasons for a request that does not say.
+    pub effort: Option<Effort>,
     pub context_tokens: usize,
-    /// A request holds one of these places from its headers until the worker is done with it.
+    /// A request holds one of these places from its headers until the worker is done with it, and
+    /// one more for each choice after its first.
     pub places: Semaphore,
     pub most_requests: usize,
     pub worker: mpsc::Sender<Message>,
 }
 
+impl Model {
+    /// The text of `tokens`, with the special ones spelt out.
+    pub fn spell(&self, tokens: &[u32]) -> hipgraph::model::Result<String> {
+        let (mut text, mut stream) = (String::new(), self.tokenizer.stream());
+        for &token in tokens {
+            text += &stream.push(token)?;
+            text += self.tokenizer.special_name(token).unwrap_or_default();
+        }
+        Ok(text + &stream.finish()?)
+    }
+
+    pub fn take_places(&self, count: usize) -> Result<SemaphorePermit<'_>, Failure> {
+        self.places.try_acquire_many(count as u32).map_err(|_| {
+            let message = format!(
+                "the server has its limit of {} open requests; try again soon",
+                self.most_requests
+            );
+            Failure::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+        })
+    }
+}
+
 impl Server {
     pub fn new(args: &Serve, access: Access) -> Self {
         Self {
-            model_name: args.model.weights.model.clone(),
             started: jiff::Timestamp::now().as_second(),
             client_timeout: Duration::from_secs(args.client_timeout as u64),
             metrics: Metrics::new(),

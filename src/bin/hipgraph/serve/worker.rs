@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use hipgraph::Device;
 use hipgraph::Error::{DeviceLost, RanksFailed};
 use hipgraph::model::{Error, Request, Scheduler, Token, Update};
-use tokio::sync::SemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{SemaphorePermit, oneshot};
 
 use super::failure::Failure;
 use super::metrics::Metrics;
@@ -25,39 +25,68 @@ pub enum Message {
     Stop,
 }
 
-/// A token, and the likeliest tokens of its position if those are wanted.
-pub struct Step {
-    pub token: Token,
+/// A token's log-probability, and the likeliest tokens of its position if those are wanted.
+pub struct Scores {
+    pub logprob: f32,
     pub likeliest: Vec<(u32, f32)>,
 }
 
-type Steps = UnboundedSender<std::result::Result<Step, Failure>>;
+pub enum Step {
+    /// For the prompt's next token, from its second on.
+    Prompt(Scores),
+    Token(Token, Scores),
+}
 
+/// A step or a failure, after the number of its choice.
+pub type Report = (usize, std::result::Result<Step, Failure>);
+
+/// One choice of a request.
 pub struct Job {
+    choice: usize,
+    reports: UnboundedSender<Report>,
     /// It closes when the client hangs up or a stop string is found.
-    steps: Steps,
+    interest: oneshot::Sender<()>,
     _place: SemaphorePermit<'static>,
     arrived: Instant,
     last_token: Option<Instant>,
     /// For the token that comes next.
     likeliest: Vec<(u32, f32)>,
+    /// The other choices for its prompt. They start at its first token, and so find the prompt in
+    /// the prefix cache.
+    pub followers: Vec<(Request, Job)>,
 }
 
 impl Job {
-    pub fn new(steps: Steps, place: SemaphorePermit<'static>, arrived: Instant) -> Self {
-        Self {
-            steps,
+    /// Dropping the receiver cancels the job.
+    pub fn new(
+        choice: usize,
+        reports: UnboundedSender<Report>,
+        place: SemaphorePermit<'static>,
+        arrived: Instant,
+    ) -> (Self, oneshot::Receiver<()>) {
+        let (interest, receiver) = oneshot::channel();
+        let job = Self {
+            choice,
+            reports,
+            interest,
             _place: place,
             arrived,
             last_token: None,
             likeliest: Vec::new(),
-        }
+            followers: Vec::new(),
+        };
+        (job, receiver)
     }
 
-    /// Gives up the job's place first, since the client may send its next request at once.
+    /// If the client has gone, the next step sees that.
+    fn report(&self, step: Step) {
+        let _ = self.reports.send((self.choice, Ok(step)));
+    }
+
+    /// Gives up the job's places first, since the client may send its next request at once.
     fn end(self, last: std::result::Result<Step, Failure>) {
-        drop(self._place);
-        let _ = self.steps.send(last);
+        drop((self._place, self.followers));
+        let _ = self.reports.send((self.choice, last));
     }
 }
 
@@ -127,7 +156,7 @@ impl<'a> Worker<'a> {
     }
 
     fn step(&mut self) -> hipgraph::model::Result<()> {
-        for (number, _) in self.jobs.extract_if(|_, job| job.steps.is_closed()) {
+        for (number, _) in self.jobs.extract_if(|_, job| job.interest.is_closed()) {
             self.scheduler.cancel(number);
         }
         let updates = self.scheduler.step()?;
@@ -143,6 +172,16 @@ impl<'a> Worker<'a> {
                     self.jobs
                         .entry(request)
                         .and_modify(|job| job.likeliest = tokens);
+                }
+                Update::PromptLogprob {
+                    request,
+                    logprob,
+                    likeliest,
+                    ..
+                } => {
+                    if let Some(job) = self.jobs.get(&request) {
+                        job.report(Step::Prompt(Scores { logprob, likeliest }));
+                    }
                 }
                 Update::Failed { request, error, .. } => {
                     if let Some(job) = self.jobs.remove(&request) {
@@ -163,15 +202,19 @@ impl<'a> Worker<'a> {
             Some(last) => self.metrics.count_next_token(now - last),
             None => self.metrics.count_first_token(now - job.arrived),
         }
-        let step = Ok(Step {
-            token,
+        let followers = std::mem::take(&mut job.followers);
+        let scores = Scores {
+            logprob: token.logprob,
             likeliest: std::mem::take(&mut job.likeliest),
-        });
+        };
+        let step = Step::Token(token, scores);
         if token.finish.is_none() {
-            // If the client has gone, the next step sees that.
-            let _ = job.steps.send(step);
+            job.report(step);
         } else if let Some(job) = self.jobs.remove(&token.request) {
-            job.end(step);
+            job.end(Ok(step));
+        }
+        for (request, job) in followers {
+            self.start(request, job);
         }
     }
 
@@ -205,12 +248,12 @@ mod tests {
             std::sync::mpsc::channel().1,
         );
         let (sender, client) = mpsc::unbounded_channel();
-        let job = Job::new(sender, PLACES.try_acquire().unwrap(), Instant::now());
+        let (job, interest) = Job::new(0, sender, PLACES.try_acquire().unwrap(), Instant::now());
         worker.start(Request::new([5; 40], 500), job);
         worker.step().unwrap();
         assert_eq!((worker.scheduler.usage().held_pages, client.len()), (2, 1));
 
-        drop(client);
+        drop(interest);
         worker.step().unwrap();
 
         assert_eq!(
