@@ -2,6 +2,7 @@
 //!
 //! Each client sends its next request when the last has ended. On a GPU, run it with
 //! `cargo bench --bench serving`. It fails if a graph is captured after start-up.
+//! With `--schema` it also times requests whose replies must fit a JSON schema, against free ones.
 
 mod model;
 #[path = "../../tests/common/server.rs"]
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use hipgraph::Device;
 use hipgraph::model::{Checkpoint, Config, Decoder, DecoderOptions, Request, Speculation, Update};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::server::{CHAT, Server, agent, events, text_of};
 
@@ -38,6 +39,9 @@ struct Args {
     /// Sample as Qwen2.5 recommends, with top-k, top-p and a penalty, and not greedily
     #[arg(long)]
     sample: bool,
+    /// Also time requests whose replies must fit a JSON schema
+    #[arg(long)]
+    schema: bool,
     /// No run starts after this long
     #[arg(long, default_value_t = 300)]
     seconds: u64,
@@ -58,6 +62,24 @@ impl Args {
     }
 }
 
+/// A list that is too long to end within `tokens`. Random weights would seldom close a string or
+/// end a number, so each has a limit. About half of a reply's tokens are then words in strings.
+fn endless_schema(tokens: usize) -> Value {
+    let properties = json!({
+        "title": {"type": "string", "maxLength": 50},
+        "year": {"type": "integer", "minimum": 0, "maximum": 9999},
+        "kind": {"enum": ["book", "film"]},
+        "summary": {"type": "string", "maxLength": 200},
+    });
+    let item = json!({
+        "type": "object",
+        "properties": properties,
+        "required": ["title", "year", "kind", "summary"],
+        "additionalProperties": false,
+    });
+    json!({"type": "array", "items": item, "minItems": tokens.div_ceil(32)})
+}
+
 /// When a request was sent, and when each of its tokens came.
 type Times = Vec<Instant>;
 
@@ -65,7 +87,8 @@ type Times = Vec<Instant>;
 fn prompts(args: &Args, clients: usize, vocab: usize, count: &mut usize) -> Vec<Vec<Vec<u32>>> {
     let mut prompt = || {
         *count += 1;
-        Vec::from_iter((0..args.tokens).map(|at| ((*count + at * 7919) % vocab) as u32))
+        let word = |at| model::FIRST_WORD + (*count + at * 7919) % (vocab - model::FIRST_WORD);
+        Vec::from_iter((0..args.tokens).map(|at| word(at) as u32))
     };
     let of_client = |_| (0..args.requests).map(|_| prompt()).collect();
     (0..clients).map(of_client).collect()
@@ -104,7 +127,7 @@ fn through_library(
     }
 }
 
-fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], args: &Args) -> Vec<Times> {
+fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], schema: Option<&Value>, args: &Args) -> Vec<Times> {
     let stream = |agent: &ureq::Agent, prompt: &[u32]| {
         let text = String::from_iter(prompt.iter().copied().map(model::word));
         let request = args.request(prompt);
@@ -115,18 +138,22 @@ fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], args: &Args) -> Ve
             "top_k": request.top_k,
             "top_p": request.top_p,
             "repetition_penalty": request.repetition_penalty,
+            "json_schema": schema,
             "ignore_eos": true,
             "stream": true,
         });
         let mut times = vec![Instant::now()];
         let response = agent.post(server.url(CHAT)).send(body.to_string());
-        let chunks = events(response.expect("the server answers"));
-        times.extend(
-            chunks
-                .filter(|it| !text_of(it).is_empty())
-                .map(|_| Instant::now()),
-        );
-        assert_eq!(times.len(), 1 + args.tokens, "each token is an event");
+        let mut reply = String::new();
+        for chunk in events(response.expect("the server answers")) {
+            times.extend((!text_of(&chunk).is_empty()).then(Instant::now));
+            reply += text_of(&chunk);
+        }
+        assert_eq!(times.len(), 1 + args.tokens, "each token is an event: {reply}");
+        if schema.is_some() {
+            let parsed = serde_json::from_str::<Value>(&reply);
+            assert!(parsed.is_err_and(|it| it.is_eof()), "not the start of JSON: {reply}");
+        }
         times
     };
     let client = |prompts: &[Vec<u32>]| {
@@ -221,25 +248,32 @@ fn main() -> Result<()> {
     println!(
         "\nclients  through  tokens/s             range  first token ms     p99  gap ms     p99"
     );
-    let mut count = 0;
+    let (mut count, schema) = (0, endless_schema(args.tokens));
     for &clients in &args.clients {
-        let (mut library, mut served) = (Samples::default(), Samples::default());
+        let [mut library, mut served, mut constrained] = [(); 3].map(|()| Samples::default());
         // Run 0 warms up.
         for run in 0..=args.runs {
             if Instant::now() > deadline {
                 return Err("the time is up; raise --seconds, or choose a smaller --shape".into());
             }
-            let prompts = prompts(&args, clients, config.vocab_size, &mut count);
+            let mut fresh_prompts = || prompts(&args, clients, config.vocab_size, &mut count);
+ let prompts = fresh_prompts();
             let direct = through_library(&mut decoder, &prompts, &args)?;
-            let over_http = through_server(&server, &prompts, &args);
+            let over_http = through_server(&server, &prompts, None, &args);
+ let with_schema = (args.schema).then(|| through_server(&server, &fresh_prompts(), Some(&schema), &args));
             if run > 0 {
                 library.add(&direct);
                 served.add(&over_http);
+ with_schema.inspect(|it| constrained.add(it));
             }
         }
         let base = library.report(clients, "library");
-        let share = served.report(clients, "server") / base;
-        println!("{:16}  {:7.1}%", "", 100.0 * share);
+        let free = served.report(clients, "server");
+        println!("{:16}  {:7.1}% of the library's", "", 100.0 * free / base);
+        if args.schema {
+            let share = constrained.report(clients, "schema") / free;
+            println!("{:16}  {:7.1}% of the server's", "", 100.0 * share);
+        }
     }
     assert_eq!(
         server.metric("read_tokens_total") as usize,

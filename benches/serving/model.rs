@@ -1,4 +1,5 @@
 //! Writes a checkpoint of random weights, with a tokenizer in which every word is one token.
+//! Its first tokens are single characters, for the structure of JSON.
 
 use std::fs;
 use std::path::Path;
@@ -10,8 +11,14 @@ use serde_json::{Map, json};
 
 use crate::Result;
 
-/// A token's text: a space and four letters.
+/// The tokens below this are the printable characters of ASCII.
+pub const FIRST_WORD: usize = 95;
+
+/// A token's text: one character, or a space and four letters.
 pub fn word(token: u32) -> String {
+    if (token as usize) < FIRST_WORD {
+        return char::from(b' ' + token as u8).into();
+    }
     let letter = |place| char::from(b'a' + (token / 26u32.pow(place) % 26) as u8);
     String::from_iter([' '].into_iter().chain((0..4).map(letter)))
 }
@@ -26,6 +33,7 @@ pub fn write(config: &Config, folder: &Path) -> Result<()> {
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.kv_heads,
         "max_position_embeddings": config.max_context_tokens,
+        "eos_token_id": config.vocab_size - 1,
         "tie_word_embeddings": true,
     });
     let entry = |token| (word(token).replace(' ', "Ġ"), token.into());
@@ -34,7 +42,7 @@ pub fn write(config: &Config, folder: &Path) -> Result<()> {
     let tokenizer = json!({
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
-        "model": {"type": "WordLevel", "unk_token": "Ġaaaa", "vocab": vocab},
+        "model": {"type": "WordLevel", "unk_token": "?", "vocab": vocab},
     });
     fs::write(folder.join("config.json"), settings.to_string())?;
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string())?;

@@ -165,7 +165,8 @@ pub fn events(response: Response) -> impl Iterator<Item = Value> {
     };
     lines
         .map(Result::unwrap)
-        .filter(|line| !line.is_empty())
+        // A line that starts with a colon only keeps the connection alive.
+        .filter(|line| !line.is_empty() && !line.starts_with(':'))
         .map(parse)
 }
 
