@@ -127,7 +127,12 @@ fn through_library(
     }
 }
 
-fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], schema: Option<&Value>, args: &Args) -> Vec<Times> {
+fn through_server(
+    server: &Server,
+    clients: &[Vec<Vec<u32>>],
+    schema: Option<&Value>,
+    args: &Args,
+) -> Vec<Times> {
     let stream = |agent: &ureq::Agent, prompt: &[u32]| {
         let text = String::from_iter(prompt.iter().copied().map(model::word));
         let request = args.request(prompt);
@@ -149,10 +154,17 @@ fn through_server(server: &Server, clients: &[Vec<Vec<u32>>], schema: Option<&Va
             times.extend((!text_of(&chunk).is_empty()).then(Instant::now));
             reply += text_of(&chunk);
         }
-        assert_eq!(times.len(), 1 + args.tokens, "each token is an event: {reply}");
+        assert_eq!(
+            times.len(),
+            1 + args.tokens,
+            "each token is an event: {reply}"
+        );
         if schema.is_some() {
             let parsed = serde_json::from_str::<Value>(&reply);
-            assert!(parsed.is_err_and(|it| it.is_eof()), "not the start of JSON: {reply}");
+            assert!(
+                parsed.is_err_and(|it| it.is_eof()),
+                "not the start of JSON: {reply}"
+            );
         }
         times
     };
@@ -257,14 +269,15 @@ fn main() -> Result<()> {
                 return Err("the time is up; raise --seconds, or choose a smaller --shape".into());
             }
             let mut fresh_prompts = || prompts(&args, clients, config.vocab_size, &mut count);
- let prompts = fresh_prompts();
+            let prompts = fresh_prompts();
             let direct = through_library(&mut decoder, &prompts, &args)?;
             let over_http = through_server(&server, &prompts, None, &args);
- let with_schema = (args.schema).then(|| through_server(&server, &fresh_prompts(), Some(&schema), &args));
+            let with_schema = (args.schema)
+                .then(|| through_server(&server, &fresh_prompts(), Some(&schema), &args));
             if run > 0 {
                 library.add(&direct);
                 served.add(&over_http);
- with_schema.inspect(|it| constrained.add(it));
+                with_schema.inspect(|it| constrained.add(it));
             }
         }
         let base = library.report(clients, "library");

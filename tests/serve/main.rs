@@ -6,15 +6,20 @@ mod scratch;
 mod server;
 
 mod access;
+mod choices;
+mod constraints;
 mod lifecycle;
 mod limits;
 mod memory;
 mod pages;
 mod refusals;
 mod replies;
+mod script;
 mod soak;
 mod speculation;
 mod stops;
+mod tokens;
+mod tools;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -76,6 +81,13 @@ fn whole(server: &Server, path: &str, body: &Value) -> Value {
 #[track_caller]
 fn text(server: &Server, path: &str, keys: Value) -> String {
     text_of(&whole(server, path, &ask(keys))).into()
+}
+
+/// The text that the chat in `body` becomes.
+#[track_caller]
+fn prompt_of(server: &Server, body: &Value) -> String {
+    let object = whole(server, "/apply-template", body);
+    object["prompt"].as_str().unwrap().into()
 }
 
 /// The chunks of a stream, which must end as it should.

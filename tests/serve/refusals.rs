@@ -6,15 +6,25 @@ use crate::server::{CHAT, Server, TEXT};
 use crate::{ask, command, error_of, llama_with, read_to_end, send_raw, start, text, whole, with};
 
 #[track_caller]
-fn assert_names(server: &Server, path: &str, keys: Value, param: &str, words: &[&str]) -> Value {
+pub fn assert_names(
+    server: &Server,
+    path: &str,
+    keys: Value,
+    param: &str,
+    words: &[&str],
+) -> Value {
     let [error, streamed] = [false, true].map(|stream| {
         let body = with(ask(json!({"stream": stream})), keys.clone());
         error_of(server.post(path, &body), 400)
     });
     assert_eq!(error, streamed);
+    let kind = match error["code"].as_str() {
+        Some("context_length_exceeded") => "exceed_context_size_error",
+        _ => "invalid_request_error",
+    };
     assert_eq!(
         json!([error["param"], error["type"]]),
-        json!([param, "invalid_request_error"]),
+        json!([param, kind]),
         "{error}"
     );
     let message = error["message"].as_str().unwrap();
@@ -28,14 +38,8 @@ fn what_is_not_implemented_is_named() {
     let server = start(&[]);
     let tool = json!([{"type": "function", "function": {"name": "f"}}]);
     for (key, value) in [
-        ("tools", tool.clone()),
-        ("tool_choice", json!("required")),
         ("functions", json!([{"name": "f"}])),
-        ("response_format", json!({"type": "json_object"})),
-        ("n", json!(2)),
         ("best_of", json!(3)),
-        ("logit_bias", json!({"5": -100})),
-        ("echo", json!(true)),
         ("suffix", json!("end")),
         ("modalities", json!(["text", "audio"])),
         ("web_search_options", json!({})),
@@ -46,7 +50,6 @@ fn what_is_not_implemented_is_named() {
         ("lora_path", json!("adapter")),
         ("top_n_sigma", json!(0.5)),
         ("dynatemp_range", json!(5)),
-        ("reasoning_effort", json!("high")),
         ("temprature", json!(0)),
     ] {
         for path in [CHAT, TEXT] {
@@ -68,19 +71,14 @@ fn what_is_not_implemented_is_named() {
             "image_url",
         ),
         (
-            json!({"role": "tool", "content": "4"}),
+            json!({"role": "function", "content": "4"}),
             "messages[0].role",
-            "tool",
+            "function",
         ),
         (
-            json!({"role": "assistant", "tool_calls": tool}),
-            "messages[0].tool_calls",
-            "tool_calls",
-        ),
-        (
-            json!({"role": "assistant", "content": "a", "reasoning_content": "b"}),
-            "messages[0].reasoning_content",
-            "reasoning_content",
+            json!({"role": "user", "content": "a", "audio": {"id": "b"}}),
+            "messages[0].audio",
+            "audio",
         ),
     ] {
         assert_names(
@@ -91,13 +89,20 @@ fn what_is_not_implemented_is_named() {
             &[word, "not implement"],
         );
     }
-    assert_names(
-        &server,
-        TEXT,
-        json!({"prompt": ["a", "b"]}),
-        "prompt",
-        &["second"],
-    );
+    for (key, value) in [
+        ("tools", tool),
+        ("tool_choice", json!("required")),
+        ("reasoning_effort", json!("high")),
+        ("continue_final_message", json!(true)),
+    ] {
+        assert_names(
+            &server,
+            TEXT,
+            json!({key: value}),
+            key,
+            &[key, "raw prompt"],
+        );
+    }
 }
 
 #[test]
@@ -115,6 +120,12 @@ fn a_bad_value_is_named() {
         ("max_completion_tokens", json!([0])),
         ("seed", json!([0.5, 1e30, "1"])),
         ("stop", json!([7, [1], vec!["a"; 65], "a".repeat(257)])),
+        ("n", json!([0, 129, 1.5])),
+        (
+            "logit_bias",
+            json!([7, [5], {"5": 101}, {"320": 1}, {"-1": 1}, [[5, true]], vec![[5, 1]; 1025]]),
+        ),
+        ("reasoning_effort", json!(["great"])),
         ("stream", json!(["yes"])),
         ("stream_options", json!([true])),
         ("ignore_eos", json!([1])),
@@ -189,6 +200,7 @@ fn a_prompt_past_the_context_gets_both_numbers() {
         &["This model's maximum context length is 40", "41"],
     );
     assert_eq!(error["code"], "context_length_exceeded");
+    assert_eq!([&error["n_prompt_tokens"], &error["n_ctx"]], [41, 40]);
     let long = json!({"messages": [{"role": "user", "content": "x q ".repeat(50)}]});
     assert_names(&server, CHAT, long, "messages", &["40"]);
     assert_names(

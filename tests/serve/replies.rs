@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::server::{CHAT, Server, TEXT, json_of, text_of};
 use crate::{LLAMA, ask, chunks, command, llama_with, start, text, whole, with};
 
-fn reference(model: &str, name: &str) -> Value {
+pub fn reference(model: &str, name: &str) -> Value {
     let file: Value =
         serde_json::from_slice(&fs::read(format!("{model}/reference.json")).unwrap()).unwrap();
     let mut cases = file["cases"].as_array().unwrap().iter();
@@ -360,6 +360,53 @@ fn the_model_is_found_by_its_id() {
     for id in [LLAMA.into(), LLAMA.replace('/', "%2F")] {
         assert_eq!(json_of(server.get(&format!("/v1/models/{id}"))), listed);
     }
+}
+
+#[test]
+fn the_served_name_is_in_every_reply_with_or_without_the_prefix() {
+    let server = start(&["--served-model-name", "lamp"]);
+    for prefix in ["", "/v1"] {
+        let listed = json_of(server.get(&format!("{prefix}/models")));
+        let reply = whole(
+            &server,
+            &format!("{prefix}/chat/completions"),
+            &ask(json!({})),
+        );
+        let chunks = chunks(&server, &format!("{prefix}/completions"), &ask(json!({})));
+        assert_eq!(
+            [
+                &listed["data"][0]["id"],
+                &reply["model"],
+                &chunks[0]["model"]
+            ],
+            ["lamp"; 3]
+        );
+    }
+}
+
+#[test]
+fn every_chunk_of_a_plain_chat_has_a_string_to_print() {
+    let chunks = chunks(&start(&[]), CHAT, &ask(json!({})));
+    let has_string = |it: &Value| it["choices"][0]["delta"]["content"].is_string();
+    assert!(chunks.len() > 2 && chunks.iter().all(has_string));
+}
+
+#[test]
+fn timings_count_the_tokens_so_far() {
+    let server = start(&[]);
+    let body = ask(json!({"timings_per_token": true, "ignore_eos": true}));
+    let counts = chunks(&server, CHAT, &body)
+        .into_iter()
+        .map(|it| it["timings"]["predicted_n"].as_u64());
+    let counts = Vec::from_iter(counts);
+    assert!(counts.is_sorted() && counts[1] < Some(12) && counts.last() == Some(&Some(12)));
+
+    let reply = whole(&server, CHAT, &body);
+    assert_eq!(
+        reply["timings"]["prompt_n"],
+        reply["usage"]["prompt_tokens"]
+    );
+    assert!(reply["timings"]["predicted_per_second"].as_f64() > Some(0.0));
 }
 
 #[test]

@@ -94,7 +94,7 @@ impl Failure {
         )
     }
 
-    /// Why the library refused a request whose prompt is in the field `input`.
+    /// Why the library refused a request for what is in the field `input`.
     pub fn of_request(error: Error, input: &str) -> Self {
         let message = match error {
             Error::InvalidSetting { key, expected, .. } => return Self::invalid(&key, &expected),
@@ -116,6 +116,9 @@ impl Failure {
                 format!("the model's chat template failed: {cause}")
             }
             Error::Tokenize { cause, .. } => format!("the model's tokenizer failed: {cause}"),
+            Error::InvalidConstraint { cause, .. } => {
+                format!("`{input}` cannot constrain the reply: {cause}")
+            }
             error => error.to_string(),
         };
         Self::of_field("invalid_value", input, message)

@@ -205,10 +205,8 @@ impl Task {
                 }]);
             }
         };
-        let grammar = output
-            .as_ref()
-            .map(|it| tokenizer.grammar(it))
-            .transpose()?;
+        // Prompts share a grammar. It differs only by whether their reply starts the text.
+        let mut grammars: [Option<Grammar>; 2] = [None, None];
         let encode = |prompt: &RawPrompt| {
             let (tokens, echo) = match prompt {
                 RawPrompt::Text(text) => (tokenizer.encode(text)?, echo.then(|| text.clone())),
@@ -217,6 +215,13 @@ impl Task {
                     (tokens.clone(), text.transpose()?)
                 }
             };
+            let starts_text = tokens
+                .iter()
+                .all(|&it| tokenizer.special_name(it).is_some());
+            let grammar = &mut grammars[usize::from(starts_text)];
+            if let (Some(output), None) = (output, &grammar) {
+                *grammar = Some(tokenizer.grammar_after(output, &tokens)?);
+            }
             Ok(Prompt {
                 tokens,
                 grammar: grammar.clone(),
@@ -232,6 +237,7 @@ impl Task {
         let field = match &error {
             Error::InvalidConstraint { .. } => self.output_field.into(),
             Error::InvalidTool { index, .. } => format!("tools[{index}]"),
+            Error::InvalidToolChoice { .. } => "tool_choice".into(),
             Error::NoTools { .. } if has_tools => "tools".into(),
             _ => self.field.into(),
         };

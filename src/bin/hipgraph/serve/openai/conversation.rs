@@ -15,9 +15,12 @@ pub fn take(body: &mut Body) -> Result<(Chat, Option<String>), Failure> {
     let mut chat = Chat::new(each("messages", given, message)?);
     chat.continues_last = continued.is_some();
     chat.tools = each("tools", body.tools.take().unwrap_or_default(), tool)?;
-    chat.tool_choice = tool_choice(body.tool_choice.as_ref(), &chat.tools)?;
+    chat.tool_choice = tool_choice(body.tool_choice.as_ref())?;
     chat.parallel_tool_calls = body.parallel_tool_calls != Some(false);
     chat.variables = body.chat_template_kwargs.take().unwrap_or_default();
+    if body.add_generation_prompt == Some(false) && !chat.continues_last {
+        (chat.variables).insert("add_generation_prompt".into(), false.into());
+    }
     if let Some(effort) = body.reasoning_effort.as_ref().filter(|it| !it.is_empty()) {
         let expected = "none, minimal, low, medium, high, xhigh or max";
         let effort = effort.parse();
@@ -40,30 +43,23 @@ fn each<T, U>(
 
 /// The reply goes on with a last assistant message, as in llama.cpp, unless a field says otherwise.
 fn continued_text(body: &Body, messages: &[body::Message]) -> Result<Option<String>, Failure> {
-    let is_assistants = |message: &body::Message| message.role.as_deref() == Some("assistant");
     let (last, earlier) = messages.split_last().expect("there is a message");
-    let said = body.continue_final_message.or(last.prefix);
-    let continues =
-        (said.or(body.add_generation_prompt.map(|it| !it))).unwrap_or(is_assistants(last));
-    if body.add_generation_prompt == Some(continues) {
-        let expected = "left out, or the opposite of `continue_final_message`";
-        return Err(Failure::invalid("add_generation_prompt", expected));
-    }
-    let problem = match continues {
-        false => return Ok(None),
-        _ if !is_assistants(last) => "it is not the assistant's",
-        _ if last.tool_calls.as_ref().is_some_and(|it| !it.is_empty()) => "it has tool calls",
-        _ if earlier.last().is_some_and(is_assistants) => "the one before is the assistant's too",
-        _ => {
-            let path = format!("messages[{}].", earlier.len());
-            return text(last, &path).map(Some);
+    let is_assistants = last.role.as_deref() == Some("assistant");
+    let opens_turn = body.add_generation_prompt == Some(true);
+    match body.continue_final_message.or(last.prefix) {
+        Some(true) if opens_turn => {
+            let expected = "false to continue the last message";
+            Err(Failure::invalid("add_generation_prompt", expected))
         }
-    };
-    let message = format!(
-        "the last message cannot be continued, since {problem}; for a new turn, set \
-         `add_generation_prompt` to true"
-    );
-    Err(Failure::of_field("invalid_value", "messages", message))
+        Some(true) if !is_assistants => {
+            let expected = "false unless the last message is the assistant's";
+            Err(Failure::invalid("continue_final_message", expected))
+        }
+        Some(true) | None if is_assistants && !opens_turn => {
+            text(last, &format!("messages[{}].", earlier.len())).map(Some)
+        }
+        _ => Ok(None),
+    }
 }
 
 fn message(given: body::Message, path: &str) -> Result<Message, Failure> {
@@ -187,21 +183,18 @@ fn call(mut given: body::Tool, path: &str) -> Result<ToolCall, Failure> {
     })
 }
 
-pub fn tool_choice(given: Option<&Value>, tools: &[Tool]) -> Result<ToolChoice, Failure> {
-    let invalid = |expected| Err(Failure::invalid("tool_choice", expected));
+pub fn tool_choice(given: Option<&Value>) -> Result<ToolChoice, Failure> {
     let Some(given) = given else {
         return Ok(ToolChoice::Auto);
     };
-    let named = (given["function"]["name"].as_str()).filter(|_| given["type"] == "function");
-    match (given.as_str(), named) {
+    match (given.as_str(), given["function"]["name"].as_str()) {
         (Some("auto" | ""), _) => Ok(ToolChoice::Auto),
         (Some("none"), _) => Ok(ToolChoice::None),
-        (Some("required"), _) if tools.is_empty() => invalid("left out if there are no `tools`"),
         (Some("required"), _) => Ok(ToolChoice::Required),
-        (_, Some(name)) if tools.iter().any(|it| it.name == name) => {
-            Ok(ToolChoice::Named(name.into()))
-        }
-        (_, Some(_)) => invalid("one of `tools`"),
-        _ => invalid(r#"auto, none, required or {"type": "function", "function": {"name": ...}}"#),
+        (_, Some(name)) if given["type"] == "function" => Ok(ToolChoice::Named(name.into())),
+        _ => Err(Failure::invalid(
+            "tool_choice",
+            r#"auto, none, required or {"type": "function", "function": {"name": ...}}"#,
+        )),
     }
 }

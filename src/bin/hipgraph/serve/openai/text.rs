@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::mem;
 
+use hipgraph::model::ToolChoice;
 use serde_json::{Value, json};
 
 use super::body::{Body, Logprobs, Prompts};
@@ -130,14 +131,17 @@ impl Completions {
 
 /// These would change a chat's answer, and a raw prompt has no place for them.
 fn refuse_chat_fields(body: &Body) -> Result<(), Failure> {
-    let tool_choice = conversation::tool_choice(body.tool_choice.as_ref(), &[]);
+    let tool_choice = conversation::tool_choice(body.tool_choice.as_ref())?;
     let effort = body.reasoning_effort.as_deref();
     let given = [
         (
             "tools",
             body.tools.as_ref().is_some_and(|it| !it.is_empty()),
         ),
-        ("tool_choice", tool_choice.is_err()),
+        (
+            "tool_choice",
+            !matches!(tool_choice, ToolChoice::Auto | ToolChoice::None),
+        ),
         (
             "reasoning_effort",
             !matches!(effort, None | Some("" | "none")),
