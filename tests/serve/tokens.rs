@@ -104,7 +104,7 @@ fn text_goes_to_tokens_and_back_in_the_forms_of_llama_cpp_and_vllm() {
     let pieces = tokens(json!({"content": "東", "add_special": true, "with_pieces": true}));
     assert_eq!(pieces[0], json!({"id": with_begin[0], "piece": "<s>"}));
     assert_eq!(list(&pieces).last().unwrap()["piece"], json!([0xb1]));
-    assert!(list(&tokens(json!({"prompt": "x q ".repeat(10_000)}))).len() > 20_000);
+    assert!(list(&tokens(json!({"content": "x q ".repeat(10_000)}))).len() > 20_000);
 
     let spelt = format!("<s>{}", text.as_str().unwrap());
     let back = whole(&server, "/detokenize", &json!({"tokens": with_begin}));

@@ -53,8 +53,10 @@ pub fn tokenize(bytes: &[u8], model: &'static Model) -> Result<Value, Failure> {
         if text.len() > MAX_TEXT_BYTES {
             return Err(Failure::invalid(field, "at most 1 MiB"));
         }
-        let adds_special = given.add_special_tokens.unwrap_or(adds_by_default);
-        let tokens = model.tokenizer.encode_any(&text, adds_special);
+        let tokens = match given.add_special_tokens.unwrap_or(adds_by_default) {
+            true => model.tokenizer.encode(&text),
+            false => model.tokenizer.encode_bare(&text),
+        };
         tokens.map_err(|error| Failure::of_request(error, field))
     };
     let tokens = match (given.content, given.prompt, given.messages) {

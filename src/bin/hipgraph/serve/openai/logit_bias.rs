@@ -53,7 +53,7 @@ fn tokens(given: &Value, model: &Model) -> Result<Vec<u32>, Failure> {
     match (given.as_u64(), given.as_str()) {
         (Some(id), _) if id < vocab_size => Ok(vec![id as u32]),
         (_, Some(text)) if text.len() <= MAX_TEXT_BYTES => {
-            let tokens = model.tokenizer.encode_any(text, false);
+            let tokens = model.tokenizer.encode_bare(text);
             tokens.map_err(|error| Failure::of_request(error, FIELD))
         }
         _ => {
