@@ -96,7 +96,7 @@ fn serve(
 fn decode(server: &'static Server, device: &Device, ranks: &Ranks, args: &Serve) -> Result {
     let choice = &args.model;
     let checkpoint = open::checkpoint(&choice.weights.model)?;
-    let mut tokenizer = checkpoint.tokenizer()?;
+    let mut tokenizer = choice.templating.tokenizer(&checkpoint)?;
     // This also forks the process that renders templates, which is cheapest before the weights load.
     if let Err(error @ Error::ChatTemplate { .. }) = tokenizer.encode_chat(&[Message::user("Hi")]) {
         notice!("warning: {error}");
@@ -128,7 +128,7 @@ fn decode(server: &'static Server, device: &Device, ranks: &Ranks, args: &Serve)
         config: checkpoint.config().clone(),
         tokenizer,
         defaults,
-        effort: None,
+        effort: choice.templating.reasoning_effort,
         context_tokens,
         most_requests: batch + args.queue,
         places: Semaphore::new(batch + args.queue),

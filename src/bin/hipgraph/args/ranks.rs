@@ -5,7 +5,7 @@ use super::{Command, DAY_SECONDS, DeviceChoice, Weights, count};
 /// A rank needs a head, and no model may have more than this.
 pub const MOST_RANKS: usize = 1 << 10;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct TensorParallel {
     /// Split the model over this many GPUs, with a process for each; under torchrun, join its ranks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, MOST_RANKS))]

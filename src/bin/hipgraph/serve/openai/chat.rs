@@ -88,11 +88,11 @@ impl Api for ChatCompletions {
     fn begin(&mut self, _: &Usage) -> Vec<Frame> {
         let content = Some(&self.echo).filter(|it| !it.is_empty());
         let delta = json!({"role": "assistant", "content": content});
+        let choices = 0..self.calls.len();
         let opening = |index| {
             let choice = self.choice(index, delta.clone(), None);
             frame(&self.with_prompt(self.envelope.object(vec![choice])))
         };
-        let choices = 0..self.calls.len();
         choices.map(opening).collect()
     }
 
