@@ -5,4 +5,6 @@ pub(crate) mod grammar;
 pub(crate) mod prompt;
 pub(crate) mod reply;
 pub(crate) mod stream;
+pub(crate) mod syntax;
 pub(crate) mod tokenizer;
+pub(crate) mod tool;

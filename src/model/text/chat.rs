@@ -2,10 +2,11 @@
 //!
 //! Making the template engine behave like transformers' is the job of [`jinja`].
 
+mod adapt;
 mod conversation;
 mod jinja;
 mod message;
-mod tool;
+mod probe;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -13,10 +14,11 @@ use std::path::{Path, PathBuf};
 use minijinja::Value;
 use serde::Deserialize;
 
-pub(crate) use self::conversation::{Conversation, Text};
+pub(crate) use self::conversation::{Conversation, Tail, Text};
+pub(crate) use self::message::Role;
 pub use self::message::{Message, ToolCall};
-pub(crate) use self::tool::check_tools;
-pub use self::tool::{Tool, ToolChoice};
+use self::probe::Probes;
+use super::syntax::Reasoning;
 use crate::model::error::{Error, Result};
 use crate::model::formats::files;
 use crate::model::formats::json::Settings;
@@ -46,6 +48,8 @@ pub(crate) struct ChatTemplate {
     path: PathBuf,
     template: jinja::Template,
     named_tokens: NamedTokens,
+    pub(crate) reasoning: Option<&'static Reasoning>,
+    probes: Probes,
 }
 
 impl ChatTemplate {
@@ -90,6 +94,8 @@ impl ChatTemplate {
     fn new(path: &Path, source: String, named_tokens: NamedTokens) -> Self {
         Self {
             path: path.into(),
+            reasoning: Reasoning::of_template(&source),
+            probes: Probes::default(),
             template: jinja::Template::new(source),
             named_tokens,
         }
@@ -101,26 +107,28 @@ impl ChatTemplate {
         let text = (self.template.render(&variables)).map_err(|cause| self.failed(cause))?;
         match text.trim() {
             "" => Err(self.failed("it is empty, or writes nothing for these messages")),
-            _ => Ok(text),
+            _ => Ok((conversation.tail.iter()).fold(text, |text, it| text + it.text())),
         }
     }
 
     /// Refuses a message's name that would not reach the model. Most templates read none.
+    /// `conversation` is not yet adapted, so its messages have the caller's numbers.
     pub(crate) fn check_names(&self, conversation: &Conversation) -> Result<()> {
         /// A character that Unicode keeps for a program's own use.
         const FENCE: char = '\u{fdd0}';
-        if conversation.messages.iter().all(|it| it.name.is_none()) {
+        let is_speaker = |it: &Message| it.name.is_some() && it.role != Role::Tool;
+        if !conversation.messages.iter().any(is_speaker) {
             return Ok(());
         }
         let mut numbered = conversation.clone();
         let mut named = Vec::new();
         for (index, message) in numbered.messages.iter_mut().enumerate() {
-            if let Some(name) = &mut message.name {
-                *name = format!("{FENCE}{index}{FENCE}");
+            if is_speaker(message) {
+                message.name = Some(format!("{FENCE}{index}{FENCE}"));
                 named.push(index);
             }
         }
-        let text = self.render(&numbered)?;
+        let text = self.render(&self.adapt(numbered)?)?;
         let written: HashSet<usize> = text.split(FENCE).flat_map(str::parse).collect();
         match named.into_iter().find(|index| !written.contains(index)) {
             Some(index) => Err(Error::UnusedName { index }),

@@ -55,6 +55,11 @@ impl Tokenizer {
 }
 
 impl TextStream<'_> {
+    /// For tokens that continue a text.
+    pub(super) fn keep_first_space(&mut self) {
+        self.drops_space = false;
+    }
+
     /// Adds a token and returns the text that it completes, which may be empty.
     ///
     /// # Errors

@@ -18,6 +18,7 @@ pub(crate) use self::named_tokens::end_tokens;
 use self::token_bytes::Spelling;
 pub(crate) use self::trie::TokenTrie;
 use super::chat::{ChatTemplate, Conversation, Message, NamedTokens};
+use super::tool::Tool;
 use crate::model::config::Config;
 use crate::model::error::{Error, Result};
 use crate::model::formats::files;
@@ -39,8 +40,8 @@ pub struct Tokenizer {
     spelling: Spelling,
     named_tokens: NamedTokens,
     template: Option<ChatTemplate>,
-    /// Found at the first conversation, since that runs the template.
-    control: OnceLock<ControlTokens>,
+    /// Of chats without tools, and with them. Each is found at the first, since that runs the template.
+    control: [OnceLock<ControlTokens>; 2],
     /// Built for the first grammar.
     trie: OnceLock<Result<Arc<TokenTrie>, String>>,
     end_tokens: Vec<u32>,
@@ -64,7 +65,7 @@ impl Tokenizer {
             inner,
             named_tokens,
             template,
-            control: OnceLock::new(),
+            control: Default::default(),
             trie: OnceLock::new(),
             end_tokens: config.end_tokens.clone(),
             vocab_size: config.vocab_size,
@@ -95,7 +96,7 @@ impl Tokenizer {
     /// If the file cannot be read. A malformed template fails when it is first used.
     pub fn set_chat_template(&mut self, file: &Path) -> Result<()> {
         self.template = Some(ChatTemplate::of_file(file, self.named_tokens.clone())?);
-        self.control = OnceLock::new();
+        self.control = Default::default();
         Ok(())
     }
 
@@ -152,24 +153,37 @@ impl Tokenizer {
         messages: &[Message],
         variables: &impl serde::Serialize,
     ) -> Result<Vec<u32>> {
-        let template = self
-            .template
-            .as_ref()
-            .ok_or_else(|| Error::NoChatTemplate {
-                dir: self.origin.clone(),
-            })?;
+        let (conversation, text) = self.render(messages, &[], variables)?;
+        self.encode_conversation(self.template()?, &conversation, text)
+    }
+
+    pub(super) fn template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().ok_or_else(|| Error::NoChatTemplate {
+            dir: self.origin.clone(),
+        })
+    }
+
+    /// The conversation as the template takes it, and the text that it makes of that.
+    pub(super) fn render(
+        &self,
+        messages: &[Message],
+        tools: &[Tool],
+        variables: &impl serde::Serialize,
+    ) -> Result<(Conversation, String)> {
+        let template = self.template()?;
         check_length(messages.iter().map(Message::bytes).sum())?;
-        let conversation =
-            Conversation::new(messages, variables).map_err(|it| template.failed(it))?;
+        (messages.iter().enumerate()).try_for_each(|(index, it)| it.check(index))?;
+        let given =
+            Conversation::new(messages, tools, variables).map_err(|it| template.failed(it))?;
         // This saves rendering a huge conversation. No ordinary text has so many bytes to a token.
-        let outline = conversation.outline();
+        let outline = given.outline();
         if outline.len() / 16 > self.context_tokens {
             self.check_size(&outline)?;
         }
+        let conversation = template.adapt(given.clone())?;
         let text = template.render(&conversation)?;
-        self.check_size(&text)?;
-        template.check_names(&conversation)?;
-        self.encode_conversation(template, &conversation, text)
+        template.check_names(&given)?;
+        Ok((conversation, text))
     }
 
     /// Refuses a text that is past the limit in bytes, or far past the context.

@@ -1,5 +1,9 @@
 //! The turns of a conversation.
 
+use serde_json::{Map, Value};
+
+use crate::model::error::{Error, Result};
+
 /// One turn of a conversation, for a [`Chat`](crate::model::Chat).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
@@ -87,6 +91,23 @@ impl Message {
             calls: Vec::new(),
             call_id: String::new(),
         }
+    }
+
+    /// Refuses what no template could be given. `index` is the message's place.
+    pub(crate) fn check(&self, index: usize) -> Result<()> {
+        let refuse = |cause| Err(Error::InvalidMessage { index, cause });
+        if self.role != Role::Assistant && !(self.calls.is_empty() && self.reasoning.is_empty()) {
+            return refuse("only the assistant's messages have calls or reasoning".into());
+        }
+        for (place, call) in self.calls.iter().enumerate() {
+            let parsed = serde_json::from_str::<Map<String, Value>>(&call.arguments);
+            if parsed.is_err() && !call.arguments.trim().is_empty() {
+                return refuse(format!(
+                    "the arguments of its call {place} are not a JSON object"
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -47,7 +47,8 @@ enum Masking {
 impl ControlTokens {
     /// The special tokens, and the added tokens that end a reply or that `template` puts between
     /// turns. Some models, such as DeepSeek's, do not mark those as special.
-    fn find(tokenizer: &Tokenizer, template: &ChatTemplate) -> Self {
+    /// A chat that `uses_tools` also has those around tools, calls and results.
+    fn find(tokenizer: &Tokenizer, template: &ChatTemplate, uses_tools: bool) -> Self {
         let turns = [
             Message::user("a"),
             Message::assistant("b"),
@@ -56,12 +57,24 @@ impl ControlTokens {
         let with_system = [&[Message::system("d")], &turns[..]].concat();
         let between_turns = LazyCell::new(|| {
             let render = |messages| template.render(&Conversation::history(messages)).ok();
-            String::from_iter([&turns[..], &with_system].into_iter().filter_map(render))
+            let mut text =
+                String::from_iter([&turns[..], &with_system].into_iter().filter_map(render));
+            text.extend(template.reasoning.iter().flat_map(|it| it.control).copied());
+            if uses_tools {
+                let support = template.tool_support();
+                // The sample ends with a reply's start, which may open its reasoning.
+                text += &support
+                    .sample
+                    .replace("<think>", "")
+                    .replace("</think>", "");
+                text.extend(support.format.iter().flat_map(|it| it.markers()));
+            }
+            text
         });
         // White space and plain words are added tokens in some vocabularies.
         let is_marker = |text: &str| {
             text.starts_with(|c: char| !c.is_alphanumeric() && !c.is_whitespace())
-                && text.contains(char::is_alphabetic)
+                && (text.contains(char::is_alphabetic) || text.starts_with("<|"))
                 && between_turns.contains(text)
         };
         let added = tokenizer.inner.get_added_vocabulary();
@@ -121,13 +134,16 @@ struct Rendering {
 
 impl Tokenizer {
     /// The tokens of `conversation`, of which `template` has made `plain`.
-    pub(super) fn encode_conversation(
+    pub(in crate::model::text) fn encode_conversation(
         &self,
         template: &ChatTemplate,
         conversation: &Conversation,
         plain: String,
     ) -> Result<Vec<u32>> {
-        let control = (self.control).get_or_init(|| ControlTokens::find(self, template));
+        self.check_size(&plain)?;
+        let uses_tools = conversation.uses_tools();
+        let find = || ControlTokens::find(self, template, uses_tools);
+        let control = self.control[usize::from(uses_tools)].get_or_init(find);
         let masked = |masking| self.render_masked(control, masking, template, conversation);
         let plain = self.split(plain, HashMap::new());
         let Some(thorough) = masked(Masking::Thorough)? else {

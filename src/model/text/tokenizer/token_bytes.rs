@@ -69,6 +69,12 @@ impl Tokenizer {
         added.map(|it| &*it.content)
     }
 
+    /// The special token that is spelt `name`, if the model has one.
+    pub(crate) fn special_token(&self, name: &str) -> Option<u32> {
+        let token = *self.inner.get_added_vocabulary().get_vocab().get(name)?;
+        (self.special_name(token).is_some() && self.check(&[token]).is_ok()).then_some(token)
+    }
+
     pub(crate) fn drops_first_space(&self) -> bool {
         self.spelling.drops_first_space
     }

@@ -1,0 +1,84 @@
+//! How a model sets its reasoning apart from its answer.
+
+/// The markers around a model's reasoning.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Reasoning {
+    pub(crate) opener: &'static str,
+    /// The word after the opener.
+    pub(crate) label: &'static str,
+    pub(crate) closer: &'static str,
+    /// The line feeds between the closer and the answer.
+    pub(crate) gap: &'static str,
+    /// The markers that a message may not spell. Chats have always been able to repeat `<think>`.
+    pub(crate) control: &'static [&'static str],
+}
+
+impl Reasoning {
+    /// gpt-oss's. Reasoning is one of several messages, which `formats::harmony` reads.
+    pub(crate) const HARMONY: Self = Self {
+        opener: "<|channel|>",
+        label: "analysis<|message|>",
+        closer: "<|end|>",
+        gap: "",
+        control: &[
+            "<|start|>",
+            "<|channel|>",
+            "<|constrain|>",
+            "<|message|>",
+            "<|end|>",
+            "<|call|>",
+            "<|return|>",
+        ],
+    };
+    const GEMMA: Self = Self {
+        opener: "<|channel>",
+        label: "thought\n",
+        closer: "<channel|>",
+        gap: "",
+        control: &["<|channel>", "<channel|>"],
+    };
+    const MISTRAL: Self = Self {
+        opener: "[THINK]",
+        label: "",
+        closer: "[/THINK]",
+        gap: "",
+        control: &["[THINK]", "[/THINK]"],
+    };
+    const THINK: Self = Self {
+        opener: "<think>",
+        label: "",
+        closer: "</think>",
+        gap: "\n\n",
+        control: &[],
+    };
+
+    /// The kind that a template's `source` mentions.
+    pub(crate) fn of_template(source: &str) -> Option<&'static Self> {
+        if Self::HARMONY.control[..2]
+            .iter()
+            .all(|it| source.contains(it))
+            && source.contains("analysis")
+        {
+            return Some(&Self::HARMONY);
+        }
+        let kinds = [&Self::GEMMA, &Self::MISTRAL, &Self::THINK];
+        kinds
+            .into_iter()
+            .find(|it| source.contains(it.opener) || source.contains(it.closer))
+    }
+
+    pub(crate) fn is_harmony(&self) -> bool {
+        self.opener == Self::HARMONY.opener
+    }
+
+    /// Whether `prompt` ends with the start of the reasoning.
+    pub(crate) fn is_opened_by(&self, prompt: &str) -> bool {
+        let before_label = prompt.trim_end().strip_suffix(self.label.trim_end());
+        before_label.is_some_and(|it| it.ends_with(self.opener))
+    }
+
+    /// Whether `prompt` ends with the end of the reasoning.
+    pub(crate) fn is_closed_by(&self, prompt: &str) -> bool {
+        !self.is_harmony() && prompt.trim_end().ends_with(self.closer)
+    }
+}
