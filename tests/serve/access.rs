@@ -46,7 +46,7 @@ fn the_key_guards_all_but_the_health_check_and_is_never_shown() {
             );
         }
         assert_eq!(post(&format!("Bearer {KEY}"), json!({})).status(), 200);
-        error_of(post(&format!("bearer {KEY}"), json!({"n": 2})), 400);
+        error_of(post(&format!("bearer {KEY}"), json!({"n": 0})), 400);
 
         let log = log_of(server);
         assert!(

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::refusals::assert_names;
 use crate::script::saying;
 use crate::server::{CHAT, Server, TEXT, text_of};
-use crate::{ask, chunks, command, start, text, whole, with};
+use crate::{ask, chunks, command, error_of, start, text, whole, with};
 
 fn schema() -> Value {
     let properties = json!({"lit": {"type": "boolean"}, "colour": {"enum": ["red", "white"]}});
@@ -66,7 +66,7 @@ fn regexes_choices_and_grammars_are_obeyed_with_either_kind_of_vocabulary() {
         let server = Server::start(command(model, &[]));
         let (gbnf, lark) = (
             r#"root ::= "a." | "(b|é)""#,
-            r#"start: "a." | "(b|é)" | "::=" /[^\s\S]/"#,
+            r#"start: "a." | "(b|é)" // not ::= "#,
         );
         for keys in [
             json!({"grammar": gbnf}),
@@ -105,6 +105,12 @@ fn a_schema_holds_for_the_answer_and_not_for_the_reasoning() {
         [&message["reasoning_content"], &message["content"]],
         ["Hm.", "7"]
     );
+}
+
+#[test]
+fn a_grammar_with_a_dead_end_is_the_clients_error() {
+    let body = ask(json!({"grammar": r#"start: "a" /[^\s\S]/"#}));
+    error_of(start(&[]).post(TEXT, &body), 400);
 }
 
 #[test]

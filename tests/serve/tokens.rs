@@ -102,15 +102,21 @@ fn text_goes_to_tokens_and_back_in_the_forms_of_llama_cpp_and_vllm() {
         bare
     );
     let pieces = tokens(json!({"content": "東", "add_special": true, "with_pieces": true}));
-    assert_eq!(pieces[0], json!({"id": with_begin[0], "piece": "<s>"}));
+    assert_eq!(
+        pieces[0],
+        json!({"id": with_begin[0], "piece": "<|im_start|>"})
+    );
     assert_eq!(list(&pieces).last().unwrap()["piece"], json!([0xb1]));
     assert!(list(&tokens(json!({"content": "x q ".repeat(10_000)}))).len() > 20_000);
 
-    let spelt = format!("<s>{}", text.as_str().unwrap());
+    let spelt = format!("<|im_start|>{}", text.as_str().unwrap());
     let back = whole(&server, "/detokenize", &json!({"tokens": with_begin}));
     assert_eq!(back, json!({"content": spelt, "prompt": spelt}));
     let info = json_of(server.get("/tokenizer_info"));
-    assert_eq!([&info["bos_token"], &info["eos_token"]], ["<s>", "</s>"]);
+    assert_eq!(
+        [&info["bos_token"], &info["eos_token"]],
+        ["<|im_start|>", "<|im_end|>"]
+    );
     for (path, body, param) in [
         ("/tokenize", json!({}), "content"),
         (
@@ -148,6 +154,9 @@ fn a_chats_prompt_can_be_counted_and_read() {
     assert_eq!(prompt_of(&server, &body), prompt);
     let reply = whole(&server, CHAT, &with(ask(body), json!({"verbose": true})));
     assert_eq!(reply["__verbose"]["prompt"], prompt);
+    assert!(whole(&server, CHAT, &ask(json!({})))["__verbose"].is_null());
+    let unasked = whole(&start(&["--verbose-replies"]), CHAT, &ask(json!({})));
+    assert!(unasked["__verbose"]["prompt"].is_string());
 }
 
 #[test]

@@ -200,7 +200,7 @@ fn logprobs_cover_every_token_and_show_no_part_of_a_stop_string() {
 #[test]
 fn a_reply_and_its_results_go_back_into_the_prompt_and_stay_text() {
     let (server, _model) = saying(&[&THOUGHT[..], &CALL].concat(), &[]);
-    let mut body = with_tools(json!({}));
+    let mut body = with_tools(json!({"prompt": null}));
     let reply = whole(&server, CHAT, &body)["choices"][0]["message"].take();
     let id = &reply["tool_calls"][0]["id"];
     let result =

@@ -50,7 +50,7 @@ pub enum Command {
     Generate(Generate),
     /// Talk with a model in the terminal
     Chat(Chat),
-    /// Serve a model through OpenAI's API
+    /// Serve a model through OpenAI's and Anthropic's APIs
     Serve(Serve),
     /// Time graph replay against eager launches of the same kernels
     Bench(Bench),

@@ -128,6 +128,7 @@ fn decode(server: &'static Server, device: &Device, ranks: &Ranks, args: &Serve)
         config: checkpoint.config().clone(),
         tokenizer,
         defaults,
+        is_verbose: args.verbose_replies,
         effort: choice.templating.reasoning_effort,
         context_tokens,
         most_requests: batch + args.queue,

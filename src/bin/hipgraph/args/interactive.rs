@@ -45,6 +45,9 @@ pub struct Serve {
     /// The model's name in replies and in /v1/models [default: as given to --model]
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub served_model_name: Option<String>,
+    /// Add the prompt's text to each chat completion, to debug a template
+    #[arg(long)]
+    pub verbose_replies: bool,
     /// The most requests to decode together [default: 64 on a GPU, 8 on the CPU]
     #[arg(long, value_name = "N", value_parser = count(1, Decoder::MAX_BATCH))]
     pub batch: Option<usize>,

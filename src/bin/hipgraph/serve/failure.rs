@@ -25,8 +25,8 @@ pub struct Failure {
     pub message: String,
     /// The field of the request that is at fault.
     pub param: Option<String>,
-    /// Of a prompt that is too long: its tokens, if they were counted, and the context's.
-    sizes: Option<(Option<usize>, usize)>,
+    /// Of a prompt that is too long: its tokens, as far as they were counted, and the context's.
+    sizes: Option<(usize, usize)>,
 }
 
 impl Failure {
@@ -60,7 +60,8 @@ impl Failure {
         Self::of_field("unsupported_parameter", param, message)
     }
 
-    /// The first words are OpenAI's, by which LiteLLM and other clients know this error.
+    /// The first words are OpenAI's, by which LiteLLM and other clients know this error. `tokens` is
+    /// `None` if counting stopped, at twice the context.
     pub fn past_context(param: &str, tokens: Option<usize>, context_tokens: usize) -> Self {
         let size = tokens.map_or("far more".into(), |it| format!("{it} tokens"));
         let message = format!(
@@ -68,7 +69,7 @@ impl Failure {
              reply together. However, the prompt has {size}; shorten it"
         );
         Self {
-            sizes: Some((tokens, context_tokens)),
+            sizes: Some((tokens.unwrap_or(2 * context_tokens), context_tokens)),
             ..Self::of_field("context_length_exceeded", param, message)
         }
     }
@@ -149,6 +150,10 @@ impl From<Error> for Failure {
         match error {
             Error::Tokenize { cause, .. } => {
                 Self::internal(format!("the model's tokenizer failed: {cause}"))
+            }
+            // A grammar can lead a reply to where no token fits. To try again would not help.
+            error @ Error::InvalidConstraint { .. } => {
+                Self::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string())
             }
             error => Self::internal(error),
         }

@@ -43,6 +43,8 @@ pub struct Model {
     pub defaults: Request,
     /// How hard it reasons for a request that does not say.
     pub effort: Option<Effort>,
+    /// The default of a chat's `verbose`.
+    pub is_verbose: bool,
     pub context_tokens: usize,
     /// A request holds one of these places from its headers until the worker is done with it, and
     /// one more for each choice after its first.

@@ -83,7 +83,7 @@ pub struct Tool {
     pub id: Option<String>,
     #[serde(rename = "type")]
     pub kind: Option<String>,
-    pub function: Option<Function>,
+    pub function: Option<Box<Function>>,
     #[serde(flatten)]
     pub others: OtherFields,
 }

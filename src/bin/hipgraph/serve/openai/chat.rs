@@ -51,9 +51,9 @@ impl Api for ChatCompletions {
             Some(true) => "chat.completion.chunk",
             _ => "chat.completion",
         };
-        let prompt = match body.verbose {
-            Some(true) => Some(model.spell(&task.tokens(model)?)?),
-            _ => None,
+        let prompt = match body.verbose.unwrap_or(model.is_verbose) {
+            true => Some(model.spell(&task.tokens(model)?)?),
+            false => None,
         };
         let api = Self {
             envelope: Envelope::new("chatcmpl", kind, &body, model),

@@ -152,7 +152,7 @@ fn function(
     harmless.check(&field("function."), &function.others)?;
     let name = function.name.take();
     let name = name.ok_or_else(|| Failure::invalid(&field("function.name"), "a string"))?;
-    Ok((function, name))
+    Ok((*function, name))
 }
 
 fn tool(given: body::Tool, path: &str) -> Result<Tool, Failure> {
