@@ -8,6 +8,8 @@ use crate::model::error::Result;
 
 /// The most rules, groups and `~` together. Each can be a level of the compiler's recursion.
 pub(super) const MAX_PARTS: usize = 20_000;
+/// The most names, strings and regexes. If all are optional, parsing takes the square of that.
+const MAX_SYMBOLS: usize = 50_000;
 
 /// A regex as a Lark terminal.
 pub(super) fn regex(regex: &str) -> Result<String> {
@@ -30,6 +32,7 @@ pub(super) fn prepare(text: &str, token_id: impl Fn(&str) -> Option<u32>) -> Res
     let mut prepared = String::new();
     let mut rest = text;
     let mut parts = 0;
+    let mut symbols = 0;
     let mut open_braces = 0;
     while let Some(first) = rest.chars().next() {
         if let Some(after) = rest.strip_prefix("%json") {
@@ -44,6 +47,7 @@ pub(super) fn prepare(text: &str, token_id: impl Fn(&str) -> Option<u32>) -> Res
             _ if first == '#' || rest.starts_with("//") => rest.find('\n').unwrap_or(rest.len()),
             '"' | '/' => quoted_bytes(rest, first),
             '<' => rest.find('>').map_or(rest.len(), |at| at + 1),
+            _ if is_name_letter(first) => rest.find(|it| !is_name_letter(it)).unwrap_or(rest.len()),
             _ => first.len_utf8(),
         };
         match first {
@@ -51,9 +55,15 @@ pub(super) fn prepare(text: &str, token_id: impl Fn(&str) -> Option<u32>) -> Res
             '{' => open_braces += 1,
             '}' if open_braces == 0 => return Err(invalid("the grammar has a `}` with no `{`")),
             '}' => open_braces -= 1,
-            _ => {}
+            '"' | '/' | '<' => symbols += 1,
+            _ => symbols += usize::from(is_name_letter(first)),
         }
         let (word, after) = rest.split_at(bytes);
+        if word == "temperature" && after.trim_start().starts_with('=') {
+            return Err(invalid(
+                "`temperature=` is not supported; set the request's temperature",
+            ));
+        }
         if first == '<' && !word.starts_with("<[") {
             let unknown = || invalid(format!("the vocabulary has no token `{}`", shown(word)));
             prepared += &format!("<[{}]>", token_id(word).ok_or_else(unknown)?);
@@ -70,7 +80,16 @@ pub(super) fn prepare(text: &str, token_id: impl Fn(&str) -> Option<u32>) -> Res
             "the grammar has more than {MAX_PARTS} rules and groups"
         )));
     }
+    if symbols > MAX_SYMBOLS {
+        return Err(invalid(format!(
+            "the grammar has more than {MAX_SYMBOLS} names, strings and regexes"
+        )));
+    }
     Ok(prepared)
+}
+
+pub(super) fn is_name_letter(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || "-_".contains(letter)
 }
 
 /// The length of the string or regex at the start of `text`, with both its quotes.

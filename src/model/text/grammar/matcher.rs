@@ -30,15 +30,9 @@ impl Matcher {
         trie: Arc<TokenTrie>,
         drops_space: bool,
     ) -> Result<Self> {
-        let lexemes = compiled.parser.grammar().lexer_spec();
-        if lexemes.has_stop {
+        if compiled.parser.grammar().lexer_spec().has_stop {
             return Err(invalid(
                 "`stop=` is not supported, since a reply cannot take text back; use `suffix=`",
-            ));
-        }
-        if lexemes.has_temperature {
-            return Err(invalid(
-                "`temperature=` is not supported; set the request's temperature",
             ));
         }
         Ok(Self {

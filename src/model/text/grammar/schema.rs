@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
-use self::numbers::{bound, is_exact};
+use self::numbers::{MAX_EXACT, bound};
 use self::one_of::Prover;
 use super::refusal::{check_bytes, invalid, shown};
 use crate::model::error::{Error, Result};
@@ -114,6 +114,9 @@ impl<'a> Rewriter<'a> {
                 key if key.starts_with("x-") || ANNOTATIONS.split(' ').any(|it| it == key) => {
                     continue;
                 }
+                key if !has_right_type(key, value) => {
+                    return Err(wrong("has the wrong type of value"));
+                }
                 "items" if is_old_tuple => ("prefixItems", self.list(value, path, None)?),
                 "additionalItems" if is_old_tuple => ("items", self.schema(value, path)?),
                 "additionalItems" => continue,
@@ -133,12 +136,14 @@ impl<'a> Rewriter<'a> {
                     let why = "must point into this schema, as `#/$defs/name` does";
                     (key, self.reference(value, tag).ok_or_else(|| wrong(why))?)
                 }
-                "const" | "enum" if !is_exact(value) => {
-                    return Err(wrong("has a number past 2^53, which is not supported"));
+                "const" | "enum" if !can_be_written(value) => {
+                    return Err(wrong(
+                        "has a number past 2^53 or a control character, which is not supported",
+                    ));
                 }
                 key @ ("minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum") => {
                     let why = "allows only numbers past 2^53, which is not supported";
-                    (key, bound(key, value).ok_or_else(|| wrong(why))?)
+                    (key, bound(schema, key).ok_or_else(|| wrong(why))?)
                 }
                 "multipleOf" if !value.as_f64().is_some_and(|it| it > 0.0) => {
                     return Err(wrong("must be a number above 0"));
@@ -219,6 +224,32 @@ impl<'a> Rewriter<'a> {
 fn push(schema: &mut Map<String, Value>, key: &str, item: Value) {
     if let Value::Array(items) = schema.entry(key).or_insert(json!([])) {
         items.push(item);
+    }
+}
+
+/// Whether `value` is of the type that the plain keyword `key` takes.
+fn has_right_type(key: &str, value: &Value) -> bool {
+    match key {
+        "minimum" | "maximum" => value.is_number(),
+        "exclusiveMinimum" | "exclusiveMaximum" => value.is_number() || value.is_boolean(),
+        "minLength" | "maxLength" | "minItems" | "maxItems" | "minProperties" | "maxProperties" => {
+            value.is_u64()
+        }
+        "pattern" | "format" => value.is_string(),
+        "required" => (value.as_array()).is_some_and(|it| it.iter().all(Value::is_string)),
+        _ => true,
+    }
+}
+
+/// Whether a reply can hold exactly this constant, with the [`ESCAPES`] that it has.
+fn can_be_written(constant: &Value) -> bool {
+    let needs_code = |it: char| it.is_ascii_control() && !"\n\r\x08\t\x0c".contains(it);
+    match constant {
+        Value::Number(number) => number.as_f64().is_some_and(|it| it.abs() <= MAX_EXACT),
+        Value::String(text) => !text.contains(needs_code),
+        Value::Array(items) => items.iter().all(can_be_written),
+        Value::Object(members) => members.values().all(can_be_written),
+        _ => true,
     }
 }
 

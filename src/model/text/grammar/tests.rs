@@ -86,6 +86,16 @@ fn keywords_hold_whatever_their_draft_and_order() {
 }
 
 #[test]
+fn an_exclusive_bound_holds_beside_a_fraction() {
+    let schema = json!({"type": "number", "exclusiveMinimum": 1, "maximum": 1.25});
+    assert_schema(schema, &["1.001", "1.1", "1.25"], &["1", "1.0", "1.26"]);
+    let schema = json!({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0});
+    assert_schema(schema, &["-0.5", "-0.01"], &["0", "-0", "-0.0"]);
+    let schema = json!({"type": "integer", "exclusiveMinimum": 0, "exclusiveMaximum": 3});
+    assert_schema(schema, &["1", "2"], &["0", "3"]);
+}
+
+#[test]
 fn a_schema_cannot_switch_llguidance_to_lenient() {
     let schema = json!({"type": "array", "x-guidance": {"whitespace_pattern": "x+"}});
     let lark = Constraint::Lark(format!("start: \"%json\" %json {schema} // %json"));

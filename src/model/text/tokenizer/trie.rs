@@ -14,6 +14,8 @@ use crate::model::error::{Error, Result};
 
 /// The trie cannot hold a longer token, so a grammar never allows one.
 const MAX_TOKEN_BYTES: usize = 1024;
+/// The most that one place in a reply may have. Each optional property of an object takes four.
+const MAX_EARLEY_ITEMS: usize = 10_000;
 
 /// What all grammars of one tokenizer share.
 pub(crate) struct TokenTrie {
@@ -61,7 +63,7 @@ impl Tokenizer {
             // With this kind of environment, masks allow every spelling of a forced text.
             let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
             let mut factory = ParserFactory::new_simple(&environment)?;
-            factory.quiet();
+            factory.quiet().limits_mut().max_items_in_row = MAX_EARLEY_ITEMS;
             Ok(TokenTrie {
                 factory,
                 end_tokens: self.end_tokens.clone(),

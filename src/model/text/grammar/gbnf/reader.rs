@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::model::error::{Error, Result};
-use crate::model::text::grammar::lark::MAX_PARTS;
+use crate::model::text::grammar::lark::{MAX_PARTS, is_name_letter};
 use crate::model::text::grammar::refusal::invalid;
 
 /// The deepest nesting of parentheses.
@@ -230,8 +230,4 @@ impl<'a> Reader<'a> {
         let line = read.matches('\n').count() + 1;
         invalid(format!("line {line} of the grammar needs {what}"))
     }
-}
-
-fn is_name_letter(letter: char) -> bool {
-    letter.is_ascii_alphanumeric() || "-_".contains(letter)
 }

@@ -1,35 +1,59 @@
-//! Refuses a schema that would grow too large when llguidance multiplies it out.
+//! Refuses a schema that would be too large for llguidance, once that has multiplied it out.
 //!
 //! To intersect `anyOf` with the keywords beside it, llguidance copies those into every option, and
 //! replaces each `$ref` among them by its target. Nested, that is exponential.
 
 use serde_json::Value;
 
+use super::numbers::divisor_size;
 use crate::model::error::Result;
 use crate::model::text::grammar::refusal::invalid;
 
 const MAX_NODES: f64 = 200_000.0;
+/// The most properties of one object. Compiling takes the square of their number.
+const MAX_NAMES: f64 = 1_000.0;
+/// The same with `minProperties` or `maxProperties`, with which it takes the cube.
+const MAX_COUNTED_NAMES: f64 = 100.0;
+/// The most `patternProperties` of one object. Each is compared with every other.
+const MAX_PATTERNS: f64 = 32.0;
+const MAX_DIVISOR: f64 = 1e8;
 /// The longest chain of subschemas and references that is followed.
 const MAX_CHAIN: usize = 500;
 
-/// An upper estimate for a schema that is multiplied out. Floats cannot overflow.
-#[derive(Clone, Copy)]
+/// Upper estimates for a schema that is multiplied out. Floats cannot overflow.
+#[derive(Clone, Copy, Default)]
 struct Size {
     options: f64,
     nodes: f64,
+    /// This and the rest are the largest of any subschema.
+    names: f64,
+    patterns: f64,
+    divisor: f64,
+    counts_names: bool,
 }
 
 impl Size {
-    const ONE: Self = Self::plain(1.0);
-    const NONE: Self = Self {
-        options: 0.0,
-        nodes: 0.0,
+    const ONE: Self = Self {
+        options: 1.0,
+        nodes: 1.0,
+        names: 0.0,
+        patterns: 0.0,
+        divisor: 1.0,
+        counts_names: false,
     };
 
-    const fn plain(nodes: f64) -> Self {
+    /// Of the keywords of `schema` itself, without its subschemas.
+    fn own(schema: &Value) -> Self {
+        let count = |key: &str| schema[key].as_object().map_or(0, |it| it.len()) as f64;
+        let required = schema["required"].as_array().into_iter().flatten();
+        let listed = &schema["properties"];
+        let unlisted = required.filter(|it| it.as_str().and_then(|it| listed.get(it)).is_none());
         Self {
-            options: 1.0,
-            nodes,
+            names: count("properties") + unlisted.count() as f64,
+            patterns: count("patternProperties"),
+            divisor: schema["multipleOf"].as_f64().map_or(1.0, divisor_size),
+            counts_names: !schema["minProperties"].is_null() || !schema["maxProperties"].is_null(),
+            ..Self::ONE
         }
     }
 
@@ -37,6 +61,10 @@ impl Size {
         Self {
             options: self.options + other.options,
             nodes: self.nodes + other.nodes,
+            names: self.names.max(other.names),
+            patterns: self.patterns.max(other.patterns),
+            divisor: self.divisor.max(other.divisor),
+            counts_names: self.counts_names || other.counts_names,
         }
     }
 
@@ -44,6 +72,10 @@ impl Size {
         Self {
             options: self.options * other.options,
             nodes: self.nodes * other.options + other.nodes * self.options,
+            names: self.names + other.names,
+            patterns: self.patterns + other.patterns,
+            divisor: self.divisor * other.divisor,
+            counts_names: self.counts_names || other.counts_names,
         }
     }
 }
@@ -55,13 +87,23 @@ pub(super) fn check(definitions: &[Value]) -> Result<()> {
         inlined: vec![None; definitions.len()],
     };
     let sizes = definitions.iter().map(|it| estimate.size(it, false, 0));
-    if sizes.map(|it| it.nodes).sum::<f64>() <= MAX_NODES {
+    let size = sizes.fold(Size::default(), Size::or);
+    let excess = if size.nodes > MAX_NODES {
+        format!("{MAX_NODES} parts, with its `allOf`, `anyOf`, `enum` and `$ref` multiplied out")
+    } else if size.names > MAX_NAMES {
+        format!("{MAX_NAMES} properties in one object")
+    } else if size.counts_names && size.names > MAX_COUNTED_NAMES {
+        format!(
+            "{MAX_COUNTED_NAMES} properties in one object, and `minProperties` or `maxProperties`"
+        )
+    } else if size.patterns > MAX_PATTERNS {
+        format!("{MAX_PATTERNS} `patternProperties` in one object")
+    } else if size.divisor > MAX_DIVISOR {
+        "8 digits in a `multipleOf`".into()
+    } else {
         return Ok(());
-    }
-    Err(invalid(format!(
-        "the schema would have more than {MAX_NODES} parts with its `allOf`, `anyOf`, `enum` and \
-         `$ref` multiplied out"
-    )))
+    };
+    Err(invalid(format!("the schema has more than {excess}")))
 }
 
 struct Estimate<'a> {
@@ -76,7 +118,10 @@ impl Estimate<'_> {
             return Size::ONE;
         };
         if chain > MAX_CHAIN {
-            return Size::plain(f64::INFINITY);
+            return Size {
+                nodes: f64::INFINITY,
+                ..Size::ONE
+            };
         }
         let list = |key: &str| schema[key].as_array().map_or(&[][..], Vec::as_slice);
         let combines = ["$ref", "allOf", "anyOf"].map(|it| keywords.contains_key(it));
@@ -94,18 +139,24 @@ impl Estimate<'_> {
                     .into_iter()
                     .filter_map(|it| schema.get(it)),
             );
-        let mut whole = Size::plain(1.0 + inner.map(|it| size(it).nodes).sum::<f64>());
+        let mut whole = inner.map(&mut size).fold(Size::own(schema), Size::or);
+        whole.options = 1.0;
         for part in list("allOf") {
             whole = whole.and(size(part));
         }
         if !list("anyOf").is_empty() {
-            whole = whole.and(list("anyOf").iter().map(size).fold(Size::NONE, Size::or));
+            whole = whole.and(
+                list("anyOf")
+                    .iter()
+                    .map(size)
+                    .fold(Size::default(), Size::or),
+            );
         }
         if !list("enum").is_empty() {
             whole = whole.and(
                 list("enum")
                     .iter()
-                    .fold(Size::NONE, |sum, _| sum.or(Size::ONE)),
+                    .fold(Size::default(), |sum, _| sum.or(Size::ONE)),
             );
         }
         let index = (schema["$ref"].as_str()).and_then(|it| it.rsplit('/').next()?.parse().ok());
