@@ -87,6 +87,9 @@ mod manual {
     #[doc = include_str!("../docs/decoder.md")]
     mod decoder {}
     #[cfg(feature = "model")]
+    #[doc = include_str!("../docs/constraints.md")]
+    mod constraints {}
+    #[cfg(feature = "model")]
     #[doc = include_str!("../docs/speculation.md")]
     mod speculation {}
     #[cfg(feature = "model")]

@@ -10,6 +10,7 @@ mod gguf;
 mod prompts;
 mod refusals;
 mod reports;
+mod schema;
 #[cfg(unix)]
 #[path = "../common/signal.rs"]
 mod signal;

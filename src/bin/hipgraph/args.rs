@@ -93,6 +93,9 @@ pub struct Generate {
     /// End an answer just before this text; may be given several times
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), allow_hyphen_values = true)]
     pub stop: Vec<String>,
+    /// A file with a JSON schema that each answer must fit
+    #[arg(long, value_name = "FILE")]
+    pub json_schema: Option<PathBuf>,
     /// The most prompts to decode together
     #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1, Decoder::MAX_BATCH))]
     pub batch: usize,

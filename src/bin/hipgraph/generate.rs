@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use hipgraph::model::{Checkpoint, DecoderOptions, Error, Message, Request, Tokenizer};
+use hipgraph::model::{Checkpoint, Constraint, DecoderOptions, Error, Message, Request, Tokenizer};
 
 use crate::args::Generate;
 use crate::console;
 use crate::output::notice;
-use crate::prompts::Prompts;
+use crate::prompts::{Prompts, read_schema};
 use crate::ranks::Ranks;
 use crate::transcript::Transcript;
 use crate::{Result, open};
@@ -19,10 +19,12 @@ const SMALL_STEP_TOKENS: usize = 64;
 
 pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     let prompts = Prompts::read(args)?;
+    let schema = args.json_schema.as_deref().map(read_schema).transpose();
+    let schema = schema.map_err(|error| blame_schema(args, error))?;
     let device = ranks.device(&args.device)?;
     let driver_up = Instant::now();
     let checkpoint = open::checkpoint(&args.weights.model)?;
-    let needs_no_text = args.prompt_tokens.is_some() && args.stop.is_empty();
+    let needs_no_text = args.prompt_tokens.is_some() && args.stop.is_empty() && schema.is_none();
     let mut tokenizer = match checkpoint.tokenizer() {
         Err(Error::MissingFile { .. } | Error::NoVocabulary { .. }) if needs_no_text => None,
         // A GGUF file's vocabulary cannot be taken out or replaced, as `tokenizer.json` can.
@@ -35,7 +37,10 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     if let Some(tokenizer) = &mut tokenizer {
         tokenizer.limit_to_context(checkpoint.config().context_limit().1);
     }
-    let requests = requests(args, &checkpoint, tokenizer.as_ref(), prompts)?;
+    let mut requests = requests(args, &checkpoint, tokenizer.as_ref(), prompts)?;
+    if let (Some(schema), Some(tokenizer)) = (&schema, &tokenizer) {
+        constrain(&mut requests, schema, tokenizer).map_err(|error| blame_schema(args, error))?;
+    }
 
     let mut options = DecoderOptions::default();
     options.max_batch = args.batch.min(requests.len());
@@ -148,4 +153,18 @@ fn requests(
         })
     };
     prompts.iter().map(encode).collect()
+}
+
+/// Gives all requests one grammar. That serves raw prompts too, since JSON may follow a space.
+fn constrain(requests: &mut [Request], schema: &Constraint, tokenizer: &Tokenizer) -> Result {
+    let grammar = tokenizer.grammar(schema)?;
+    for request in requests {
+        request.grammar = Some(grammar.clone());
+    }
+    Ok(())
+}
+
+fn blame_schema(args: &Generate, problem: impl std::fmt::Display) -> String {
+    let path = args.json_schema.clone().unwrap_or_default();
+    format!("--json-schema {}: {problem}", path.display())
 }

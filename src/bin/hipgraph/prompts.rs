@@ -1,7 +1,8 @@
-//! The text of the prompts: from the command line, standard input or a file, and of bounded size.
+//! The text of the prompts and the schema: from the command line, standard input or a file, and of bounded size.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
+use std::path::Path;
 
 use hipgraph::model;
 
@@ -12,6 +13,8 @@ use crate::output::notice;
 const MAX_FILE_BYTES: usize = 256 << 20;
 /// About a million tokens. Tokenizing takes over a hundred times a text's size in memory.
 const MAX_PROMPT_BYTES: usize = 4 << 20;
+/// The library's limit is lower, but does not count white space.
+const MAX_SCHEMA_BYTES: usize = 16 << 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// The prompts that the flags give as text.
@@ -93,6 +96,13 @@ impl Prompts {
             (None, _) => problem.to_string(),
         }
     }
+}
+
+/// The JSON in the file of `--json-schema`.
+pub fn read_schema(path: &Path) -> Result<model::Constraint> {
+    let text = read_text(File::open(path)?, MAX_SCHEMA_BYTES)?;
+    let schema = serde_json::from_str(&text).map_err(|cause| format!("it is not JSON: {cause}"))?;
+    Ok(model::Constraint::JsonSchema(schema))
 }
 
 fn read_stdin(max_bytes: usize) -> Result<String> {
