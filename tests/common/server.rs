@@ -170,6 +170,20 @@ pub fn events(response: Response) -> impl Iterator<Item = Value> {
         .map(parse)
 }
 
+/// The data of all events of a stream in which each is named for its `type`.
+#[track_caller]
+pub fn named_events(mut response: Response) -> Vec<Value> {
+    assert_eq!(response.status(), 200, "{}", json_of(response));
+    let text = response.body_mut().read_to_string().unwrap();
+    let parse = |event: &str| {
+        let (name, data) = event.strip_prefix("event: ")?.split_once("\ndata: ")?;
+        let data: Value = serde_json::from_str(data).unwrap();
+        assert_eq!(data["type"], name);
+        Some(data)
+    };
+    text.split("\n\n").filter_map(parse).collect()
+}
+
 /// The text that a choice of either API has, whole or streamed.
 pub fn text_of(object: &Value) -> &str {
     let choice = &object["choices"][0];

@@ -6,6 +6,15 @@ use crate::command;
 use crate::scratch::Scratch;
 use crate::server::Server;
 
+pub const THOUGHT: [&str; 4] = ["<think>\n", "Ask the", " harbour.", "\n</think>\n\n"];
+pub const CALL: [&str; 5] = [
+    "<tool_call>\n",
+    r#"{"name": "tide", "arguments": "#,
+    r#"{"port": "#,
+    r#""Oban"}"#,
+    "}\n</tool_call>",
+];
+
 /// Calls are JSON in `<tool_call>` tags, and reasoning is in `<think>` tags.
 const TEMPLATE: &str = r#"
 {%- if tools %}

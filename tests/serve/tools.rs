@@ -2,18 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::script::saying;
+use crate::script::{CALL, THOUGHT, saying};
 use crate::server::{CHAT, Server};
 use crate::{ask, chunks, error_of, prompt_of, whole, with};
 
-const THOUGHT: [&str; 4] = ["<think>\n", "Ask the", " harbour.", "\n</think>\n\n"];
-const CALL: [&str; 5] = [
-    "<tool_call>\n",
-    r#"{"name": "tide", "arguments": "#,
-    r#"{"port": "#,
-    r#""Oban"}"#,
-    "}\n</tool_call>",
-];
 const SECOND_CALL: [&str; 2] = [
     "\n<tool_call>\n{",
     "\"name\": \"time\", \"arguments\": {}}\n</tool_call>",

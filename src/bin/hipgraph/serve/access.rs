@@ -83,11 +83,14 @@ impl Access {
     }
 
     pub fn check_key(&self, headers: &HeaderMap) -> Result<(), Failure> {
-        let given = Sha256::digest(bearer_token(headers).unwrap_or_default());
-        if (self.key_digest).is_none_or(|digest| digest.ct_eq(&given).into()) {
+        let given = [bearer_token(headers), api_key(headers)]
+            .map(|key| Sha256::digest(key.unwrap_or_default()));
+        let is_given = |digest: [u8; 32]| digest.ct_eq(&given[0]) | digest.ct_eq(&given[1]);
+        if self.key_digest.is_none_or(|digest| is_given(digest).into()) {
             return Ok(());
         }
-        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or \
+                       `x-api-key: KEY`";
         Err(Failure::new(
             StatusCode::UNAUTHORIZED,
             "invalid_api_key",
@@ -115,13 +118,17 @@ fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     (scheme.eq_ignore_ascii_case(b"Bearer ")).then(|| token.trim_ascii())
 }
 
+/// Where Anthropic's clients put the key.
+fn api_key(headers: &HeaderMap) -> Option<&[u8]> {
+    headers.get("x-api-key").map(HeaderValue::as_bytes)
+}
+
 /// What tells one caller from another, even if the server has no key: a proxy may have checked it.
 pub fn credentials(headers: &HeaderMap) -> Vec<u8> {
     let whole = || headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
-    bearer_token(headers)
-        .or_else(whole)
-        .unwrap_or_default()
-        .into()
+    let keys = [bearer_token(headers).or_else(whole), api_key(headers)];
+    // No header holds a line feed.
+    keys.map(Option::unwrap_or_default).join(&b'\n')
 }
 
 /// The answer to a browser that asks whether an allowed page may send a request.

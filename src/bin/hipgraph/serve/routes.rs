@@ -18,7 +18,9 @@ use tokio::time::timeout;
 use super::answer::Answer;
 use super::api::{self, Api};
 use super::failure::{self, Failure};
+use super::messages::{self, Messages};
 use super::openai::{ChatCompletions, Completions};
+use super::responses::Responses;
 use super::state::{Model, Server};
 use super::{access, tokens};
 
@@ -35,6 +37,10 @@ pub fn router(server: &'static Server) -> Router {
             post(count::<ChatCompletions>),
         )
         .route("/completions", post(generate::<Completions>))
+        .route("/responses", post(generate::<Responses>))
+        .route("/responses/input_tokens", post(count_input))
+        .route("/messages", post(generate::<Messages>))
+        .route("/messages/count_tokens", post(count::<Messages>))
         .route("/models", get(models))
         // An id has slashes, and any name gets the one model.
         .route("/models/{*id}", get(model))
@@ -99,8 +105,11 @@ async fn guard(State(server): Shared, request: Request, next: Next) -> Response 
 }
 
 /// A failure in the form of the API at `path`.
-fn error_body(_path: &str, failure: &Failure) -> Value {
-    failure.body()
+fn error_body(path: &str, failure: &Failure) -> Value {
+    match path.trim_start_matches("/v1").starts_with("/messages") {
+        true => messages::error_body(failure),
+        false => failure.body(),
+    }
 }
 
 async fn health(State(server): Shared) -> Result<Json<Value>, Failure> {
@@ -155,6 +164,13 @@ async fn count<A: Api>(server: Shared, request: Request) -> Result<Json<Value>, 
         Ok(json!({"input_tokens": task.tokens(model)?.len()}))
     })
     .await
+}
+
+/// The same, as the Responses API answers.
+async fn count_input(server: Shared, request: Request) -> Result<Json<Value>, Failure> {
+    let mut object = count::<Responses>(server, request).await?;
+    object["object"] = "response.input_tokens".into();
+    Ok(object)
 }
 
 /// Answers a request that needs only the tokenizer.

@@ -18,6 +18,8 @@ pub struct Task {
     pub field: &'static str,
     /// The field that holds the answer's schema or grammar.
     pub output_field: &'static str,
+    /// The field that holds each tool, if that is not simply its place in `tools`.
+    pub tool_fields: Vec<String>,
     /// All but the prompt, the grammar and the salt. `max_tokens` may be 0.
     pub request: Request,
     pub stops: Vec<String>,
@@ -75,6 +77,7 @@ impl Task {
             input,
             field,
             output_field: "response_format",
+            tool_fields: Vec::new(),
             request,
             stops: Vec::new(),
             logprobs: false,
@@ -235,12 +238,17 @@ impl Task {
     fn refusal(&self, error: Error) -> Failure {
         let has_tools = matches!(&self.input, Input::Chat(chat) if !chat.tools.is_empty());
         let field = match &error {
-            Error::InvalidConstraint { .. } => self.output_field.into(),
-            Error::InvalidTool { index, .. } => format!("tools[{index}]"),
-            Error::InvalidToolChoice { .. } => "tool_choice".into(),
-            Error::NoTools { .. } if has_tools => "tools".into(),
-            _ => self.field.into(),
+            Error::InvalidConstraint { .. } => self.output_field,
+            Error::InvalidTool { index, cause, .. } => {
+                let field = self.tool_fields.get(*index).cloned();
+                let field = field.unwrap_or_else(|| format!("tools[{index}]"));
+                let message = format!("`{field}` cannot be used: {cause}");
+                return Failure::of_field("invalid_value", &field, message);
+            }
+            Error::InvalidToolChoice { .. } => "tool_choice",
+            Error::NoTools { .. } if has_tools => "tools",
+            _ => self.field,
         };
-        Failure::of_request(error, &field)
+        Failure::of_request(error, field)
     }
 }
