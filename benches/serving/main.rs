@@ -62,14 +62,14 @@ impl Args {
     }
 }
 
-/// A list that is too long to end within `tokens`. Random weights would seldom close a string or
-/// end a number, so each has a limit. About half of a reply's tokens are then words in strings.
+/// A list that is too long to end within `tokens`. Random weights repeat their last token, and so
+/// would close a string at once or never. With these limits, over a third of the tokens are words.
 fn endless_schema(tokens: usize) -> Value {
     let properties = json!({
-        "title": {"type": "string", "maxLength": 50},
+        "title": {"type": "string", "minLength": 20, "maxLength": 50},
         "year": {"type": "integer", "minimum": 0, "maximum": 9999},
         "kind": {"enum": ["book", "film"]},
-        "summary": {"type": "string", "maxLength": 200},
+        "summary": {"type": "string", "minLength": 150, "maxLength": 250},
     });
     let item = json!({
         "type": "object",
