@@ -14,7 +14,11 @@ use crate::model::error::{Error, Result};
 impl ChatTemplate {
     /// Refuses tools, calls and results that would not reach the model.
     pub(crate) fn adapt(&self, mut conversation: Conversation) -> Result<Conversation> {
-        let lacks = |lack| Err(Error::NoTools { lack });
+        // A template that is simply broken fails every probe, and should say why.
+        let lacks = |lack| {
+            self.render(&Conversation::of(&[Message::user("a")], &[]))?;
+            Err(Error::NoTools { lack })
+        };
         if !conversation.tools.is_empty() && !self.tool_support().shows_tools {
             return lacks("has no place for tools");
         }

@@ -245,11 +245,14 @@ impl Cursor {
         }
     }
 
-    /// Settles the call, if its arguments are a JSON object.
-    pub(super) fn end_call(&mut self) -> Option<()> {
-        let is_object =
-            |it: &mut String| it.starts_with('{') && serde_json::from_str::<IgnoredAny>(it).is_ok();
-        self.arguments.take_if(is_object)?;
+    /// Settles the call, if its arguments are a JSON object and its `closer` follows.
+    pub(super) async fn end_call(&mut self, closer: Option<&'static str>) -> Option<()> {
+        let arguments = self.arguments.as_ref().filter(|it| it.starts_with('{'))?;
+        serde_json::from_str::<IgnoredAny>(arguments).ok()?;
+        if let Some(closer) = closer {
+            self.expect_or_end(closer).await?;
+        }
+        self.arguments = None;
         self.settle();
         Some(())
     }

@@ -131,7 +131,7 @@ pub(super) async fn list(cursor: &mut Cursor) -> Option<()> {
     cursor.expect("[").await?;
     loop {
         call(cursor, Intent::Marked).await?;
-        cursor.end_call()?;
+        cursor.end_call(None).await?;
         if cursor.expect(",").await.is_none() {
             return cursor.expect_or_end("]").await;
         }

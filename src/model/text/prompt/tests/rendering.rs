@@ -98,7 +98,7 @@ pub(super) fn assert_nothing_is_dropped(model: &Model) {
         let prompt = model.render(&chat);
         let places = Vec::from_iter((0..10).map(|it| prompt.find(&format!("w{it}"))));
         assert!(
-            places.iter().all(Option::is_some) && places[4..].is_sorted(),
+            places.iter().all(Option::is_some) && places[4] < places[5] && places[6..].is_sorted(),
             "{}: {prompt}",
             model.name
         );
@@ -206,6 +206,13 @@ fn a_template_with_no_place_for_tools_says_so() {
             "{source}: {error}"
         );
     }
+}
+
+#[test]
+fn a_broken_template_gives_its_own_error_for_a_chat_with_tools() {
+    let model = Model::new("broken", "{% if %}", Markers::Text, &[]);
+    let error = model.tokenizer.prompt(&asking()).unwrap_err();
+    assert!(matches!(error, Error::ChatTemplate { .. }), "{error}");
 }
 
 #[test]

@@ -65,8 +65,7 @@ async fn read(cursor: &mut Cursor) -> Option<()> {
             cursor.add_json(&json);
         }
     }
-    cursor.expect_or_end(CLOSER).await?;
-    cursor.end_call()
+    cursor.end_call(Some(CLOSER)).await
 }
 
 /// Whether a bare key, number or constant can have `letter`.

@@ -78,8 +78,8 @@ pub(in crate::model::text::syntax) async fn read(cursor: &mut Cursor) -> Option<
 /// Reads a header, and settles it unless it is a call's.
 async fn header(cursor: &mut Cursor) -> Option<Header> {
     let mut has_marker = cursor.eat(START).await;
-    if has_marker {
-        cursor.eat("assistant").await;
+    if has_marker && cursor.eat("assistant").await {
+        cursor.settle();
     }
     let mut channel = String::new();
     let mut recipient = None;
@@ -116,8 +116,10 @@ async fn call(cursor: &mut Cursor, recipient: &str) -> Option<()> {
     cursor.announce(name.filter(|_| !cursor.layout.tools.is_empty())?)?;
     json::stream(cursor).await?;
     cursor.space().await;
-    (cursor.eat_any(&ENDS).await || cursor.is_at_end().await).then_some(())?;
-    cursor.end_call()
+    (cursor.sees(&ENDS).await || cursor.is_at_end().await).then_some(())?;
+    cursor.end_call(None).await?;
+    cursor.eat_any(&ENDS).await;
+    Some(())
 }
 
 /// A call, after its `<|channel|>`.

@@ -28,8 +28,7 @@ pub(super) const FORMAT: Format = Format {
 
 async fn read(cursor: &mut Cursor) -> Option<()> {
     json::call(cursor, Intent::Marked).await?;
-    cursor.expect_or_end(CLOSER).await?;
-    cursor.end_call()
+    cursor.end_call(Some(CLOSER)).await
 }
 
 fn grammar(lark: &mut Lark<'_>) -> Result<String, Unfit> {

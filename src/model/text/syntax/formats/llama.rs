@@ -23,7 +23,7 @@ pub(super) const FORMAT: Format = Format {
 
 async fn read(cursor: &mut Cursor) -> Option<()> {
     json::call(cursor, Intent::Unmarked).await?;
-    cursor.end_call()
+    cursor.end_call(None).await
 }
 
 fn grammar(lark: &mut Lark<'_>) -> Result<String, Unfit> {

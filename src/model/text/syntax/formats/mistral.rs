@@ -47,7 +47,7 @@ async fn read(cursor: &mut Cursor) -> Option<()> {
     cursor.sees(&["{"]).await.then_some(())?;
     cursor.announce(&name)?;
     json::stream(cursor).await?;
-    cursor.end_call()
+    cursor.end_call(None).await
 }
 
 fn grammar(lark: &mut Lark<'_>) -> Result<String, Unfit> {

@@ -57,8 +57,7 @@ async fn read(cursor: &mut Cursor) -> Option<()> {
     }
     cursor.expect("</function>").await?;
     cursor.add_json("}");
-    cursor.expect_or_end(CLOSER).await?;
-    cursor.end_call()
+    cursor.end_call(Some(CLOSER)).await
 }
 
 fn is_in_key(letter: char) -> bool {
