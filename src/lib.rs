@@ -90,6 +90,9 @@ mod manual {
     #[doc = include_str!("../docs/constraints.md")]
     mod constraints {}
     #[cfg(feature = "model")]
+    #[doc = include_str!("../docs/tools.md")]
+    mod tools {}
+    #[cfg(feature = "model")]
     #[doc = include_str!("../docs/speculation.md")]
     mod speculation {}
     #[cfg(feature = "model")]

@@ -8,6 +8,7 @@ mod endings;
 mod generate;
 mod gguf;
 mod prompts;
+mod reasoning;
 mod refusals;
 mod reports;
 mod schema;

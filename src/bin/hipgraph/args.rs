@@ -74,7 +74,13 @@ pub struct Generate {
     #[arg(group = "input")]
     pub prompt: Option<String>,
     /// Token ids in place of a text; needs no tokenizer
-    #[arg(long, group = "input", value_name = "1,2,3", value_delimiter = ',')]
+    #[arg(
+        long,
+        group = "input",
+        value_name = "1,2,3",
+        value_delimiter = ',',
+        conflicts_with = "Templating"
+    )]
     pub prompt_tokens: Option<Vec<u32>>,
     /// A file with one prompt a line, or - for standard input; empty lines are skipped
     #[arg(long, group = "input", value_name = "FILE")]
@@ -82,7 +88,7 @@ pub struct Generate {
     #[command(flatten)]
     pub weights: Weights,
     /// Skip the chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with = "Templating")]
     pub raw: bool,
     /// Instructions that come before each prompt, as the chat's system message
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "prompt_tokens"])]
@@ -114,6 +120,8 @@ pub struct Generate {
     /// Use hipgraph's own kernel for large products, even if rocBLAS or cuBLAS is installed
     #[arg(long)]
     pub no_blas: bool,
+    #[command(flatten)]
+    pub templating: Templating,
     #[command(flatten)]
     pub drafting: Drafting,
     #[command(flatten)]

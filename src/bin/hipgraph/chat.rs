@@ -1,6 +1,8 @@
 //! `hipgraph chat`. One scheduler serves the whole conversation, so a turn reads only what is new.
 
-use hipgraph::model::{Error, Finish, Message, Request, Scheduler, Tokenizer, Update};
+use hipgraph::model::{
+    self, ChatPrompt, Effort, Error, Finish, Message, Request, Scheduler, Tokenizer, Update,
+};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
@@ -17,13 +19,14 @@ const HELP: &str = "Ctrl-C stops a reply, /clear starts a new conversation, /hel
 pub fn run(args: &Chat) -> Result {
     let device = open::device(&args.model.device)?;
     let checkpoint = open::checkpoint(&args.model.weights.model)?;
+    let mut tokenizer = args.model.templating.tokenizer(&checkpoint)?;
     let mut conversation = Conversation {
-        tokenizer: args.model.templating.tokenizer(&checkpoint)?,
+        effort: args.model.templating.reasoning_effort,
         system: args.system.as_ref().map(Message::system),
         turns: Vec::new(),
     };
     // A model that cannot chat is refused before it loads.
-    conversation.encode(0, "Hello")?;
+    conversation.encode(&tokenizer, 0, "Hello")?;
     let mut request = Request::new([], args.max_tokens.unwrap_or(usize::MAX));
     checkpoint.apply_sampling(&mut request)?;
     args.sampling.apply(&mut request);
@@ -31,7 +34,7 @@ pub fn run(args: &Chat) -> Result {
     let mut decoder =
         open::resident_decoder(&device, &Ranks::default(), &checkpoint, &args.model, 1)?;
     let context_tokens = decoder.context_tokens();
-    conversation.tokenizer.limit_to_context(context_tokens);
+    tokenizer.limit_to_context(context_tokens);
     let mut scheduler = decoder.scheduler();
     let mut editor = DefaultEditor::new()?;
     notice!("{HELP}");
@@ -50,14 +53,12 @@ pub fn run(args: &Chat) -> Result {
             "/help" | "/?" => notice!("{HELP}"),
             "/exit" | "/bye" | "/quit" => return Ok(()),
             // Other lines that start with a slash are the model's, such as Qwen3's `/no_think`.
-            _ => match conversation.prompt(question, context_tokens) {
+            _ => match conversation.prompt(&tokenizer, question, context_tokens) {
                 Ok(prompt) => {
-                    request.prompt = prompt;
-                    let tokenizer = &conversation.tokenizer;
-                    let answer =
-                        console::stoppable(|| answer(&mut scheduler, tokenizer, &request))?;
-                    (conversation.turns)
-                        .push([Message::user(question), Message::assistant(answer)]);
+                    let reply = Reply::to_chat(&tokenizer, &prompt, Vec::new());
+                    request.prompt = prompt.tokens;
+                    let answer = console::stoppable(|| answer(&mut scheduler, reply, &request))?;
+                    conversation.turns.push([Message::user(question), answer]);
                 }
                 Err(error) => notice!("error: {error}"),
             },
@@ -66,22 +67,37 @@ pub fn run(args: &Chat) -> Result {
 }
 
 struct Conversation {
-    tokenizer: Tokenizer,
+    effort: Option<Effort>,
     system: Option<Message>,
     /// Each question and its answer.
     turns: Vec<[Message; 2]>,
 }
 
 impl Conversation {
-    fn encode(&self, first_turn: usize, question: &str) -> std::result::Result<Vec<u32>, Error> {
+    fn encode<'a>(
+        &self,
+        tokenizer: &'a Tokenizer,
+        first_turn: usize,
+        question: &str,
+    ) -> model::Result<ChatPrompt<'a>> {
         let earlier = (self.system.iter()).chain(self.turns[first_turn..].as_flattened());
         let messages = Vec::from_iter(earlier.cloned().chain([Message::user(question)]));
-        self.tokenizer.encode_chat(&messages)
+        let mut chat = model::Chat::new(messages);
+        chat.effort = self.effort;
+        tokenizer.prompt(&chat)
     }
 
     /// Forgets the oldest turns, if that is needed to leave a quarter of the context for the reply.
-    fn prompt(&mut self, question: &str, context_tokens: usize) -> Result<Vec<u32>> {
-        let alone = self.encode(self.turns.len(), question)?.len();
+    fn prompt<'a>(
+        &mut self,
+        tokenizer: &'a Tokenizer,
+        question: &str,
+        context_tokens: usize,
+    ) -> Result<ChatPrompt<'a>> {
+        let alone = self
+            .encode(tokenizer, self.turns.len(), question)?
+            .tokens
+            .len();
         if alone >= context_tokens {
             return Err(format!(
                 "the message makes a prompt of {alone} tokens, and the context holds \
@@ -91,9 +107,9 @@ impl Conversation {
         }
         let mut forgotten = 0;
         let prompt = loop {
-            match self.encode(forgotten, question) {
+            match self.encode(tokenizer, forgotten, question) {
                 prompt if forgotten == self.turns.len() => break prompt?,
-                Ok(prompt) if prompt.len() <= context_tokens / 4 * 3 => break prompt,
+                Ok(prompt) if prompt.tokens.len() <= context_tokens / 4 * 3 => break prompt,
                 Ok(_) | Err(Error::PromptPastContext { .. }) => forgotten += 1,
                 Err(error) => return Err(error.into()),
             }
@@ -109,20 +125,18 @@ impl Conversation {
 /// Prints the reply as it comes, until it ends or Ctrl-C is pressed, and returns it.
 fn answer(
     scheduler: &mut Scheduler<'_>,
-    tokenizer: &Tokenizer,
+    mut reply: Reply<'_>,
     request: &Request,
-) -> Result<String> {
+) -> Result<Message> {
     let number = scheduler.submit(request.clone())?;
-    let mut reply = Reply::new(tokenizer, None, Vec::new())?;
     let mut out = Results::new();
-    let (mut answer, mut finish) = (String::new(), None);
+    let mut finish = None;
     while !scheduler.is_idle() && !console::interrupted() {
         for update in scheduler.step()? {
             match update {
                 Update::Token(token) => {
                     let text = reply.push(&token)?.text;
                     write!(out, "{text}").and_then(|()| out.flush())?;
-                    answer += &text;
                     finish = token.finish;
                 }
                 Update::Failed { error, .. } => return Err(error.into()),
@@ -131,7 +145,7 @@ fn answer(
         }
     }
     scheduler.cancel(number);
-    writeln!(out)?;
+    writeln!(out, "{}", reply.finish()?.text)?;
     match finish {
         Some(Finish::ContextFull) => notice!("The reply filled the context."),
         Some(Finish::MaxTokens) => {
@@ -139,5 +153,5 @@ fn answer(
         }
         _ => {}
     }
-    Ok(answer)
+    Ok(reply.into_message())
 }

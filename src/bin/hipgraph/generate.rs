@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
-use hipgraph::model::{Checkpoint, Constraint, DecoderOptions, Error, Message, Request, Tokenizer};
+use hipgraph::model::{
+    Chat, ChatPrompt, Checkpoint, Constraint, DecoderOptions, Effort, Error, Message, Request,
+    Tokenizer,
+};
 
 use crate::args::Generate;
 use crate::console;
@@ -25,7 +28,7 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     let driver_up = Instant::now();
     let checkpoint = open::checkpoint(&args.weights.model)?;
     let needs_no_text = args.prompt_tokens.is_some() && args.stop.is_empty() && schema.is_none();
-    let mut tokenizer = match checkpoint.tokenizer() {
+    let mut tokenizer = match args.templating.tokenizer(&checkpoint) {
         Err(Error::MissingFile { .. } | Error::NoVocabulary { .. }) if needs_no_text => None,
         // A GGUF file's vocabulary cannot be taken out or replaced, as `tokenizer.json` can.
         Err(cause @ Error::Unsupported { .. }) if needs_no_text => {
@@ -37,9 +40,32 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     if let Some(tokenizer) = &mut tokenizer {
         tokenizer.limit_to_context(checkpoint.config().context_limit().1);
     }
-    let mut requests = requests(args, &checkpoint, tokenizer.as_ref(), prompts)?;
-    if let (Some(schema), Some(tokenizer)) = (&schema, &tokenizer) {
-        constrain(&mut requests, schema, tokenizer).map_err(|error| blame_schema(args, error))?;
+    let (mut requests, mut chats) =
+        requests(args, &checkpoint, tokenizer.as_ref(), prompts.as_ref())?;
+    if let (Some(schema), Some(tokenizer)) = (schema, &tokenizer) {
+        // The answers all start in the same way, so one grammar serves them all.
+        let grammar = match prompts
+            .iter()
+            .flat_map(Prompts::iter)
+            .next()
+            .filter(|_| !args.raw)
+        {
+            Some((_, text)) => {
+                tokenizer
+                    .prompt(&chat(args, text, Some(schema)))
+                    .map(|mut prompt| {
+                        prompt.tokens = Vec::new();
+                        chats.fill(prompt.clone());
+                        prompt.grammar
+                    })
+            }
+            // JSON may follow a space, so the prompt makes no difference.
+            None => tokenizer.grammar(&schema).map(Some),
+        };
+        let grammar = grammar.map_err(|error| blame_schema(args, error))?;
+        requests
+            .iter_mut()
+            .for_each(|it| it.grammar = grammar.clone());
     }
 
     let mut options = DecoderOptions::default();
@@ -65,7 +91,7 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     decoder.set_mode(args.mode.into());
 
     let (info, batch) = (device.info(), decoder.max_batch());
-    let mut transcript = Transcript::new(args, &requests, tokenizer.as_ref(), info.backend);
+    let mut transcript = Transcript::new(args, &requests, &chats, tokenizer.as_ref(), info.backend);
     let mut count = 0;
     let mut first = None;
     // Of each request: how many drafts were checked, and how many became its tokens.
@@ -119,13 +145,13 @@ pub fn run(args: &Generate, ranks: &Ranks) -> Result {
     Ok(())
 }
 
-/// Makes and checks the requests.
-fn requests(
+/// Makes and checks the requests. Unless they are raw, each comes with what reads its reply.
+fn requests<'a>(
     args: &Generate,
     checkpoint: &Checkpoint,
-    tokenizer: Option<&Tokenizer>,
-    prompts: Option<Prompts>,
-) -> Result<Vec<Request>> {
+    tokenizer: Option<&'a Tokenizer>,
+    prompts: Option<&Prompts>,
+) -> Result<(Vec<Request>, Vec<ChatPrompt<'a>>)> {
     let mut settings = Request::new([], args.max_tokens);
     args.sampling.apply(&mut settings);
     let request = |tokens: Vec<u32>| {
@@ -135,33 +161,36 @@ fn requests(
     };
     let (Some(prompts), Some(tokenizer)) = (prompts, tokenizer) else {
         let request = request(args.prompt_tokens.clone().unwrap_or_default());
-        return Ok(vec![
-            request.map_err(|error| format!("--prompt-tokens: {error}"))?,
-        ]);
+        let request = request.map_err(|error| format!("--prompt-tokens: {error}"))?;
+        return Ok((vec![request], Vec::new()));
     };
+    let mut chats = Vec::new();
     let encode = |(line, text)| {
         let tokens = match args.raw {
             true => tokenizer.encode(text),
-            false => {
-                let system = args.system.iter().map(Message::system);
-                tokenizer.encode_chat(&Vec::from_iter(system.chain([Message::user(text)])))
-            }
+            false => tokenizer.prompt(&chat(args, text, None)).map(|mut prompt| {
+                let tokens = std::mem::take(&mut prompt.tokens);
+                chats.push(prompt);
+                tokens
+            }),
         };
         tokens.and_then(request).map_err(|error| match error {
             Error::NoChatTemplate { .. } => format!("{error} (--raw)").into(),
             _ => prompts.blame(line, error).into(),
         })
     };
-    prompts.iter().map(encode).collect()
+    let requests = prompts.iter().map(encode).collect::<Result<_>>()?;
+    Ok((requests, chats))
 }
 
-/// Gives all requests one grammar. That serves raw prompts too, since JSON may follow a space.
-fn constrain(requests: &mut [Request], schema: &Constraint, tokenizer: &Tokenizer) -> Result {
-    let grammar = tokenizer.grammar(schema)?;
-    for request in requests {
-        request.grammar = Some(grammar.clone());
-    }
-    Ok(())
+fn chat(args: &Generate, text: &str, output: Option<Constraint>) -> Chat {
+    let system = args.system.iter().map(Message::system);
+    let mut chat = Chat::new(Vec::from_iter(system.chain([Message::user(text)])));
+    // Under a schema the reasoning is not shown, and would use up the tokens unseen.
+    let by_default = args.json_schema.is_some().then_some(Effort::None);
+    chat.effort = args.templating.reasoning_effort.or(by_default);
+    chat.output = output;
+    chat
 }
 
 fn blame_schema(args: &Generate, problem: impl std::fmt::Display) -> String {

@@ -12,6 +12,7 @@ mod open;
 mod output;
 mod prompts;
 mod ranks;
+mod reasoning;
 mod reply;
 mod serve;
 mod signals;

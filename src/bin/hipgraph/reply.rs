@@ -3,13 +3,23 @@
 //! Text that may be the start of a stop string is held back until that is settled. A special token
 //! is no part of the text, but a stop string that spells it whole sees it.
 
-use hipgraph::model::{Finish, Result, TextStream, Token, Tokenizer};
+use hipgraph::model::{
+    ChatPrompt, Finish, Message, ReplyParser, Result, TextStream, Token, Tokenizer,
+};
+
+use crate::reasoning::Showing;
 
 pub struct Reply<'a> {
     tokenizer: &'a Tokenizer,
     /// `None` once the reply has ended.
-    stream: Option<TextStream<'a>>,
+    decoding: Option<Decoding<'a>>,
+    showing: Showing,
     stops: Stops<'a>,
+}
+
+enum Decoding<'a> {
+    Plain(TextStream<'a>),
+    Chat(ReplyParser<'a>),
 }
 
 /// What a token adds to a reply.
@@ -21,25 +31,39 @@ pub struct Piece {
 }
 
 impl<'a> Reply<'a> {
-    /// A reply to a chat, or one that continues a `raw_prompt`.
-    pub fn new(
-        tokenizer: &'a Tokenizer,
-        raw_prompt: Option<&[u32]>,
-        stops: Vec<String>,
-    ) -> Result<Self> {
+    /// The text of the tokens as they are. It continues `raw_prompt`, which may be empty.
+    pub fn plain(tokenizer: &'a Tokenizer, raw_prompt: &[u32], stops: Vec<String>) -> Result<Self> {
         Ok(Self {
             tokenizer,
-            stream: Some(tokenizer.stream_after(raw_prompt.unwrap_or_default())?),
+            decoding: Some(Decoding::Plain(tokenizer.stream_after(raw_prompt)?)),
+            showing: Showing::default(),
             stops: Stops::new(stops),
         })
     }
 
+    /// A reply to a chat, with its reasoning set apart.
+    pub fn to_chat(tokenizer: &'a Tokenizer, prompt: &ChatPrompt<'a>, stops: Vec<String>) -> Self {
+        Self {
+            tokenizer,
+            decoding: Some(Decoding::Chat(prompt.parser())),
+            // What is printed must fit the grammar's schema.
+            showing: match prompt.grammar {
+                Some(_) => Showing::only_the_answer(),
+                None => Showing::default(),
+            },
+            stops: Stops::new(stops),
+        }
+    }
+
     /// An end token adds no text, even if it is an ordinary word.
     pub fn push(&mut self, token: &Token) -> Result<Piece> {
-        if let Some(stream) = &mut self.stream
+        if let Some(decoding) = &mut self.decoding
             && token.finish != Some(Finish::EndToken)
         {
-            self.stops.push(&stream.push(token.id)?);
+            self.stops.push(&match decoding {
+                Decoding::Plain(stream) => stream.push(token.id)?,
+                Decoding::Chat(parser) => self.showing.text_of(parser.push(token.id)?),
+            });
             if let Some(name) = self.tokenizer.special_name(token.id) {
                 self.stops.push_special(name);
             }
@@ -52,10 +76,18 @@ impl<'a> Reply<'a> {
 
     /// Ends the reply, and gives what was held back.
     pub fn finish(&mut self) -> Result<Piece> {
-        if let Some(stream) = self.stream.take() {
-            self.stops.push(&stream.finish()?);
+        if let Some(decoding) = self.decoding.take() {
+            self.stops.push(&match decoding {
+                Decoding::Plain(stream) => stream.finish()?,
+                Decoding::Chat(parser) => self.showing.text_of(parser.finish()?),
+            });
         }
         Ok(self.stops.release(true))
+    }
+
+    /// A reply to a chat, for its history.
+    pub fn into_message(self) -> Message {
+        self.showing.into_message()
     }
 }
 

@@ -2,7 +2,7 @@
 //! and the others wait their turn. A JSON line is printed once its answer and those before it end.
 
 use hipgraph::Backend;
-use hipgraph::model::{Finish, Generation, Request, Token, Tokenizer};
+use hipgraph::model::{ChatPrompt, Finish, Generation, Request, Token, Tokenizer};
 use serde_json::json;
 
 use crate::Result;
@@ -23,6 +23,8 @@ struct Answer<'a> {
 pub struct Transcript<'a> {
     args: &'a Generate,
     requests: &'a [Request],
+    /// Of each request, unless the prompts are raw.
+    chats: &'a [ChatPrompt<'a>],
     tokenizer: Option<&'a Tokenizer>,
     backend: Backend,
     answers: Vec<Answer<'a>>,
@@ -39,12 +41,14 @@ impl<'a> Transcript<'a> {
     pub fn new(
         args: &'a Generate,
         requests: &'a [Request],
+        chats: &'a [ChatPrompt<'a>],
         tokenizer: Option<&'a Tokenizer>,
         backend: Backend,
     ) -> Self {
         Self {
             args,
             requests,
+            chats,
             tokenizer,
             backend,
             answers: requests.iter().map(|_| Answer::default()).collect(),
@@ -100,10 +104,15 @@ impl<'a> Transcript<'a> {
         let reply = match &mut self.answers[token.request].reply {
             Some(reply) => reply,
             none => {
-                // With no chat template, the answer continues the prompt's text.
-                let is_raw = self.args.raw || self.args.prompt_tokens.is_some();
-                let prompt = is_raw.then(|| &self.requests[token.request].prompt[..]);
-                let reply = Reply::new(tokenizer, prompt, self.args.stop.clone())?;
+                let stops = self.args.stop.clone();
+                let reply = match self.chats.get(token.request) {
+                    None => Reply::plain(tokenizer, &self.requests[token.request].prompt, stops)?,
+                    // Each line shows its own token's text.
+                    Some(_) if self.args.logprobs && !self.args.json => {
+                        Reply::plain(tokenizer, &[], stops)?
+                    }
+                    Some(chat) => Reply::to_chat(tokenizer, chat, stops),
+                };
                 none.insert(Box::new(reply))
             }
         };

@@ -85,7 +85,8 @@ fn adapt_calls(messages: Vec<Message>, support: &ToolSupport) -> Vec<Message> {
     while let Some(mut message) = messages.next() {
         match adapted.last_mut() {
             Some(last)
-                if (last.role, message.role) == (Role::Tool, Role::User)
+                if last.role == Role::Tool
+                    && matches!(message.role, Role::User | Role::System)
                     && !support.takes_user_after_result =>
             {
                 join(&mut last.text, &message.text);

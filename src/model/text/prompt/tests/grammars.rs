@@ -173,7 +173,11 @@ fn each_choice_allows_what_a_model_usually_writes_and_no_more() {
         let answer = |text| [reasoning, before_answer(&model.name), text].concat();
         let replies = [
             [reasoning, call].concat(),
-            [reasoning, &call.replace("2}", "true}").replace("2\n", "true\n")].concat(),
+            [
+                reasoning,
+                &call.replace("2}", "true}").replace("2\n", "true\n"),
+            ]
+            .concat(),
             answer("It rains."),
             answer(r#"{"name": "Oslo"}"#),
         ];
