@@ -166,6 +166,13 @@ fn stop_strings_see_only_the_answers_text() {
 }
 
 #[test]
+fn text_that_might_have_opened_a_call_is_kept_when_a_special_token_stops_the_reply() {
+    let (server, _model) = saying(&["a", " <tool", "<|im_start|>", "b"], &[]);
+    let found = outcome(&server, &with_tools(json!({"stop": "<|im_start|>"})));
+    assert_eq!(found, json!(["", "a <tool", [], "stop"]));
+}
+
+#[test]
 fn logprobs_cover_every_token_and_show_no_part_of_a_stop_string() {
     let pieces = [&THOUGHT[..], &["Look <", "tool> <", "there"]].concat();
     let (server, _model) = saying(&pieces, &[]);

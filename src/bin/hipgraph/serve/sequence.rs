@@ -201,15 +201,21 @@ impl Sequence {
         if let Some(name) = special.filter(|_| self.section == Section::Text) {
             self.stops.push_special(name);
         }
-        let Some(mut cut) = self.release(is_last, events) else {
+        let Some(cut) = self.release(is_last, events) else {
             return Ok(None);
         };
+        let mut held = String::new();
         for part in self.finish_reader()? {
             if let Part::Text(text) = part {
-                cut += &text;
+                held += &text;
             }
         }
-        Ok(Some(cut))
+        if special != Some(&cut) {
+            return Ok(Some(cut + &held));
+        }
+        // The stop string is this special token, so what the reader held back came before it.
+        self.stops.push(&held);
+        Ok(Some(self.release(true, events).unwrap_or_default() + &cut))
     }
 
     fn release(&mut self, is_last: bool, events: &mut Vec<Event>) -> Option<String> {
