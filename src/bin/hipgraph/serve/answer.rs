@@ -57,7 +57,7 @@ impl Answer {
             }
             let (request, mut leader) = jobs.remove(0);
             leader.followers = jobs;
-            leaders.push(Message::Start(request, leader));
+            leaders.push(Message::Start(Box::new((request, leader))));
         }
         for message in leaders {
             // If the worker has ended, the answer finds its channel closed.

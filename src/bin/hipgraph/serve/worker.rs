@@ -20,7 +20,7 @@ use crate::output::notice;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub enum Message {
-    Start(Request, Job),
+    Start(Box<(Request, Job)>),
     /// Ends the worker, and with it every request.
     Stop,
 }
@@ -125,7 +125,8 @@ impl<'a> Worker<'a> {
                 Duration::ZERO
             };
             let outcome = match self.inbox.recv_timeout(patience) {
-                Ok(Message::Start(request, job)) => {
+                Ok(Message::Start(start)) => {
+                    let (request, job) = *start;
                     self.start(request, job);
                     continue;
                 }
