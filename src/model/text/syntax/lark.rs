@@ -150,11 +150,17 @@ impl<'a> Lark<'a> {
         self.terminal(&format!("{text} {padding} {closer}"))
     }
 
+    /// With `$ref`, a small schema can make a huge grammar.
+    pub(super) fn check_size(&self) -> Result<(), Unfit> {
+        match self.text.len() {
+            0..=MAX_BYTES => Ok(()),
+            _ => Err("it takes the tools' grammar past the limit of 1 MiB".into()),
+        }
+    }
+
     /// A JSON value that fits `schema`.
     pub(super) fn json(&mut self, schema: Schema<'_>) -> Result<String, Unfit> {
-        if self.text.len() > MAX_BYTES {
-            return Err("the tools' grammar is past the limit of 1 MiB".into());
-        }
+        self.check_size()?;
         Ok(self.rule(&format!("%json {}", schema.alone())))
     }
 

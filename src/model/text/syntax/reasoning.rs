@@ -9,7 +9,9 @@ pub(crate) struct Reasoning {
     pub(crate) closer: &'static str,
     /// The line feeds between the closer and the answer.
     pub(crate) gap: &'static str,
-    /// The markers that a message may not spell. Chats have always been able to repeat `<think>`.
+    /// What the model puts around an answer that follows reasoning.
+    pub(super) answer_tags: Option<[&'static str; 2]>,
+    /// The markers that a message may not spell. It may spell `<think>`, to repeat a reply.
     pub(crate) control: &'static [&'static str],
 }
 
@@ -20,6 +22,7 @@ impl Reasoning {
         label: "analysis<|message|>",
         closer: "<|end|>",
         gap: "",
+        answer_tags: None,
         control: &[
             "<|start|>",
             "<|channel|>",
@@ -35,6 +38,7 @@ impl Reasoning {
         label: "thought\n",
         closer: "<channel|>",
         gap: "",
+        answer_tags: None,
         control: &["<|channel>", "<channel|>"],
     };
     const MISTRAL: Self = Self {
@@ -42,6 +46,7 @@ impl Reasoning {
         label: "",
         closer: "[/THINK]",
         gap: "",
+        answer_tags: None,
         control: &["[THINK]", "[/THINK]"],
     };
     const THINK: Self = Self {
@@ -49,7 +54,12 @@ impl Reasoning {
         label: "",
         closer: "</think>",
         gap: "\n\n",
+        answer_tags: None,
         control: &[],
+    };
+    const GRANITE: Self = Self {
+        answer_tags: Some(["<response>", "</response>"]),
+        ..Self::THINK
     };
 
     /// The kind that a template's `source` mentions.
@@ -60,6 +70,9 @@ impl Reasoning {
             && source.contains("analysis")
         {
             return Some(&Self::HARMONY);
+        }
+        if source.contains("<think>") && source.contains("<response>") {
+            return Some(&Self::GRANITE);
         }
         let kinds = [&Self::GEMMA, &Self::MISTRAL, &Self::THINK];
         kinds

@@ -52,6 +52,12 @@ async fn read_reasoning(cursor: &mut Cursor, reasoning: &Reasoning) {
         }
     } else {
         cursor.space().await;
+        if let Some([opener, closer]) = reasoning.answer_tags
+            && cursor.eat(opener).await
+        {
+            cursor.settle();
+            cursor.give_until(Part::Text, &[closer]).await;
+        }
     }
     cursor.settle();
 }

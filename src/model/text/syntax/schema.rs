@@ -3,6 +3,8 @@
 //! Only plain shapes are known here. Any other part of a schema is written as JSON, whose grammar
 //! llguidance makes.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 /// Keywords that allow every value.
@@ -58,7 +60,7 @@ impl<'a> Schema<'a> {
 
     /// The schemas of which it is the union.
     pub(super) fn branches(self) -> Vec<Self> {
-        let mut found = Vec::new();
+        let mut found: Vec<Self> = Vec::new();
         let mut left = vec![self];
         for _ in 0..MAX_VISITS {
             let Some(schema) = left.pop() else {
@@ -69,6 +71,7 @@ impl<'a> Schema<'a> {
                 (_, Some(options)) if schema.has_only(&["anyOf"]) && options.len() < MAX_VISITS => {
                     left.extend(options.iter().map(|it| self.at(it)));
                 }
+                _ if found.iter().any(|it| std::ptr::eq(it.node, schema.node)) => {}
                 _ => found.push(schema),
             }
         }
@@ -181,7 +184,7 @@ impl<'a> Schema<'a> {
                 .iter()
                 .map(Value::as_str)
                 .collect::<Option<_>>()?,
-            None => std::collections::HashSet::new(),
+            None => HashSet::new(),
         };
         let listed = match self.node.get("properties") {
             None if self.node["additionalProperties"] == false => None,

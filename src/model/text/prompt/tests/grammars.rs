@@ -270,6 +270,19 @@ fn tools_that_are_not_strict_are_free_whatever_their_schemas() {
 }
 
 #[test]
+fn references_cannot_multiply_a_grammar_past_its_limit() {
+    let words = Vec::from_iter((0..20_000).map(|it| format!("word{it}")));
+    let properties = (0..10_000).map(|it| (format!("p{it}"), json!({"$ref": "#/$defs/word"})));
+    let mut chat = asking();
+    let schema =
+        json!({"properties": Value::from_iter(properties), "$defs": {"word": {"enum": words}}});
+    (chat.tools, chat.tool_choice) = (vec![tool("f", schema)], ToolChoice::Required);
+    let model = Model::of("xml", Markers::Added, &[]);
+    let error = model.tokenizer.prompt(&chat).unwrap_err().to_string();
+    assert!(error.contains("grammar past the limit"), "{error}");
+}
+
+#[test]
 fn the_most_tools_allowed_have_a_grammar() {
     let mut chat = asking();
     let first = chat.tools[0].clone();

@@ -156,6 +156,19 @@ fn llama_s_json_is_a_call_only_if_it_names_a_tool_and_has_arguments() {
 }
 
 #[test]
+fn granite_s_tags_around_an_answer_are_left_out() {
+    let model = Model::new(
+        "granite",
+        "Use <think> and then <response>.",
+        Markers::Text,
+        &[],
+    );
+    let chat = Chat::new([Message::user("Why?")]);
+    let parts = model.parse(&chat, "<think>Hm.</think><response>So.</response>");
+    assert_eq!(parts, [Part::Reasoning("Hm.".into()), text("So.")]);
+}
+
+#[test]
 fn a_special_marker_counts_only_as_its_token() {
     let model = Model::of("hermes", Markers::Special, &[]);
     let reply = ["<think>a</think>", usual_reply("hermes").1].concat();

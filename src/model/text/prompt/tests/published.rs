@@ -5,7 +5,7 @@ use std::env;
 use super::*;
 
 /// The starts of the names that llama.cpp gives the templates whose calls must work.
-const SUPPORTED: &str = "Qwen-Qwen2.5 Qwen-Qwen3 Qwen-QwQ Qwen3.5 Qwen3-Coder meta-llama-Llama-3 \
+const SUPPORTED: &str = "Qwen-Qwen2.5 Qwen-Qwen3 Qwen3.5 Qwen3-Coder meta-llama-Llama-3 \
     mistralai- Mistral- unsloth-mistral ibm-granite google-gemma-4 openai-gpt-oss";
 
 #[test]

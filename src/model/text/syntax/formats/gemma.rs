@@ -83,6 +83,7 @@ fn grammar(lark: &mut Lark<'_>) -> Result<String, Unfit> {
         };
         let arguments = values.rule(lark, callee.schema());
         while let Some((name, schema)) = values.left.pop() {
+            lark.check_size()?;
             let body = values.body(lark, schema)?;
             lark.define(&name, &body);
         }

@@ -134,6 +134,7 @@ fn parameters(lark: &mut Lark<'_>, schema: Schema<'_>) -> Result<String, Unfit> 
     let properties = properties.filter(|all| all.iter().all(|it| it.name.chars().all(is_in_key)));
     let mut expression = String::new();
     for property in properties.ok_or(cause)? {
+        lark.check_size()?;
         let value = match property.schema.texts() {
             Some(mut texts) => {
                 texts.listed.extend(texts.has_null.then_some("null"));
