@@ -278,9 +278,19 @@ impl Request {
         }
     }
 
-    /// The token that the device would choose from `logits` under `mask`. All of the prompt past
-    /// `prompt_tokens` was chosen before.
-    pub(crate) fn choose(&self, prompt_tokens: usize, logits: &[f32], mask: &[u32]) -> Choice {
+    /// What the device would have chosen from `logits` under `mask`, given its `unmasked` choice. All of
+    /// the prompt past `prompt_tokens` was chosen before.
+    pub(crate) fn choose(
+        &self,
+        prompt_tokens: usize,
+        logits: &[f32],
+        mask: &[u32],
+        unmasked: Choice,
+    ) -> Choice {
+        // The best of all tokens is also the best of any that it is among. A cutoff depends on those.
+        if !self.has_cutoff() && draw::allows(mask, unmasked.token) {
+            return unmasked;
+        }
         let (prompt, chosen) = self.prompt.split_at(prompt_tokens);
         let scoring = draw::Scoring {
             sequence: &self.sequence(),
@@ -289,6 +299,8 @@ impl Request {
             drafts: &[],
             mask: Some(mask),
         };
-        scoring.choose(logits, self.prompt.len() as u32 - 1, self.has_cutoff())
+        let token = scoring.choose(logits, self.prompt.len() as u32 - 1, self.has_cutoff());
+        let logprob = unmasked.logprob - logits[unmasked.token as usize] + logits[token as usize];
+        Choice { token, logprob }
     }
 }

@@ -93,13 +93,13 @@ impl Masks {
         self.stages.contains_key(&request)
     }
 
-    /// Waits for a request's next mask, for up to `patience`.
-    pub fn wait(&mut self, request: usize, patience: Duration) -> Result<Option<&Mask>> {
+    /// Waits for a request's next mask, for up to `patience`, of which it leaves none.
+    pub fn wait(&mut self, request: usize, patience: &mut Duration) -> Result<Option<&Mask>> {
         let Some(stage) = self.stages.get_mut(&request) else {
             return Ok(None);
         };
         if let Stage::Coming(mask) = stage {
-            match mask.recv_timeout(patience) {
+            match mask.recv_timeout(std::mem::take(patience)) {
                 Ok(mask) => *stage = Stage::Used(mask?),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Err(panicked()),

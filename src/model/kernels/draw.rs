@@ -1,6 +1,5 @@
 //! How a token is drawn from a row of logits, on the host. The twins of `sample.hip` are built on it,
-//! and a request whose mask came too late for the device gets its token here. It sorts where the
-//! kernels select.
+//! and a request whose mask came too late for the device gets its token here.
 
 use std::borrow::Cow;
 
@@ -55,10 +54,10 @@ pub(crate) struct Scoring<'a> {
 
 impl Scoring<'_> {
     /// The token after `position`, as `pick` would choose it, after `cutoff` if it `has_cutoff`.
-    pub fn choose(self, logits: &[f32], position: u32, has_cutoff: bool) -> Choice {
+    pub fn choose(self, logits: &[f32], position: u32, has_cutoff: bool) -> u32 {
         let (scores, sequence) = (self.scores(logits), self.sequence);
         let cutoff = has_cutoff.then(|| cutoff(&scores, sequence));
-        choice(logits, token(&scores, sequence, cutoff, position))
+        token(&scores, sequence, cutoff, position)
     }
 
     pub(super) fn scores(self, logits: &[f32]) -> Cow<'_, [f32]> {
@@ -113,13 +112,13 @@ pub(super) fn cutoff(scores: &[f32], sequence: &Sequence) -> Cutoff {
     let best = best_of(scores);
     let keys = (scores.iter()).map(|score| rank_key(*score, best, sequence.temperature));
     let mut keys: Vec<u32> = keys.filter(|key| *key <= LAST_KEY).collect();
-    keys.sort_unstable();
-    let kth = (sequence.top_k as usize)
-        .checked_sub(1)
-        .and_then(|k| keys.get(k));
-    let mut limit = kth.copied().unwrap_or(LAST_KEY);
+    let mut limit = LAST_KEY;
+    if (1..=keys.len()).contains(&(sequence.top_k as usize)) {
+        limit = *keys.select_nth_unstable(sequence.top_k as usize - 1).1;
+    }
     if sequence.top_p < 1.0 {
         keys.retain(|key| *key <= limit);
+        keys.sort_unstable();
         let mass = |key: &u32| (-f64::from(*key) / f64::from(KEY_SCALE)).exp();
         let mut left = keys.iter().map(mass).sum::<f64>() * f64::from(sequence.top_p);
         let reaches = |key: &&u32| {
@@ -141,7 +140,7 @@ pub(super) fn token(
 ) -> u32 {
     let (temperature, mut argmax) = (sequence.temperature, (f32::NEG_INFINITY, 0));
     for (token, mut score) in (0u32..).zip(scores.iter().copied()) {
-        if temperature > 0.0 {
+        if temperature > 0.0 && score > f32::NEG_INFINITY {
             if cutoff.is_some_and(|it| rank_key(score, it.best, temperature) > it.key) {
                 continue;
             }

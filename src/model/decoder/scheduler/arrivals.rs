@@ -49,7 +49,7 @@ impl Scheduler<'_> {
                     round,
                     likeliest,
                 };
-                self.choose_late(arrival, logits);
+                self.choose_late(arrival, logits, rows.choices[first]);
                 continue;
             }
             let made = rows.choices[first..][..width].iter();
@@ -91,11 +91,11 @@ impl Scheduler<'_> {
         Some(listed.map(|it| (it.token, it.logprob)).collect())
     }
 
-    fn choose_late(&mut self, arrival: Arrival, logits: Vec<f32>) {
+    fn choose_late(&mut self, arrival: Arrival, logits: Vec<f32>, unmasked: Choice) {
         let number = arrival.request;
         let (request, prompt_tokens) = self.batcher.request(number).expect("it has not ended");
         let request = request.clone();
-        let choose = move |mask: &[u32]| request.choose(prompt_tokens, &logits, mask);
+        let choose = move |mask: &[u32]| request.choose(prompt_tokens, &logits, mask, unmasked);
         if let Err(error) = self.masks.choose_late(arrival, choose) {
             self.fail(number, error);
         }

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use super::Scheduler;
-use crate::Event;
 use crate::model::Result;
 use crate::model::schedule::{Batch, Round};
 
-/// A mask is late once it has been awaited for this long, and the step's body has ended.
-const GRACE: Duration = Duration::from_micros(200);
+/// The masks that are missing are late once the step's body has ended, and none has come for this long.
+const GRACE: Duration = Duration::from_micros(100);
 /// The same for a request that is alone. It holds up only those that have yet to come.
 const GRACE_ALONE: Duration = Duration::from_millis(20);
 
@@ -40,32 +39,36 @@ impl Scheduler<'_> {
     fn gather(&mut self, batch: &Batch) -> Result<Gathered> {
         let (usage, executor) = (self.usage(), &self.decoder.executor);
         let is_alone = usage.running + usage.waiting == 1;
-        let mut grace = if is_alone { GRACE_ALONE } else { GRACE };
-        let (mut words, mut late) = (vec![0; executor.limits.batch], Vec::new());
-        let mut body: Option<Event> = None;
+        let grace = if is_alone { GRACE_ALONE } else { GRACE };
+        let mut words = vec![0; executor.limits.batch];
         let firsts = (0..).step_by(Round::width(batch.round));
-        for (index, &request) in firsts.zip(&batch.sampled_requests) {
-            let slot = batch.rows[batch.sampled_rows[index] as usize].slot as usize;
-            while self.masks.has(request) {
-                match (self.masks.wait(request, grace), &body) {
-                    (Ok(Some(mask)), _) => {
-                        words[slot] = words.len() as u32;
+        let mut missing = Vec::from_iter(batch.sampled_requests.iter().copied().zip(firsts));
+        let mut body = None;
+        loop {
+            let (count, mut patience) = (missing.len(), grace);
+            missing.retain(|&(request, index)| {
+                match self.masks.wait(request, &mut patience) {
+                    Ok(Some(mask)) => {
+                        let slot = batch.rows[batch.sampled_rows[index] as usize].slot;
+                        words[slot as usize] = words.len() as u32;
                         words.extend_from_slice(&mask.words);
-                        break;
+                        return false;
                     }
-                    (Err(error), _) => self.fail(request, error),
-                    (Ok(None), None) => {
-                        body = Some(self.decoder.executor.engine.stream().record_event()?);
-                    }
-                    (Ok(None), Some(body)) if body.is_done()? => {
-                        late.push((request, index));
-                        grace = Duration::ZERO;
-                        break;
-                    }
-                    (Ok(None), Some(_)) => {}
+                    Ok(None) => {}
+                    Err(error) => self.fail(request, error),
                 }
+                self.masks.has(request)
+            });
+            if missing.is_empty() {
+                break;
+            }
+            match &body {
+                None => body = Some(self.decoder.executor.engine.stream().record_event()?),
+                Some(body) if missing.len() == count && body.is_done()? => break,
+                Some(_) => {}
             }
         }
+        let late = missing;
         Ok(Gathered { words, late })
     }
 }

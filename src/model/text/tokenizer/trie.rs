@@ -33,6 +33,14 @@ impl TokenTrie {
     }
 }
 
+/// The classes of tokens that have a ready mask: white space, and the contents of a JSON string. Those
+/// come in several lengths, so that little of the trie is left to walk near a string's `maxLength`.
+fn slices() -> Vec<String> {
+    let lengths = ["{1,3}", "{1,5}", "{1,7}", "{1,10}", "{1,30}", "+"];
+    let contents = lengths.map(|length| format!(r#"[^"\\\x00-\x1F\x7F]{length}"#));
+    Vec::from_iter([r"[\x20\x0A\x0D\x09]+".into()].into_iter().chain(contents))
+}
+
 impl Tokenizer {
     /// The trie, which the first call builds.
     pub(crate) fn trie(&self) -> Result<Arc<TokenTrie>> {
@@ -62,7 +70,7 @@ impl Tokenizer {
             }
             // With this kind of environment, masks allow every spelling of a forced text.
             let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-            let mut factory = ParserFactory::new_simple(&environment)?;
+            let mut factory = ParserFactory::new(&environment, Default::default(), &slices())?;
             factory.quiet().limits_mut().max_items_in_row = MAX_EARLEY_ITEMS;
             Ok(TokenTrie {
                 factory,
