@@ -28,7 +28,7 @@ pub(super) struct Mask {
 enum Stage {
     Coming(Receiver<Result<Mask>>),
     /// A step has been given it.
-    Used(Mask),
+    Used(Box<Mask>),
     Late,
 }
 
@@ -100,7 +100,7 @@ impl Masks {
         };
         if let Stage::Coming(mask) = stage {
             match mask.recv_timeout(std::mem::take(patience)) {
-                Ok(mask) => *stage = Stage::Used(mask?),
+                Ok(mask) => *stage = Stage::Used(mask?.into()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Err(panicked()),
             }
@@ -113,9 +113,10 @@ impl Masks {
 
     /// Starts on the mask that follows `token`, if the request has a grammar.
     pub fn push(&mut self, request: usize, token: u32) -> Result<()> {
-        let Some(Stage::Used(Mask { mut matcher, words })) = self.stages.remove(&request) else {
+        let Some(Stage::Used(mask)) = self.stages.remove(&request) else {
             return Ok(());
         };
+        let Mask { mut matcher, words } = *mask;
         if !draw::allows(&words, token) {
             let cause = "`logit_bias` bans every token that it allows".into();
             return Err(Error::InvalidConstraint { cause });
@@ -157,7 +158,7 @@ impl Masks {
             let (arrival, chosen) = self.late.1.recv_timeout(patience).ok()?;
             if let Some(stage) = self.stages.get_mut(&arrival.request) {
                 let choice = chosen.map(|(mask, choice)| {
-                    *stage = Stage::Used(mask);
+                    *stage = Stage::Used(mask.into());
                     choice
                 });
                 return Some((arrival, choice));
