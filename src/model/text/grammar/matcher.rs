@@ -14,7 +14,7 @@ use crate::model::text::tokenizer::TokenTrie;
 
 /// Where one reply stands in its grammar. It is of no more use after an error.
 pub(crate) struct Matcher {
-    parser: Parser,
+    parser: Box<Parser>,
     /// Walks the trie.
     walker: Arc<dyn BiasComputer>,
     trie: Arc<TokenTrie>,
@@ -36,7 +36,7 @@ impl Matcher {
             ));
         }
         Ok(Self {
-            parser: compiled.parser,
+            parser: compiled.parser.into(),
             walker: compiled.bias_computer,
             trie,
             drops_space,
@@ -47,7 +47,7 @@ impl Matcher {
     /// A copy with a lexer of its own. A plain clone would share it behind a lock.
     pub(super) fn fork(&self) -> Self {
         Self {
-            parser: self.parser.deep_clone(),
+            parser: self.parser.deep_clone().into(),
             walker: self.walker.clone(),
             trie: self.trie.clone(),
             ..*self
