@@ -101,6 +101,9 @@ fn adapt_calls(messages: Vec<Message>, support: &ToolSupport) -> Vec<Message> {
             }
         }
     }
+    if support.drops_system_after_result {
+        move_system(&mut adapted);
+    }
     if !support.takes_any_id {
         for message in &mut adapted {
             let ids = message.calls.iter_mut().map(|it| &mut it.id);
@@ -108,6 +111,19 @@ fn adapt_calls(messages: Vec<Message>, support: &ToolSupport) -> Vec<Message> {
         }
     }
     adapted
+}
+
+/// After a result, puts the system message before the last question, where Mistral Nemo's template
+/// wrote it until then.
+fn move_system(messages: &mut Vec<Message>) {
+    if let [system, between @ .., last] = &mut messages[..]
+        && (system.role, last.role) == (Role::System, Role::Tool)
+        && let Some(question) = between.iter_mut().rfind(|it| it.role == Role::User)
+    {
+        join(&mut system.text, &question.text);
+        question.text = mem::take(&mut system.text);
+        messages.remove(0);
+    }
 }
 
 /// Adds a reply and its results. Those get their tools' names and the order of the calls, which is

@@ -38,6 +38,8 @@ pub(crate) struct ToolSupport {
     /// Whether one message may have several calls.
     pub(super) takes_parallel_calls: bool,
     pub(super) takes_user_after_result: bool,
+    /// Whether it writes the system message only if the last message is the user's.
+    pub(super) drops_system_after_result: bool,
     /// Whether a message with calls may have both text and reasoning.
     pub(super) takes_text_and_reasoning: bool,
 }
@@ -111,7 +113,13 @@ impl ChatTemplate {
         let wordy = Message::assistant("b")
             .with_reasoning("c")
             .with_calls(vec![call(SHORT_ID, argument)]);
+        let shows_system = |messages: &[Message]| {
+            let mut conversation = with_tool(form, messages);
+            conversation.messages.insert(0, Message::system(other));
+            self.shows(&conversation, &[other]).is_some()
+        };
         ToolSupport {
+            drops_system_after_result: shows_system(&[]) && !shows_system(&exchange),
             format: sample.as_ref().and_then(|it| format_of(it, self.reasoning)),
             shows_tools: with_tools.is_some(),
             sample: sample.unwrap_or_default(),

@@ -73,6 +73,10 @@ fn a_call_in_the_history_parses_back() {
 
 /// An agent's conversation, with all that templates refuse or drop.
 pub(super) fn assert_nothing_is_dropped(model: &Model) {
+    let mut chat = after_calls(&[call("1", "time", &json!({}))], "");
+    chat.messages.insert(0, Message::system("w0"));
+    assert!(model.render(&chat).contains("w0"), "{}", model.name);
+
     let two = [
         call("call_a", "weather", &json!({"city": "w2"})),
         call("call_b", "time", &json!({"zone": "w3"})),
