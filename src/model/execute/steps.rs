@@ -42,11 +42,6 @@ impl Shape {
     fn has_prompt(self) -> bool {
         self.rows > self.sampled
     }
-
-    /// Whether one graph goes from the step's tokens to its choices.
-    fn is_whole(self) -> bool {
-        !self.has_prompt() && !self.is_masked
-    }
 }
 
 /// A step is its [`prefill`](Self::prefill), any [`scoring`](Self::scoring), its [`body`](Self::body)
@@ -68,11 +63,37 @@ impl Steps<'_> {
         [self.gathering(rows), self.own([Part::Score { rows }])]
     }
 
-    /// Makes any drafts, and the logits of the sampled rows. A decode step with no masks also chooses.
+    /// Makes any drafts, and the logits of the sampled rows. With no masks it also chooses.
     pub fn body(&self, shape: Shape) -> Option<Graph> {
-        if shape.has_prompt() {
-            return (shape.sampled > 0).then(|| self.gathering(shape.sampled));
+        let mut graph = match shape.has_prompt() {
+            true => (shape.sampled > 0).then(|| self.gathering(shape.sampled))?,
+            false => self.decoding(shape),
+        };
+        if !shape.is_masked {
+            graph.extend(self.choosing(shape));
         }
+        Some(graph)
+    }
+
+    /// What is left after the body.
+    pub fn ending(&self, shape: Shape) -> SmallVec<[Graph; 4]> {
+        let mut graphs = SmallVec::from_iter(shape.is_masked.then(|| self.choosing(shape)));
+        if shape.has_prompt() {
+            let follow = self.of_drafter(Part::FollowPrefill { rows: shape.rows });
+            graphs.extend(follow.map(|it| smallvec![it]));
+        }
+        if shape.top_logprobs {
+            let rows = shape.sampled;
+            graphs.push(self.own([Part::TopLogprobs { rows }]));
+        }
+        graphs
+    }
+
+    fn gathering(&self, rows: usize) -> Graph {
+        self.own([Part::Gather { rows }, Part::Logits { rows }])
+    }
+
+    fn decoding(&self, shape: Shape) -> Graph {
         let (rows, context) = (shape.rows, shape.context);
         let mut graph = match shape.round.map(|it| (it.drafter, it.drafts)) {
             None => Graph::new(),
@@ -88,42 +109,20 @@ impl Steps<'_> {
             Some(_) => Part::Verify { rows, context },
         };
         graph.extend(self.own([layers, Part::Logits { rows }]));
-        if shape.is_whole() {
-            graph.extend(self.choice(shape));
-        }
-        Some(graph)
+        graph
     }
 
-    /// What is left after the body.
-    pub fn ending(&self, shape: Shape) -> SmallVec<[Graph; 4]> {
-        let mut graphs = SmallVec::new();
-        if !shape.is_whole() {
-            graphs.extend(self.choice(shape).map(|it| smallvec![it]));
-        }
-        if shape.top_logprobs {
-            let rows = shape.sampled;
-            graphs.push(self.own([Part::TopLogprobs { rows }]));
-        }
-        graphs
-    }
-
-    fn gathering(&self, rows: usize) -> Graph {
-        self.own([Part::Gather { rows }, Part::Logits { rows }])
-    }
-
-    /// Chooses the sampled rows' tokens, and shows the step to the drafter.
-    fn choice(&self, shape: Shape) -> impl Iterator<Item = (usize, Part)> {
+    /// Chooses the sampled rows' tokens, and shows a decode step to the drafter.
+    fn choosing(&self, shape: Shape) -> Graph {
         let (rows, context, cutoff) = (shape.sampled, shape.context, shape.cutoff);
-        let choice = match shape.round {
+        let mut graph = self.own([match shape.round {
             None => Part::Choose { rows, cutoff },
             Some(_) => Part::Accept { rows, cutoff },
-        };
-        let follow = match shape.has_prompt() {
-            true => Part::FollowPrefill { rows: shape.rows },
-            false => Part::Follow { rows, context },
-        };
-        let choice = (rows > 0).then(|| self.own([choice]));
-        choice.into_iter().flatten().chain(self.of_drafter(follow))
+        }]);
+        if !shape.has_prompt() {
+            graph.extend(self.of_drafter(Part::Follow { rows, context }));
+        }
+        graph
     }
 
     fn own<const N: usize>(&self, parts: [Part; N]) -> Graph {
@@ -173,7 +172,7 @@ impl Steps<'_> {
         };
         let shapes = Vec::from_iter(shapes.flat_map(variants));
         let masked = shapes.iter().map(|&it| Shape {
-            is_masked: true,
+            is_masked: it.sampled > 0,
             ..it
         });
         let graphs = (shapes.iter().copied().chain(masked))
