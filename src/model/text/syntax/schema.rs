@@ -7,6 +7,8 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
+use crate::model::text::grammar::type_of;
+
 /// Keywords that allow every value.
 const ANNOTATIONS: &str = "$comment $defs $id $schema default definitions deprecated description \
     examples nullable readOnly title writeOnly";
@@ -91,7 +93,7 @@ impl<'a> Schema<'a> {
             let is_possible = if !schema.node["type"].is_null() {
                 schema.has_type(kind) || kind == "number" && schema.has_type("integer")
             } else if let Some(values) = schema.listed() {
-                values.iter().any(|it| kind_of(it) == kind)
+                values.iter().any(|it| type_of(it) == kind)
             } else if let Some(options) = combined.next() {
                 left.extend(options.iter().take(MAX_VISITS).map(|it| self.at(it)));
                 false
@@ -126,7 +128,7 @@ impl<'a> Schema<'a> {
             if branch.has_only(&["type", "enum"]) && node["enum"].is_array()
                 || branch.has_only(&["type", "const"]) && node.get("const").is_some()
             {
-                let has_type = |it: &&Value| node["type"].is_null() || branch.has_type(kind_of(it));
+                let has_type = |it: &&Value| node["type"].is_null() || branch.has_type(type_of(it));
                 for value in branch.listed()? {
                     match value {
                         Value::String(text) => {
@@ -255,16 +257,4 @@ fn move_references(schema: &mut Value) -> bool {
         _ => {}
     }
     has_any
-}
-
-/// The JSON type of `value`.
-pub(super) fn kind_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
 }

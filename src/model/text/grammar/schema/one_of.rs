@@ -114,7 +114,8 @@ impl<'a> Prover<'a> {
     }
 }
 
-fn type_of(value: &Value) -> &'static str {
+/// The name that a schema gives the type of `value`.
+pub(crate) fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",

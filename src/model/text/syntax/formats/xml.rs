@@ -14,10 +14,11 @@
 use serde_json::Value;
 
 use super::{Call, Format};
+use crate::model::text::grammar::type_of;
 use crate::model::text::syntax::cursor::Cursor;
 use crate::model::text::syntax::json::{self, Quoting};
 use crate::model::text::syntax::lark::{ANY, Lark, Unfit, literal};
-use crate::model::text::syntax::schema::{Schema, kind_of};
+use crate::model::text::syntax::schema::Schema;
 
 const OPENER: &str = "<tool_call>";
 const CLOSER: &str = "</tool_call>";
@@ -108,7 +109,7 @@ fn typed(text: &str, schema: Schema<'_>) -> String {
         other => other,
     };
     match serde_json::from_str::<Value>(json) {
-        Ok(value) if schema.may_be(kind_of(&value)) || !schema.may_be("string") => json.into(),
+        Ok(value) if schema.may_be(type_of(&value)) || !schema.may_be("string") => json.into(),
         _ => Value::from(text).to_string(),
     }
 }
