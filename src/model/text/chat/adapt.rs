@@ -6,7 +6,7 @@ use std::mem;
 use twox_hash::XxHash3_64;
 
 use super::ChatTemplate;
-use super::conversation::Conversation;
+use super::conversation::{CallForm, Conversation, ReasoningForm};
 use super::message::{Message, Role};
 use super::probe::ToolSupport;
 use crate::model::error::{Error, Result};
@@ -37,6 +37,11 @@ impl ChatTemplate {
             };
             if !conversation.tools.is_empty() && support.format.is_none() {
                 return lacks("writes tool calls in a format that hipgraph cannot read");
+            }
+            if let (CallForm::Content(_), None) = (call_form, conversation.reasoning_form) {
+                // Shown a call without its reasoning, SmolLM3 may make that call again and again.
+                conversation.reasoning_form = self.reasoning.map(ReasoningForm::Content);
+                keep_latest_reasoning(&mut conversation.messages);
             }
             conversation.call_form = call_form;
             conversation.messages = adapt_calls(conversation.messages, support);
@@ -77,6 +82,12 @@ fn fold_system(messages: Vec<Message>) -> Vec<Message> {
     }
     folded.extend((!waiting.is_empty()).then(|| Message::user(waiting)));
     folded
+}
+
+/// Leaves only the reasoning since the last question, as most templates do for themselves.
+fn keep_latest_reasoning(messages: &mut [Message]) {
+    let earlier = (messages.iter_mut().rev()).skip_while(|it| it.role != Role::User);
+    earlier.for_each(|it| it.reasoning.clear());
 }
 
 fn adapt_calls(messages: Vec<Message>, support: &ToolSupport) -> Vec<Message> {

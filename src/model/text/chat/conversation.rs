@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 
 use super::jinja::pairs;
 use super::message::{Message, Role, ToolCall};
-use crate::model::text::syntax::Format;
+use crate::model::text::syntax::{Format, Reasoning};
 use crate::model::text::tool::Tool;
 
 /// Where a text of the caller's stands.
@@ -44,6 +44,8 @@ pub(super) enum ReasoningForm {
     Key(&'static str),
     /// The content is a list, in which a block of the type `thinking` comes first.
     Block,
+    /// It does not, so it is written into the content.
+    Content(&'static Reasoning),
 }
 
 #[derive(Clone, Default)]
@@ -207,6 +209,11 @@ impl Conversation {
                     {"type": "thinking", "thinking": message.reasoning},
                     {"type": "text", "text": fields["content"]},
                 ]);
+            }
+            Some(ReasoningForm::Content(Reasoning { opener, closer, .. })) => {
+                let (thought, rest) = (message.reasoning.trim(), fields["content"].as_str());
+                let rest = rest.unwrap_or_default();
+                fields["content"] = json!(format!("{opener}\n{thought}\n{closer}\n{rest}"));
             }
             None => {}
         }

@@ -182,6 +182,24 @@ fn no_tool_call_result_or_reasoning_can_forge_a_marker() {
 }
 
 #[test]
+fn calls_that_are_written_into_the_text_keep_their_reasoning_until_the_next_question() {
+    let model = Model::of("hermes_untold", Markers::Special, &[]);
+    let mut chat = after_calls(&[call("call_1", "weather", &json!({}))], "Hm.");
+    let prompt = model.spell(&model.prompt(&chat).tokens);
+    assert!(
+        prompt.contains("<think>\nHm.\n</think>\n<tool_call>"),
+        "{prompt}"
+    );
+
+    (chat.messages).extend([Message::assistant("Rain."), Message::user("And then?")]);
+    let prompt = model.spell(&model.prompt(&chat).tokens);
+    assert!(
+        !prompt.contains("Hm.") && prompt.contains("result of weather"),
+        "{prompt}"
+    );
+}
+
+#[test]
 fn a_template_with_no_place_for_tools_says_so() {
     let each = |body: &str| format!("{{% for m in messages %}}{body}{{% endfor %}}");
     let tools = "{{ tools | tojson }}";
