@@ -204,8 +204,7 @@ fn asking() -> Chat {
 fn usual_reply(template: &str) -> (&'static str, &'static str) {
     let hermes = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\", \"days\": 2}}\n</tool_call>";
     match template.split(' ').next().unwrap() {
-        "hermes" => ("<think>\nHm.\n</think>\n\n", hermes),
-        "hermes_untold" => ("", hermes),
+        "hermes" | "hermes_untold" => ("<think>\nHm.\n</think>\n\n", hermes),
         "xml" => (
             "Hm.\n</think>\n\n",
             "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n\
