@@ -2,6 +2,7 @@
 
 pub(crate) mod chat;
 pub(crate) mod grammar;
+mod json_type;
 pub(crate) mod prompt;
 pub(crate) mod reply;
 pub(crate) mod stream;

@@ -21,7 +21,6 @@ use serde_json::Value;
 
 pub(crate) use self::matcher::Matcher;
 use self::refusal::{invalid, refused};
-pub(crate) use self::schema::type_of;
 use super::tokenizer::Tokenizer;
 use crate::model::error::Result;
 

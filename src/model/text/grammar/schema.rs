@@ -14,7 +14,6 @@ use serde_json::{Map, Value, json};
 
 use self::numbers::{MAX_EXACT, bound};
 use self::one_of::Prover;
-pub(crate) use self::one_of::type_of;
 use super::refusal::{check_bytes, invalid, shown};
 use crate::model::error::{Error, Result};
 

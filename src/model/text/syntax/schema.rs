@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::model::text::grammar::type_of;
+use crate::model::text::json_type::type_of;
 
 /// Keywords that allow every value.
 const ANNOTATIONS: &str = "$comment $defs $id $schema default definitions deprecated description \

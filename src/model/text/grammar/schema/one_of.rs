@@ -7,6 +7,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::Value;
 
+use crate::model::text::json_type::type_of;
+
 /// The most comparisons of constants, for all the `oneOf`s of a schema.
 const MAX_COMPARISONS: usize = 200_000;
 const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
@@ -111,17 +113,5 @@ impl<'a> Prover<'a> {
     fn spend(&mut self, comparisons: usize) -> bool {
         self.comparisons += comparisons;
         self.comparisons <= MAX_COMPARISONS
-    }
-}
-
-/// The name that a schema gives the type of `value`.
-pub(crate) fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
     }
 }

@@ -14,7 +14,7 @@
 use serde_json::Value;
 
 use super::{Call, Format};
-use crate::model::text::grammar::type_of;
+use crate::model::text::json_type::type_of;
 use crate::model::text::syntax::cursor::Cursor;
 use crate::model::text::syntax::json::{self, Quoting};
 use crate::model::text::syntax::lark::{ANY, Lark, Unfit, literal};
