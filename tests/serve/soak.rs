@@ -159,7 +159,7 @@ impl Soak {
             }
             _ => {
                 let faults = [
-                    ("n", json!(2)),
+                    ("n", json!(129)),
                     ("top_p", json!(9)),
                     ("prompt", json!(vec![5; 2000])),
                 ];
