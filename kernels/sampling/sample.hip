@@ -83,9 +83,12 @@ struct Keys {
         UNROLL for (u32 i = 0; i < 4 * LOADS; i++) seen[i / 4].words[i % 4] += load == i / 4 && word == i % 4;
       }
       UNROLL for (u32 i = 0; i < LOADS; i++) {
+        // Drops the tokens past the vocabulary. A comparison for each would spill AMD's scalar registers.
+        u32 left = VOCAB - min(first + i * STRIDE, (u32)VOCAB);
+        allowed[i] &= (1u << min(left, 4u)) - 1;
         UNROLL for (u32 k = 0; k < 4; k++) {
           float logit = __uint_as_float(values[i].words[k]);
-          if (first + i * STRIDE + k < VOCAB && allowed[i] >> k & 1) visit(penalised(logit, seen[i].words[k], sequence));
+          if (allowed[i] >> k & 1) visit(penalised(logit, seen[i].words[k], sequence));
         }
       }
     }
