@@ -1,13 +1,27 @@
-//! Shapes of field that the Messages and Responses APIs share.
+//! Shapes of field that the APIs share.
 
 use std::fmt;
 use std::marker::PhantomData;
 
+use hipgraph::model::Effort;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use super::failure::Failure;
+use super::other_fields::OtherFields;
+
+/// The form that an answer must have.
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+pub struct Format {
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    pub schema: Option<Value>,
+    #[serde(flatten)]
+    pub others: OtherFields,
+}
 
 /// A list, or a string that stands for a list of one text.
 pub enum TextOr<T> {
@@ -59,13 +73,22 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for TextOrVisitor<T> {
 }
 
 /// Each item of the list at `path`, with what comes before the names of its fields: `path[0].`.
-pub fn with_paths<T>(path: &str, items: Vec<T>) -> impl Iterator<Item = (String, T)> {
+pub fn with_paths<T>(
+    path: &str,
+    items: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = (String, T)> {
     (items.into_iter().enumerate()).map(move |(at, item)| (format!("{path}[{at}]."), item))
 }
 
 /// The value of the field `key`, of the object at `path`.
 pub fn required<T>(value: Option<T>, path: &str, key: &str) -> Result<T, Failure> {
     value.ok_or_else(|| Failure::invalid(&format!("{path}{key}"), "given"))
+}
+
+/// An effort of reasoning, by OpenAI's name for it.
+pub fn effort(field: &str, name: &str) -> Result<Effort, Failure> {
+    let expected = "none, minimal, low, medium, high, xhigh or max";
+    name.parse().map_err(|_| Failure::invalid(field, expected))
 }
 
 /// Refuses the object at `path`, such as "a tool", for its `type`.

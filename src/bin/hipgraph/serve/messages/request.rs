@@ -8,7 +8,7 @@ use super::blocks::{Block, Conversation, Message};
 use super::tools::{self, Tool, ToolChoice};
 use crate::serve::body::Count;
 use crate::serve::failure::Failure;
-use crate::serve::fields::{TextOr, required, unsupported_type, with_paths};
+use crate::serve::fields::{Format, TextOr, required, unsupported_type, with_paths};
 use crate::serve::other_fields::{Harmless, NONE, OtherFields};
 use crate::serve::state::Model;
 use crate::serve::task::Task;
@@ -82,16 +82,6 @@ struct OutputConfig {
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
-struct Format {
-    #[serde(rename = "type")]
-    kind: Option<String>,
-    schema: Option<Value>,
-    #[serde(flatten)]
-    others: OtherFields,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
 struct ContextManagement {
     edits: Option<Vec<Value>>,
     #[serde(flatten)]
@@ -118,7 +108,7 @@ impl Body {
             choice.apply(&mut chat)?;
         }
         chat.effort = effort(self.thinking, config.effort, model)?;
-        chat.output = config.format.map(Format::constraint).transpose()?;
+        chat.output = config.format.map(constraint).transpose()?;
         chat.variables = self.chat_template_kwargs.unwrap_or_default();
 
         let mut task = Task::chat(chat, "messages", model);
@@ -164,15 +154,13 @@ fn effort(
     }
 }
 
-impl Format {
-    fn constraint(self) -> Result<Constraint, Failure> {
-        let path = "output_config.format.";
-        if self.kind.as_deref() != Some("json_schema") {
-            return Err(unsupported_type(path, "a format", self.kind.as_deref()));
-        }
-        NONE.check(path, &self.others)?;
-        required(self.schema, path, "schema").map(Constraint::JsonSchema)
+fn constraint(format: Format) -> Result<Constraint, Failure> {
+    let path = "output_config.format.";
+    if format.kind.as_deref() != Some("json_schema") {
+        return Err(unsupported_type(path, "a format", format.kind.as_deref()));
     }
+    NONE.check(path, &format.others)?;
+    required(format.schema, path, "schema").map(Constraint::JsonSchema)
 }
 
 impl ContextManagement {

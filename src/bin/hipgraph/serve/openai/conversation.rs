@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::body::{self, Body, Content, Function, Part};
 use crate::serve::failure::Failure;
+use crate::serve::fields::{effort, unsupported_type, with_paths};
 use crate::serve::other_fields::{Harmless, IN_MESSAGE, IN_TOOL};
 
 /// Takes the conversation out of `body`. Also gives the text of a last message that is continued.
@@ -21,10 +22,8 @@ pub fn take(body: &mut Body) -> Result<(Chat, Option<String>), Failure> {
     if body.add_generation_prompt == Some(false) && !chat.continues_last {
         (chat.variables).insert("add_generation_prompt".into(), false.into());
     }
-    if let Some(effort) = body.reasoning_effort.as_ref().filter(|it| !it.is_empty()) {
-        let expected = "none, minimal, low, medium, high, xhigh or max";
-        let effort = effort.parse();
-        chat.effort = Some(effort.map_err(|_| Failure::invalid("reasoning_effort", expected))?);
+    if let Some(name) = body.reasoning_effort.as_ref().filter(|it| !it.is_empty()) {
+        chat.effort = Some(effort("reasoning_effort", name)?);
     }
     Ok((chat, continued))
 }
@@ -36,8 +35,8 @@ fn each<T, U>(
     items: impl IntoIterator<Item = T>,
     read: impl Fn(T, &str) -> Result<U, Failure>,
 ) -> Result<Vec<U>, Failure> {
-    (items.into_iter().enumerate())
-        .map(|(at, item)| read(item, &format!("{field}[{at}].")))
+    with_paths(field, items)
+        .map(|(path, item)| read(item, &path))
         .collect()
 }
 
@@ -126,10 +125,7 @@ fn part_text(part: &Part, path: &str) -> Result<String, Failure> {
     let field = |key| format!("{path}{key}");
     match part.kind.as_deref() {
         Some("text") => IN_MESSAGE.check(path, &part.others)?,
-        Some(kind) => {
-            let what = format!("a content part of type `{kind:.40}`");
-            return Err(Failure::unsupported(&field("type"), &what));
-        }
+        kind @ Some(_) => return Err(unsupported_type(path, "a content part", kind)),
         None => return Err(Failure::invalid(&field("type"), "\"text\"")),
     }
     (part.text.clone()).ok_or_else(|| Failure::invalid(&field("text"), "a string"))
@@ -143,8 +139,7 @@ fn function(
 ) -> Result<(Function, String), Failure> {
     let field = |key| format!("{path}{key}");
     if let Some(kind) = given.kind.filter(|it| it != "function") {
-        let what = format!("a tool of type `{kind:.40}`");
-        return Err(Failure::unsupported(&field("type"), &what));
+        return Err(unsupported_type(path, "a tool", Some(&kind)));
     }
     let mut function =
         (given.function).ok_or_else(|| Failure::invalid(&field("function"), "an object"))?;

@@ -10,7 +10,7 @@ use super::input::{self, Item};
 use super::tools::{self, Namespaces, Tool, Tools};
 use crate::serve::body::Count;
 use crate::serve::failure::Failure;
-use crate::serve::fields::{TextOr, required, unsupported_type};
+use crate::serve::fields::{Format, TextOr, effort, required, unsupported_type};
 use crate::serve::other_fields::{Harmless, IN_FORMAT, OtherFields};
 use crate::serve::state::Model;
 use crate::serve::task::Task;
@@ -85,16 +85,6 @@ struct Reasoning {
 #[serde(expecting = "an object")]
 struct Text {
     format: Option<Format>,
-    #[serde(flatten)]
-    others: OtherFields,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
-struct Format {
-    #[serde(rename = "type")]
-    kind: Option<String>,
-    schema: Option<Value>,
     #[serde(flatten)]
     others: OtherFields,
 }
@@ -176,9 +166,7 @@ impl Body {
 impl Reasoning {
     fn effort(self) -> Result<Option<Effort>, Failure> {
         IN_REASONING.check("reasoning.", &self.others)?;
-        let expected = "none, minimal, low, medium, high, xhigh or max";
-        let parsed = self.effort.map(|it| it.parse()).transpose();
-        parsed.map_err(|_| Failure::invalid("reasoning.effort", expected))
+        (self.effort.map(|it| effort("reasoning.effort", &it))).transpose()
     }
 }
 
