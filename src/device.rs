@@ -15,8 +15,8 @@ use crate::memory::{Block, Context, Loans, Origin, Owner, Span};
 use crate::sync::thread::outside_capture;
 use crate::sync::{Mutex, Rank};
 use crate::{
-    Backend, Buffer, CodeObject, Compiler, DeviceInfo, Error, Kernel, MemoryInfo, Module, Program,
-    Result, WaitMode,
+    Backend, Buffer, CodeObject, Compiler, DeviceInfo, Error, Kernel, Memo, MemoryInfo, Module,
+    Program, Result, WaitMode,
 };
 
 /// Settings for [`Device::open_with`]. Start from `default()` and change fields.
@@ -52,6 +52,7 @@ pub struct Device(Arc<DeviceInner>);
 struct DeviceInner {
     context: Arc<Context>,
     compiler: Option<Compiler>,
+    kernel_cache: Option<PathBuf>,
     builtins: Mutex<Option<Builtins>>,
     loans: Loans,
 }
@@ -105,6 +106,7 @@ impl Device {
         Self(Arc::new(DeviceInner {
             context: Context::new(driver, wait_mode, options.max_idle_bytes),
             compiler,
+            kernel_cache: options.kernel_cache.clone(),
             builtins: Mutex::new(Rank::Builtins, None),
             loans: Loans::new(),
         }))
@@ -152,6 +154,25 @@ impl Device {
         let code = compiler.compile(&program)?;
         // SAFETY: the code is the compiler's whole output, or a copy that matched its checksum.
         unsafe { Module::load(context, code, Some(&program)) }
+    }
+
+    /// Where to keep the answer to a `question` about `programs` on this card, such as whether they
+    /// are right, or which is the faster. It lies in the [kernel cache](DeviceOptions::kernel_cache).
+    ///
+    /// Another model of card, driver, compiler, program or version of this crate has another memo.
+    /// Put in `question` whatever else the answer depends on. Nothing is kept about a program that
+    /// is [never cached](Compiler::compile).
+    pub fn memo(&self, question: &str, programs: &[Program]) -> Memo {
+        let (info, compiler) = (self.info(), self.0.compiler.as_ref());
+        let card = (&info.name, &info.arch, info.multiprocessors);
+        let versions = (env!("CARGO_PKG_VERSION"), info.backend.runtime_version());
+        let about = format!("{card:?} {versions:?} {compiler:?} {question}");
+        let identity = |program: &Program| match compiler {
+            Some(compiler) => compiler.identity(program),
+            None => Some(program.outline()),
+        };
+        let key = std::iter::once(Some(about)).chain(programs.iter().map(identity));
+        Memo::new(self.0.kernel_cache.as_deref(), key.collect())
     }
 
     /// Loads code that was compiled ahead of time. Its kernels never overlap.

@@ -59,7 +59,7 @@ pub use engine::{
     Ladders, Operand, Operation, Plan, Stats, StepTime,
 };
 pub use error::{Difference, Error, Result, StepError};
-pub use kernel::{CodeObject, Compiler, Kernel, Module, Program};
+pub use kernel::{CodeObject, Compiler, Kernel, Memo, Module, Program};
 pub use memory::{Buffer, MemoryInfo, WaitMode};
 pub use param::{Param, ParamArray, Patched};
 pub use record::{Arg, ArgView, ByValue, Foreign, ForeignCall};

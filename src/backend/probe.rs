@@ -21,11 +21,17 @@ pub struct Probe {
 }
 
 impl Backend {
+    /// The version of the HIP runtime or the CUDA driver, if it loads.
+    pub(crate) fn runtime_version(self) -> Option<String> {
+        let runtime = (self != Self::Cpu).then(|| gpu::runtime(self))?;
+        runtime.get().ok().map(|found| found.version_text())
+    }
+
     /// Looks for this back end's libraries, compiler and devices, and says what it found.
     pub fn probe(self) -> Probe {
         let mut probe = Probe {
             libraries: Vec::new(),
-            runtime_version: None,
+            runtime_version: self.runtime_version(),
             compiler_version: None,
             devices: Vec::new(),
             problems: Vec::new(),
@@ -38,10 +44,7 @@ impl Backend {
             Err(error) => probe.problems.push(error),
         }
         if self != Self::Cpu {
-            let runtime = gpu::runtime(self);
-            probe.libraries.clone_from(&runtime.tried);
-            probe.runtime_version = runtime.get().ok().map(|found| found.version_text());
-
+            probe.libraries.clone_from(&gpu::runtime(self).tried);
             probe.libraries.extend_from_slice(Rtc::tried(self));
             let mut archs = Vec::from_iter(probe.devices.iter().map(|info| Some(&*info.arch)));
             if archs.is_empty() || Rtc::find(self, None).is_err() {

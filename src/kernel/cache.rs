@@ -87,6 +87,11 @@ impl<'a> Entry<'a> {
         Self { folder, name }
     }
 
+    /// The digest of its key.
+    pub fn into_name(self) -> String {
+        self.name
+    }
+
     pub fn load(&self) -> Option<Vec<u8>> {
         let path = self.folder.join(&self.name);
         let metadata = fs::metadata(&path).ok()?;

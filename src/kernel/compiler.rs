@@ -124,6 +124,13 @@ impl Compiler {
         self.compile(Builtins::program())
     }
 
+    /// A digest of all that shapes a program's code. `None` if that code is never cached.
+    pub(crate) fn identity(&self, program: &Program) -> Option<String> {
+        let headers = headers::with_stand_ins(program, Libc::StandIns);
+        let entry = self.cache_entry(program, &program.source, &self.options(program), &headers);
+        entry.map(cache::Entry::into_name)
+    }
+
     /// The error is the log.
     fn build(&self, program: &Program) -> Result<Built, String> {
         if program.overlap && !program.texts().any(|it| it.contains("hipgraph_wait")) {

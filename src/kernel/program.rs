@@ -118,6 +118,12 @@ impl Program {
         self
     }
 
+    /// What tells it from other programs where there is no compiler.
+    pub(crate) fn outline(&self) -> String {
+        let parts = (&self.source, &self.headers, &self.defines, &self.options);
+        format!("{parts:?}")
+    }
+
     /// The source, and each header that was given as text.
     pub(super) fn texts(&self) -> impl Iterator<Item = &str> {
         let headers = self.headers.values().map(String::as_str);

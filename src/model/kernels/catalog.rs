@@ -46,6 +46,10 @@ pub(crate) enum Spec {
 }
 
 impl Spec {
+    pub fn program(self, sizes: Sizes) -> Program {
+        self.source(sizes).program
+    }
+
     fn source(self, sizes: Sizes) -> KernelSource {
         match self {
             Self::Embed(it) => it.source(sizes),
@@ -104,7 +108,7 @@ impl Catalog {
     }
 
     pub fn programs(&self) -> Vec<Program> {
-        let program = |spec: &Spec| spec.source(self.sizes).program;
+        let program = |spec: &Spec| spec.program(self.sizes);
         self.specs.iter().map(program).collect()
     }
 
