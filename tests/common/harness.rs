@@ -39,6 +39,8 @@ pub enum Reach {
     Gpus,
     /// It needs one of NVIDIA's libraries.
     Nvidia,
+    /// It needs a call that only HIP has.
+    Amd,
     /// Everywhere, but so long on a GPU that it is ignored there unless asked for.
     GpusOnRequest,
     /// It needs a download, so it is ignored everywhere unless asked for.
@@ -87,6 +89,7 @@ pub fn run(lists: &[&[Case]]) -> ExitCode {
             let ignored = match (case.reach, backend == Backend::Cpu) {
                 (Reach::Cpu, false) | (Reach::Gpus, true) => continue,
                 (Reach::Nvidia, _) if backend != Backend::Cuda => continue,
+                (Reach::Amd, _) if backend != Backend::Hip => continue,
                 (Reach::GpusOnRequest, false) | (Reach::OnRequest, _) => true,
                 _ => absent,
             };

@@ -14,7 +14,10 @@ pub const CASES: &[Case] = cases![
         a_frameworks_branches_are_replayed_in_order,
         memory_that_a_framework_freed_to_the_driver_is_an_error,
         a_frameworks_kernel_may_share_its_name_with_another,
+        a_frameworks_kernel_may_have_a_very_long_name,
         a_wait_in_a_frameworks_step_is_named;
+    Amd:
+        a_frameworks_memset_of_several_slices_is_refused;
 ];
 
 fn on_the_driver(device: &Device) -> Result<(Engine<u32>, Framework)> {
@@ -52,6 +55,22 @@ fn a_frameworks_copies_and_memsets_are_replayed(device: &Device) -> Outcome {
     (0..2).try_for_each(|_| engine.replay(0))?;
     let (word, row) = (0x0102_0304, 0x0505_0505);
     assert_eq!(state.get()?, [word, row, word, row, word, row, word, word]);
+    Ok(())
+}
+
+fn a_frameworks_memset_of_several_slices_is_refused(device: &Device) -> Outcome {
+    let (engine, it) = on_the_driver(device)?;
+    let (state, stream) = (it.tensor(&[0; 4])?, it.ops.as_raw());
+    // SAFETY: each extent below is four words.
+    let set = |extent| unsafe { it.library.set_slices(stream, state.address, 1, extent) };
+    for extent in [[4, 2, 2], [4, 1, 4]] {
+        assert_refused((&engine, &it), "a memset in three dimensions", || {
+            set(extent)
+        })?;
+    }
+    engine.wrap(0, || set([8, 2, 1]))?;
+    engine.replay(0)?;
+    assert_eq!(state.get()?, [0x0101_0101; 4]);
     Ok(())
 }
 
@@ -156,6 +175,24 @@ fn a_frameworks_kernel_may_share_its_name_with_another(device: &Device) -> Outco
     })?;
     engine.replay(0)?;
     assert_eq!(state.get()?, [9]);
+    Ok(())
+}
+
+/// Copies and pitched memsets are what HIP is asked to print a graph for.
+fn a_frameworks_kernel_may_have_a_very_long_name(device: &Device) -> Outcome {
+    let name = "long".repeat(2000);
+    let source = format!(r#"extern "C" __global__ void {name}(unsigned* to) {{ *to = 9; }}"#);
+    let (engine, it) = on_the_driver(device)?;
+    let kernel = device.compile(source.as_str())?.kernel(&name)?;
+    let (state, stream, library) = (it.tensor(&[0; 4])?, it.ops.as_raw(), &it.library);
+    // SAFETY: this is the kernel's argument, and every range lies in the tensor.
+    engine.wrap(0, || unsafe {
+        library.launch(stream, &kernel, &[bytes_of(&state.address)], false)?;
+        library.set_rows(stream, (state.address + 4, 8), 1, (4, 2))?;
+        library.copy(stream, state.address + 8, state.address, 4)
+    })?;
+    engine.replay(0)?;
+    assert_eq!(state.get()?, [9, 0x0101_0101, 9, 0x0101_0101]);
     Ok(())
 }
 

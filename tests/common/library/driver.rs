@@ -105,6 +105,29 @@ impl Library {
         }
     }
 
+    /// `hipMemset3DAsync`, on whole rows of `bytes`.
+    ///
+    /// # Safety
+    /// They are there for as long as the memset can run.
+    pub unsafe fn set_slices(
+        &self,
+        stream: Handle,
+        to: usize,
+        value: u8,
+        [bytes, rows, slices]: [usize; 3],
+    ) -> Result<()> {
+        /// C passes a `hipPitchedPtr` or a `hipExtent` as it does this.
+        #[repr(C)]
+        struct Words<const N: usize>([usize; N]);
+        // SAFETY: the caller vouches for the range.
+        unsafe {
+            call!(self, hipMemset3DAsync | none(
+                Words([to, bytes, bytes, rows]) => Words<4>, value.into() => c_int,
+                Words([bytes, rows, slices]) => Words<3>, stream => Handle
+            ))
+        }
+    }
+
     /// Launches one block of 64 threads. `args` go one by one, or `packed` into one buffer.
     ///
     /// # Safety

@@ -167,13 +167,16 @@ impl Reader for CudaReader {
         nodes.iter().map(|node| self.copy(*node)).collect()
     }
 
-    fn memset(&self, node: Raw) -> Status<Node> {
-        let mut it = MemsetParams::default();
-        // SAFETY: the node is a memset, and `it` has the layout that the call fills.
-        unsafe { call!(self.calls.memset_params, node, &mut it) }?;
-        let MemsetParams { address, pitch, .. } = it;
-        let to = Pitched { address, pitch };
-        Ok(fill_node(to, it.value, it.element_bytes, it.extent))
+    fn memsets(&self, _graph: Raw, nodes: &[Raw]) -> Status<Vec<Node>> {
+        let memset = |node: &Raw| {
+            let mut it = MemsetParams::default();
+            // SAFETY: the node is a memset, and `it` has the layout that the call fills.
+            unsafe { call!(self.calls.memset_params, *node, &mut it) }?;
+            let MemsetParams { address, pitch, .. } = it;
+            let to = Pitched { address, pitch };
+            Ok(fill_node(to, it.value, it.element_bytes, it.extent))
+        };
+        nodes.iter().map(memset).collect()
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::cell::LazyCell;
 use std::collections::HashMap;
-use std::ffi::{CString, c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint};
 use std::ptr::null_mut;
 
 use super::hip_copies::{self, CopyParams};
+use super::hip_picture::{self, Picture};
 use super::hip_signatures::{self, Signature};
 use super::{Reader, fill_node, packed_arguments, separate_arguments};
 use crate::backend::gpu::api::{Api, FUNCTION_MAX_THREADS, FUNCTION_REGISTERS, Status, call};
@@ -16,8 +17,6 @@ use crate::backend::{Dims, FoundFunction, Function, Node, Pitched, Raw};
 
 /// On 6.4.3 the parameters of a plain copy come back as garbage, and on 7.2.4 they are right.
 const COPY_PARAMS_SINCE: c_int = 70_204_000;
-/// `hipGraphDebugDotFlagsVerbose`.
-const DOT_VERBOSE: c_uint = 1;
 
 /// `hipMemsetParams`.
 #[derive(Default)]
@@ -56,17 +55,6 @@ impl HipReader {
         // SAFETY: the call takes no arguments. It keeps the framework from finding this error.
         unsafe { (self.last_error.function)() };
         in_node
-    }
-
-    /// The graph in Graphviz's language, with the parameters of every node.
-    fn picture(&self, graph: Raw) -> std::io::Result<Status<String>> {
-        let file = tempfile::NamedTempFile::new()?;
-        let path = CString::new(file.path().as_os_str().as_encoded_bytes())?;
-        // SAFETY: the graph is live, and the path is a C string.
-        match unsafe { call!(self.print, graph, path.as_ptr(), DOT_VERBOSE) } {
-            Ok(()) => std::fs::read_to_string(file.path()).map(Ok),
-            Err(failure) => Ok(Err(failure)),
-        }
     }
 }
 
@@ -166,32 +154,141 @@ impl Reader for HipReader {
             };
             return nodes.iter().map(copy).collect();
         }
-        let (mut copies, cause) = match self.picture(graph) {
-            Ok(picture) => (hip_copies::in_picture(&picture?), "it is not listed".into()),
-            Err(error) => (HashMap::new(), format!("no temporary file: {error}")),
+        let picture = Picture::of(self, graph, hip_picture::COPIES)?;
+        let copy = |node: &Raw| match picture.label(*node) {
+            Ok(label) => hip_copies::from_label(label),
+            Err(cause) => Node::Unsupported(format!("a copy that HIP cannot describe ({cause})")),
         };
-        let unknown = || Node::Unsupported(format!("a copy that HIP cannot describe ({cause})"));
-        let copy = |node| copies.remove(node).unwrap_or_else(unknown);
         Ok(nodes.iter().map(copy).collect())
     }
 
-    fn memset(&self, node: Raw) -> Status<Node> {
-        let mut it = MemsetParams::default();
-        // SAFETY: the node is a memset, and `it` has the layout that the call fills.
-        unsafe { call!(self.memset_params, node, &mut it) }?;
-        let MemsetParams { address, pitch, .. } = it;
-        let (to, extent) = (Pitched { address, pitch }, [it.width, it.height]);
-        Ok(fill_node(to, it.value, it.element_bytes, extent))
+    /// The parameters of a 3D memset are those of its first slice. Only the picture has its depth,
+    /// and nothing has the distance between its slices.
+    fn memsets(&self, graph: Raw, nodes: &[Raw]) -> Status<Vec<Node>> {
+        let picture = LazyCell::new(|| Picture::<9>::of(self, graph, hip_picture::MEMSETS));
+        let memset = |node: &Raw| {
+            let mut it = MemsetParams::default();
+            // SAFETY: the node is a memset, and `it` has the layout that the call fills.
+            unsafe { call!(self.memset_params, *node, &mut it) }?;
+            let MemsetParams { address, pitch, .. } = it;
+            let (to, extent) = (Pitched { address, pitch }, [it.width, it.height]);
+            let fill = fill_node(to, it.value, it.element_bytes, extent);
+            if (pitch, it.height) == (0, 1) {
+                return Ok(fill);
+            }
+            let picture = picture.as_ref().map_err(|failure| *failure)?;
+            Ok(match picture.label(*node) {
+                Ok([.., 1]) => fill,
+                Ok(_) => Node::Unsupported("a memset in three dimensions".into()),
+                Err(cause) => {
+                    Node::Unsupported(format!("a memset that HIP cannot describe ({cause})"))
+                }
+            })
+        };
+        nodes.iter().map(memset).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::ffi::{CStr, c_void};
+
+    use cubecl_hip_sys as amd;
+
     use super::*;
+
+    /// Each is also its node's handle.
+    const PLAIN: usize = 1;
+    const ROWS: usize = 2;
+    const SLICES: usize = 3;
+    const SLICES_OF_ONE_ROW: usize = 4;
+    const UNLISTED: usize = 5;
+    const COPY: usize = 6;
+
+    extern "C" fn version(version: &mut c_int) -> c_int {
+        *version = 60_443_484;
+        0
+    }
+
+    extern "C" fn memset_params(node: Raw, params: &mut MemsetParams) -> c_int {
+        (params.element_bytes, params.width) = (1, 4);
+        (params.pitch, params.height) = match node.0 {
+            PLAIN => (0, 1),
+            SLICES_OF_ONE_ROW => (8, 1),
+            _ => (8, 3),
+        };
+        0
+    }
+
+    /// It fails where HIP would overrun its stack with a long kernel name.
+    extern "C" fn print(_: Raw, path: *const c_char, flags: c_uint) -> c_int {
+        let label =
+            |node, rest| format!("[label=\"{{ID | node handle}} | {{9 | {node:#x} | {rest}}}\"]");
+        let memset = |(node, depth)| label(node, format!("0x100 | 8 | 0 | 1 | 4 | 3 | {depth}"));
+        let copy = "0 | 0x200 | 0 | 0} | {0 | 0x100 | 0 | 0} | {0|0|0} | {0|0|0} | {32 | 1 | 1";
+        let text = match flags {
+            amd::hipGraphDebugDotFlags_hipGraphDebugDotFlagsMemsetNodeParams => {
+                [(ROWS, 1), (SLICES, 2), (SLICES_OF_ONE_ROW, 5)]
+                    .map(memset)
+                    .concat()
+            }
+            amd::hipGraphDebugDotFlags_hipGraphDebugDotFlagsMemcpyNodeParams => {
+                label(COPY, copy.into())
+            }
+            _ => return 1,
+        };
+        // SAFETY: the reader passes a C string.
+        let path = unsafe { CStr::from_ptr(path) }.to_str().unwrap();
+        std::fs::write(path, text).is_err().into()
+    }
+
+    /// Of a stand-in for HIP 6.4, which has only the calls above.
+    fn reader() -> HipReader {
+        let lookup = |name: &str| {
+            Some(match name {
+                "hipRuntimeGetVersion" => version as *const c_void,
+                "hipGraphMemsetNodeGetParams" => memset_params as _,
+                "hipGraphDebugDotPrint" => print as _,
+                _ => std::process::abort as _,
+            })
+        };
+        HipReader::load(&lookup, 0).unwrap()
+    }
+
+    #[test]
+    fn a_memset_is_repeated_only_if_it_is_known_to_have_one_slice() {
+        let nodes = [PLAIN, ROWS, SLICES, SLICES_OF_ONE_ROW, UNLISTED].map(Raw);
+        let read = reader().memsets(Raw(0), &nodes).unwrap();
+        let outcomes = read.iter().map(|node| match node {
+            Node::Fill { rows, .. } => Ok(*rows),
+            Node::Unsupported(what) => Err(what.as_str()),
+            _ => unreachable!(),
+        });
+        let deep = Err("a memset in three dimensions");
+        let unknown = Err("a memset that HIP cannot describe (it is not listed)");
+        assert_eq!(
+            Vec::from_iter(outcomes),
+            [Ok(1), Ok(3), deep, deep, unknown]
+        );
+    }
+
+    #[test]
+    fn a_copy_is_read_from_a_picture_that_details_no_kernel() {
+        let read = reader().copies(Raw(0), &[Raw(COPY)]).unwrap();
+        let [
+            Node::Copy {
+                to, from, bytes, ..
+            },
+        ] = &read[..]
+        else {
+            panic!("it is not one copy");
+        };
+        assert_eq!((to.address, from.address, *bytes), (0x100, 0x200, 32));
+    }
 
     #[test]
     fn a_memset_is_laid_out_as_in_amds_headers() {
-        same_layout!(MemsetParams, cubecl_hip_sys::hipMemsetParams: address = dst,
+        same_layout!(MemsetParams, amd::hipMemsetParams: address = dst,
             element_bytes = elementSize, height = height, pitch = pitch, value = value, width = width);
     }
 }

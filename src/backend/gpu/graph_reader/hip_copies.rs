@@ -1,10 +1,9 @@
 //! The parameters of HIP's copy nodes: as a struct, or from the picture that HIP prints of a graph.
 
-use std::collections::HashMap;
 use std::ffi::c_int;
 
 use super::{Side, copy_node};
-use crate::backend::{Node, Raw};
+use crate::backend::Node;
 
 /// An array, a `hipPos` and a `hipPitchedPtr`.
 #[derive(Default)]
@@ -40,34 +39,19 @@ impl CopyParams {
     }
 }
 
-/// The copies in a verbose `hipGraphDebugDotPrint`, by node.
+/// The copy that a label in HIP's picture describes.
 ///
-/// A copy's label has 19 numbers: its id and handle, the pitch, address, width and height of source
-/// and destination, the position of each, and the extent.
-pub(super) fn in_picture(picture: &str) -> HashMap<Raw, Node> {
-    let number = |word: &str| match word.strip_prefix("0x") {
-        Some(digits) => usize::from_str_radix(digits, 16).ok(),
-        None if word == "(nil)" => Some(0),
-        None => word.parse().ok(),
+/// Its numbers are the node's id and handle, the pitch, address, width and height of source and
+/// destination, the position of each, and the extent.
+pub(super) fn from_label(numbers: &[usize; 19]) -> Node {
+    let side = |pointer: usize, position: usize| Side {
+        pitch: numbers[pointer],
+        base: numbers[pointer + 1],
+        rows_in_a_layer: numbers[pointer + 3],
+        position: std::array::from_fn(|axis| numbers[position + axis]),
     };
-    let copy = |label: &str| {
-        let (_, table) = label.split_once("node handle")?;
-        let words = table.split(['{', '}', '|']).map(str::trim);
-        let numbers: [usize; 19] = Vec::from_iter(words.filter_map(number)).try_into().ok()?;
-        let side = |pointer: usize, position: usize| Side {
-            pitch: numbers[pointer],
-            base: numbers[pointer + 1],
-            rows_in_a_layer: numbers[pointer + 3],
-            position: std::array::from_fn(|axis| numbers[position + axis]),
-        };
-        let extent = [numbers[16], numbers[17], numbers[18]];
-        Some((
-            Raw(numbers[1]),
-            copy_node(&side(6, 13), &side(2, 10), extent),
-        ))
-    };
-    let labels = picture.split('"').filter(|text| text.contains("srcPtr"));
-    labels.filter_map(copy).collect()
+    let extent = [numbers[16], numbers[17], numbers[18]];
+    copy_node(&side(6, 13), &side(2, 10), extent)
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 mod cuda;
 mod hip;
 mod hip_copies;
+mod hip_picture;
 mod hip_signatures;
 
 use std::cmp::Reverse;
@@ -45,7 +46,7 @@ pub(super) trait Reader: Send + Sync {
     fn edges(&self, graph: Raw) -> Status<Vec<(Raw, Raw)>>;
     fn launches(&self, api: &Api, nodes: &[Raw]) -> Status<Vec<Node>>;
     fn copies(&self, graph: Raw, nodes: &[Raw]) -> Status<Vec<Node>>;
-    fn memset(&self, node: Raw) -> Status<Node>;
+    fn memsets(&self, graph: Raw, nodes: &[Raw]) -> Status<Vec<Node>>;
 }
 
 /// The graph's nodes, in an order in which one stream could run them.
@@ -68,11 +69,12 @@ pub(super) fn read(
     };
     let mut launches = reader.launches(api, &all_of(kind::KERNEL))?.into_iter();
     let mut copies = reader.copies(graph, &all_of(kind::COPY))?.into_iter();
+    let mut memsets = reader.memsets(graph, &all_of(kind::MEMSET))?.into_iter();
     let read_one = |&(node, kind): &(Raw, c_int)| match kind {
         _ if markers.contains(&node) => Ok(Node::Marker),
         kind::KERNEL => Ok(launches.next().expect("there is one for each node")),
         kind::COPY => Ok(copies.next().expect("there is one for each node")),
-        kind::MEMSET => reader.memset(node),
+        kind::MEMSET => Ok(memsets.next().expect("there is one for each node")),
         kind::ALLOCATE => {
             let mut params = AllocationParams::default();
             // SAFETY: the node is an allocation, and `params` has the layout that the call fills.
