@@ -8,6 +8,7 @@ mod machine;
 
 use std::env;
 use std::ffi::c_int;
+use std::process::Command;
 
 use machine::{Card, Machine};
 use serde_json::Value;
@@ -166,6 +167,37 @@ fn a_card_of_either_vendor_comes_before_an_integrated_gpu() {
     assert_eq!(best(&machine), "small");
 }
 
+/// The test runs itself on a stand-in machine, where `EXPECTED_FILE` is set.
+#[test]
+fn the_libraries_that_pip_installs_apart_from_the_runtime_are_found() {
+    if let Some(expected) = env::var_os("EXPECTED_FILE") {
+        // SAFETY: a stand-in has no initialisers.
+        let found = unsafe { hipgraph::Backend::Hip.find_library(&["librccl.so.1"], "version") };
+        return assert_eq!(found, Some(expected.into()));
+    }
+    let machine = Machine::new();
+    for (packages, wheel) in [
+        ("all", "_rocm_sdk_libraries"),
+        ("one", "_rocm_sdk_libraries_gfx94X_dcgpu"),
+    ] {
+        let core = format!("{packages}/_rocm_sdk_core");
+        let file = format!("{packages}/{wheel}/lib/librccl.so.1");
+        machine.hip_runtime(&format!("{core}/lib/libamdhip64.so.7"), [7, 14], &[]);
+        machine.library(&file, None, &["-DBLAS", "-DVERSION=1"]);
+        let variables = [("ROCM_PATH", &*core), ("EXPECTED_FILE", &file)];
+        assert_passes(&mut machine.command(env::current_exe().unwrap(), &variables));
+    }
+}
+
+/// Runs the current test with `command`, which is this program.
+#[track_caller]
+fn assert_passes(command: &mut Command) {
+    command.args(["--exact", std::thread::current().name().unwrap()]);
+    let output = command.output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("1 passed"), "{command:?}: {report}");
+}
+
 /// The test runs itself on a stand-in machine, where `EXPECTED_BLAS` is set.
 #[test]
 fn the_examples_take_the_blas_that_is_loaded_or_that_suits_the_runtime() {
@@ -188,10 +220,7 @@ fn the_examples_take_the_blas_that_is_loaded_or_that_suits_the_runtime() {
     };
     let check = |variables: &[(&str, &str)], expected: &str| {
         let mut command = machine.command(env::current_exe().unwrap(), variables);
-        command.args(["--exact", std::thread::current().name().unwrap()]);
-        let output = command.env("EXPECTED_BLAS", expected).output().unwrap();
-        let report = String::from_utf8_lossy(&output.stdout);
-        assert!(report.contains("1 passed"), "{variables:?}: {report}");
+        assert_passes(command.env("EXPECTED_BLAS", expected));
     };
     let (old, new) = ("rocm/lib/libamdhip64.so.6", "system/libamdhip64.so.7");
     machine.rocm("rocm/lib", [6, 4], &[]);

@@ -55,11 +55,25 @@ fn search() -> Search<Rtc> {
     })
 }
 
-/// Each of `names` beside the runtime, and then wherever ROCm may be.
+/// Each of `names` where it would be if installed with the runtime, and then wherever ROCm may be.
 pub(super) fn nearest_first(runtime: &Runtime, names: &[&str]) -> Vec<PathBuf> {
-    let beside =
-        (runtime.file.iter()).flat_map(|file| names.iter().map(|name| file.with_file_name(name)));
-    beside.chain(hip::ROCM.candidates(names)).collect()
+    let own = runtime.file.as_deref().and_then(Path::parent);
+    let wheels = own.and_then(library_wheels).unwrap_or_default();
+    let folders = own.into_iter().chain(wheels.iter().map(PathBuf::as_path));
+    let near = folders.flat_map(|folder| names.iter().map(|name| folder.join(name)));
+    near.chain(hip::ROCM.candidates(names)).collect()
+}
+
+/// pip puts the runtime in `_rocm_sdk_core/lib`, and RCCL and rocBLAS in `_rocm_sdk_libraries/lib`.
+/// That name may end with a family of cards.
+fn library_wheels(runtime_folder: &Path) -> Option<Vec<PathBuf>> {
+    let packages = runtime_folder.ancestors().nth(2)?.read_dir().ok()?;
+    let wheels = packages.flatten().filter(|package| {
+        (package.file_name().to_string_lossy()).starts_with("_rocm_sdk_libraries")
+    });
+    let mut folders = Vec::from_iter(wheels.map(|wheel| wheel.path().join("lib")));
+    folders.sort();
+    Some(folders)
 }
 
 /// The version of the hiprtc in `file`, if it is of the runtime's major version.
