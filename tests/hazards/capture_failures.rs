@@ -19,6 +19,8 @@ pub const CASES: &[Case] = cases![
         failed_captures_leave_no_stuck_stream_and_no_leak;
     Gpus:
         a_foreign_fork_that_is_never_joined_costs_only_the_graph;
+    Amd:
+        a_stream_that_a_library_remembers_is_never_destroyed;
 ];
 
 fn a_fork_that_is_never_joined_leaves_the_stream_usable(device: &Device) -> Outcome {
@@ -52,11 +54,51 @@ fn a_foreign_fork_that_is_never_joined_costs_only_the_graph(device: &Device) -> 
     engine.capture(0, || {
         library.add_with(&ops, (&word, 1), fork_once, |call| call)
     })?;
-    assert_eq!(engine.plan(0)?, Plan::Eager(EagerReason::CaptureFailed));
+    // On a stream that has been reset, HIP can overlook the fork, and the graph then has it.
+    let has_graph = follows_hip(device) && engine.plan(0)? == Plan::Replay;
+    assert!(has_graph || engine.plan(0)? == Plan::Eager(EagerReason::CaptureFailed));
     ops.add(&word, 10)?;
     ops.zeros_unpooled::<u32>(1)?;
     (0..6).try_for_each(|_| engine.replay(0))?;
-    assert_eq!((ops.get(&word)?[0], counters(&engine).replays), (16, 2));
+    let replays = if has_graph { 6 } else { 2 };
+    assert_eq!(
+        (ops.get(&word)?[0], counters(&engine).replays),
+        (16, replays)
+    );
+    Ok(())
+}
+
+/// As rocBLAS does, the library asks HIP about its last stream when it is given the next. It also
+/// has a stream of its own, which a failed capture must not leave capturing.
+fn a_stream_that_a_library_remembers_is_never_destroyed(device: &Device) -> Outcome {
+    let own = device.stream()?;
+    let (side, seen) = (own.as_raw() as usize, Arc::new(Mutex::new(HashSet::new())));
+    for (joins, waits) in [(false, false), (true, true), (true, false)].repeat(3) {
+        let (engine, ops) = rig(device)?;
+        let (word, library) = (ops.word(0)?, Library::new(&ops));
+        let (culprit, streams) = (library.clone(), seen.clone());
+        let fork = move |call: &ForeignCall| {
+            streams.lock().insert(call.stream() as usize);
+            culprit.order_after(side as _, call.stream())?;
+            // SAFETY: both streams are live, and adding zero to the declared word changes nothing.
+            unsafe { culprit.raw_add(side as _, call.addresses()[0].cast(), 0) }?;
+            if joins {
+                culprit.order_after(call.stream(), side as _)?;
+            }
+            if waits {
+                culprit.synchronize(call);
+            }
+            Ok(())
+        };
+        engine.capture(0, || library.add_with(&ops, (&word, 1), fork, |call| call))?;
+        assert!(!joins || (engine.plan(0)? == Plan::Replay) != waits);
+        drop(engine);
+        for stream in seen.lock().iter().chain([&side]) {
+            library.wait(*stream as _)?;
+        }
+    }
+    // An engine has two streams, and each round takes those of the last.
+    assert!(seen.lock().len() <= 2);
     Ok(())
 }
 

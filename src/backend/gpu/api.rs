@@ -19,6 +19,8 @@ pub const HOST_PORTABLE_MAPPED: c_uint = 1 | 2;
 pub const CAPTURE_THREAD_LOCAL: c_int = 1;
 /// `hipStreamCaptureModeRelaxed`.
 pub const CAPTURE_RELAXED: c_int = 2;
+/// `hipStreamCaptureStatusNone`.
+pub const CAPTURE_NONE: c_int = 0;
 /// `hipStreamCaptureStatusActive`.
 pub const CAPTURE_ACTIVE: c_int = 1;
 /// `HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK`.
@@ -147,7 +149,7 @@ pub(crate) struct CaptureInfo {
 
 impl CaptureInfo {
     pub const EMPTY: Self = Self {
-        status: 0,
+        status: CAPTURE_NONE,
         nodes: std::ptr::null(),
         count: 0,
     };
@@ -173,6 +175,15 @@ pub(crate) trait Vendor: Clone + Send + Sync {
     /// The thread's current context, if it has one.
     fn current(&self) -> Status<Option<usize>>;
     fn set_current(&self, context: usize) -> Status;
+
+    /// A stream of the current device that [`keep_stream`](Self::keep_stream) has taken over.
+    fn spare_stream(&self, _context: usize) -> Option<Raw> {
+        None
+    }
+    /// Takes over a stream that would otherwise be destroyed. Says whether it did.
+    fn keep_stream(&self, _api: &Api, _context: usize, _stream: Raw) -> bool {
+        false
+    }
 
     /// Lets a function use `shared_bytes` of dynamic shared memory, and returns its arguments'
     /// sizes if the driver knows them.

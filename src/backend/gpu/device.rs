@@ -24,7 +24,7 @@ use crate::{Error, Result};
 
 /// On HIP 7.0 to 7.2.0 an event poll can invalidate another thread's capture, and before 7.14
 /// nodes built on two threads at once can share an id and be dropped.
-static HIP_GATE: RwLock<()> = RwLock::new(());
+pub(super) static HIP_GATE: RwLock<()> = RwLock::new(());
 
 /// Before HIP 7.12, instantiation recurses once for each node. Larger graphs get their own stack.
 const SHALLOW_GRAPH_NODES: usize = 256;
@@ -237,14 +237,23 @@ impl<V: Vendor> Driver for Gpu<V> {
     }
 
     fn stream_create(&self) -> Result<Raw> {
+        self.check_alive()?;
+        if let Some(stream) = self.vendor.spare_stream(self.context) {
+            return Ok(stream);
+        }
         let flags = api::STREAM_NON_BLOCKING;
         // SAFETY: the call writes one handle.
         self.fetch(|api, stream| unsafe { call!(api.stream_create, stream, flags) })
     }
 
     fn stream_destroy(&self, stream: Raw) -> Result<()> {
-        // SAFETY: the stream is live, and its one owner is giving it up.
-        self.enter(|api| unsafe { call!(api.stream_destroy, stream) })
+        self.enter(
+            |api| match self.vendor.keep_stream(api, self.context, stream) {
+                true => Ok(()),
+                // SAFETY: the stream is live, and its one owner is giving it up.
+                false => unsafe { call!(api.stream_destroy, stream) },
+            },
+        )
     }
 
     fn stream_synchronize(&self, stream: Raw) -> Result<()> {

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use super::api::{Api, ArgPointers, CaptureInfo, HOST_PORTABLE_MAPPED, Status, Vendor, call};
 use super::graph_reader::HipReader;
 use super::library::{Lookup, Problem, Search, Toolkit, function_table};
-use super::{AnyVendor, Runtime};
+use super::{AnyVendor, Runtime, hip_streams};
 use crate::backend::{Backend, DeviceInfo, Dim3, Raw, RawLaunch, Rules};
 
 /// Before 6.3 an exec in flight is not reference-counted and a failed capture poisons the process.
@@ -57,6 +57,7 @@ function_table! {
         copy: [hipMemcpyAsync] (usize, usize, usize, c_int, Raw) -> c_int;
         capture_info: [hipStreamGetCaptureInfo_v2]
             (Raw, *mut c_int, *mut u64, *mut Raw, *mut *const Raw, *mut usize) -> c_int;
+        depend_on: [hipStreamUpdateCaptureDependencies] (Raw, *const Raw, usize, c_uint) -> c_int;
         patch: [hipGraphExecKernelNodeSetParams] (Raw, Raw, *const KernelNodeParams) -> c_int;
     }
 }
@@ -135,6 +136,14 @@ fn explain_no_device(kfd_error: Option<ErrorKind>) -> Problem {
     }
 }
 
+impl Hip {
+    /// From 7.0 an error stays until it is read, and the host application would find ours.
+    pub fn clear_error(&self) {
+        // SAFETY: the call takes no arguments.
+        unsafe { (self.last_error.function)() };
+    }
+}
+
 impl Vendor for Hip {
     const ATTRIBUTE_INTEGRATED: c_int = 16;
     const EXTRA_END: usize = 3;
@@ -153,9 +162,7 @@ impl Vendor for Hip {
     }
 
     fn explain(&self, status: c_int) -> String {
-        // From 7.0 an error stays until it is read, and the host application would find ours.
-        // SAFETY: the call takes no arguments.
-        unsafe { (self.last_error.function)() };
+        self.clear_error();
         // SAFETY: any code is accepted.
         let text = unsafe { (self.error_string.function)(status) };
         // SAFETY: the result is null or a static C string.
@@ -196,6 +203,14 @@ impl Vendor for Hip {
     fn set_current(&self, context: usize) -> Status {
         // SAFETY: the call rejects a bad ordinal.
         unsafe { call!(self.set_device, context as c_int) }
+    }
+
+    fn spare_stream(&self, context: usize) -> Option<Raw> {
+        hip_streams::take_spare(context)
+    }
+
+    fn keep_stream(&self, api: &Api, context: usize, stream: Raw) -> bool {
+        hip_streams::keep_spare(self, api, context, stream)
     }
 
     fn prepare(&self, _function: Raw, _shared_bytes: u32) -> Status<Option<Vec<usize>>> {
@@ -309,6 +324,8 @@ mod tests {
             api::POINTER_BUFFER_ID => hipPointer_attribute_HIP_POINTER_ATTRIBUTE_BUFFER_ID,
             api::POINTER_DEVICE_ADDRESS => hipPointer_attribute_HIP_POINTER_ATTRIBUTE_DEVICE_POINTER,
             status::CAPTURE_UNJOINED => hipError_t_hipErrorStreamCaptureUnjoined,
+            hip_streams::REPLACE_DEPENDENCIES => hipStreamUpdateCaptureDependenciesFlags_hipStreamSetCaptureDependencies,
+            api::CAPTURE_NONE => hipStreamCaptureStatus_hipStreamCaptureStatusNone,
             api::CAPTURE_ACTIVE => hipStreamCaptureStatus_hipStreamCaptureStatusActive,
             api::FUNCTION_MAX_THREADS => hipFunction_attribute_HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
             api::FUNCTION_STATIC_SHARED => hipFunction_attribute_HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,

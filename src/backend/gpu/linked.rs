@@ -33,6 +33,7 @@ pub fn address(name: &str) -> Option<*const c_void> {
         hipModuleLoadData hipModuleUnload hipModuleGetFunction hipFuncGetAttribute
         hipModuleGetGlobal hipModuleLaunchKernel
         hipStreamBeginCapture hipStreamEndCapture hipStreamGetCaptureInfo_v2
+        hipStreamUpdateCaptureDependencies
         hipGraphDestroy hipGraphInstantiateWithFlags hipGraphUpload hipGraphLaunch
         hipGraphExecDestroy hipGraphExecKernelNodeSetParams
         hipPointerGetAttribute hipThreadExchangeStreamCaptureMode hipKernelNameRef

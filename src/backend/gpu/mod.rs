@@ -17,6 +17,7 @@ mod cuda;
 mod device;
 mod graph_reader;
 mod hip;
+mod hip_streams;
 mod hiprtc;
 mod library;
 #[cfg(feature = "link-hip")]
