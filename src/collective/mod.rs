@@ -95,11 +95,13 @@ impl Communicator {
     /// Waits for all `ranks` to join. Rank 0 listens at the `HOST:PORT` in the environment variable
     /// `NCCL_COMM_ID`, and nothing there is authenticated. A lone rank needs no library or address.
     ///
-    /// With several ranks, `timeout` limits this wait, and each [`watch`](Self::watch).
+    /// With several ranks, `timeout` limits this wait, and each [`watch`](Self::watch). On an MI300
+    /// or MI350, start the program with `HSA_NO_SCRATCH_RECLAIM=1`, or RCCL may refuse its firmware.
     ///
     /// # Errors
-    /// [`Error::RanksFailed`] if they do not meet, [`Error::Unavailable`] without RCCL or NCCL, and
-    /// [`Error::InvalidArgument`] without the address or if this process is a rank already.
+    /// [`Error::RanksFailed`] if they do not meet. [`Error::Unavailable`] if RCCL or NCCL is missing,
+    /// is older than 2.22 or does not start. [`Error::InvalidArgument`] without the address, or if
+    /// this process is a rank already.
     pub fn join(device: &Device, rank: usize, ranks: usize, timeout: Duration) -> Result<Self> {
         outside_step("join the ranks", "do it before the step")?;
         if rank >= ranks || ranks > MOST_RANKS {

@@ -4,6 +4,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use libloading::Library;
 
@@ -13,6 +14,13 @@ use crate::{Backend, Error, Result};
 /// Names the library's file, in place of the search. For a CPU device it is the only way, and the
 /// library must work on host memory.
 const LIBRARY_VARIABLE: &str = "HIPGRAPH_NCCL_LIBRARY";
+/// Unless this is 1, RCCL 7.2 does not start on a gfx942 or gfx950 with older firmware.
+const SCRATCH_VARIABLE: &str = "HSA_NO_SCRATCH_RECLAIM";
+/// Before 2.22, each rank's id has a random part, and rank 0 drops every other's connection.
+const OLDEST_VERSION: c_int = 22_200;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const SYSTEM_ERROR: Status = 2;
+const REMOTE_ERROR: Status = 6;
 const BYTES: c_int = 1;
 const SUM: c_int = 0;
 
@@ -20,6 +28,7 @@ type Raw = *mut c_void;
 type Status = c_int;
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 struct UniqueId([u8; 128]);
 
 /// An operation in place, on a buffer of `bytes`.
@@ -38,6 +47,7 @@ pub(super) enum Kind {
 
 #[derive(Clone, Copy)]
 pub(super) struct Nccl {
+    backend: Backend,
     name: &'static str,
     unique_id: unsafe extern "C" fn(&mut UniqueId) -> Status,
     init_rank: unsafe extern "C" fn(&mut Raw, c_int, UniqueId, c_int) -> Status,
@@ -91,12 +101,23 @@ impl Nccl {
                 backend.unavailable(format!("{} does not load ({reason})", file.display()), cure)
             })?;
             let library = &*Box::leak(Box::new(library));
+            let name = if backend == Backend::Hip {
+                name
+            } else {
+                "NCCL"
+            };
+            let get_version: unsafe extern "C" fn(&mut c_int) -> Status =
+                function(library, "ncclGetVersion")?;
+            let mut version = 0;
+            get_version(&mut version);
+            if version < OLDEST_VERSION {
+                let cause = format!("ranks need {name} 2.22, and {} is older", file.display());
+                let cure = "install ROCm 6.4 or later, or for NVIDIA a later NCCL";
+                return Err(backend.unavailable(cause, cure));
+            }
             Ok(Self {
-                name: if backend == Backend::Hip {
-                    name
-                } else {
-                    "NCCL"
-                },
+                backend,
+                name,
                 unique_id: function(library, "ncclGetUniqueId")?,
                 init_rank: function(library, "ncclCommInitRank")?,
                 all_reduce: function(library, "ncclAllReduce")?,
@@ -111,18 +132,40 @@ impl Nccl {
         }
     }
 
-    /// Makes this rank's communicator on the current device. Blocks until every rank has come.
-    pub fn join(self, rank: usize, ranks: usize) -> Result<Handle> {
-        let (mut id, mut raw) = (UniqueId([0; _]), null_mut());
-        // SAFETY: each call writes one value. With `NCCL_COMM_ID` set, every rank gets the same id.
-        unsafe {
-            self.succeeded((self.unique_id)(&mut id))?;
-            self.succeeded((self.init_rank)(
-                &mut raw,
-                ranks as c_int,
-                id,
-                rank as c_int,
-            ))?;
+    /// Starts the library. With `NCCL_COMM_ID` set, every rank gets the same id.
+    fn start(&self) -> Result<UniqueId> {
+        let mut id = UniqueId([0; _]);
+        // SAFETY: the call writes one id.
+        let status = unsafe { (self.unique_id)(&mut id) };
+        let may_be_firmware = status == SYSTEM_ERROR
+            && self.backend != Backend::Cuda
+            && std::env::var_os(SCRATCH_VARIABLE).is_none_or(|value| value != "1");
+        let cure = match may_be_firmware {
+            true => format!(
+                "start the program with {SCRATCH_VARIABLE}=1, which RCCL needs on an MI300 or \
+                 MI350 with older firmware"
+            ),
+            false => "check NCCL_COMM_ID and NCCL_SOCKET_IFNAME, and set NCCL_DEBUG=WARN to see \
+                      more"
+                .into(),
+        };
+        self.succeeded(status).map(|()| id).map_err(|error| {
+            (self.backend).unavailable(format!("{} did not start ({error})", self.name), cure)
+        })
+    }
+
+    /// Makes this rank's communicator on the current device. Blocks until every rank has come, and
+    /// looks for rank 0 until `timeout` at least.
+    pub fn join(self, [rank, ranks]: [usize; 2], timeout: Duration) -> Result<Handle> {
+        let (start, id, mut raw) = (Instant::now(), self.start()?, null_mut());
+        loop {
+            // SAFETY: the call writes one handle.
+            let status = unsafe { (self.init_rank)(&mut raw, ranks as c_int, id, rank as c_int) };
+            // The library has its own limit on refused connections, which before 2.24 is always 20 s.
+            if status != REMOTE_ERROR || rank == 0 || start.elapsed() > timeout {
+                break self.succeeded(status)?;
+            }
+            std::thread::sleep(RETRY_PAUSE);
         }
         Ok(Handle {
             nccl: self,

@@ -210,7 +210,7 @@ impl Watchdog {
         // Nothing interrupts the library's wait for the others, so a timeout leaves this behind.
         let work = move || {
             let joined = driver.with_current(&mut || {
-                let handle = nccl.join(rank, ranks)?;
+                let handle = nccl.join([rank, ranks], timeout)?;
                 *health.handle.lock() = Some(handle);
                 let _ = report.send(Ok(()));
                 health.guard(timeout, &is_dropped);
@@ -227,6 +227,7 @@ impl Watchdog {
                 let (on_drop, reports) = (Some(on_drop), Mutex::new(reports));
                 return Ok(Self { on_drop, reports });
             }
+            Ok(Err(error @ Error::Unavailable { .. })) => return Err(error),
             Ok(Err(error)) => format!("({error})"),
             Err(_) => format!("within {timeout:?}"),
         };

@@ -27,7 +27,7 @@ pub const CASES: &[Case] = cases![
 ];
 
 pub const LLAMA: &str = "tests/fixtures/llama";
-const GENERATE: [&str; 6] = ["generate", "--raw", "--max-tokens", "8", "--prompts", "-"];
+pub const GENERATE: [&str; 6] = ["generate", "--raw", "--max-tokens", "8", "--prompts", "-"];
 const PROMPTS: &str = "The lighthouse\nThe sea was\n";
 
 /// The command with no ranks, and with its three streams piped.
@@ -62,13 +62,13 @@ pub fn start_rank(launch: &Launch, rank: usize, model: &str, args: &[&str]) -> C
     command.spawn().unwrap()
 }
 
-fn answer(mut child: Child) -> Output {
+pub fn answer(mut child: Child) -> Output {
     (child.stdin.take().unwrap().write_all(PROMPTS.as_bytes())).unwrap();
     child.wait_with_output().unwrap()
 }
 
 #[track_caller]
-fn text(output: Output) -> String {
+pub fn text(output: Output) -> String {
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }

@@ -13,7 +13,13 @@ mod server;
 mod collectives;
 mod commands;
 mod endings;
+mod meeting;
 
 fn main() -> std::process::ExitCode {
-    harness::run(&[collectives::CASES, commands::CASES, endings::CASES])
+    harness::run(&[
+        collectives::CASES,
+        commands::CASES,
+        endings::CASES,
+        meeting::CASES,
+    ])
 }

@@ -59,8 +59,12 @@ impl Ranks {
             true => TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string(),
             false => place.read_launch(device)?,
         };
-        // Our timeout ends the wait for rank 0, and not the library's count of tries.
-        let mut defaults = vec![("NCCL_SOCKET_RETRY_CNT", "100000".to_owned())];
+        let mut defaults = vec![
+            // Our timeout ends the wait for rank 0, and not the library's count of tries.
+            ("NCCL_SOCKET_RETRY_CNT", "100000".to_owned()),
+            // Without it, RCCL refuses an MI300 or MI350 with older firmware. HIP reads it at its start.
+            ("HSA_NO_SCRATCH_RECLAIM", "1".into()),
+        ];
         if place.starts_the_others {
             defaults.push(("NCCL_SOCKET_IFNAME", "lo".into()));
         }

@@ -3,6 +3,9 @@
 //
 // As between GPUs on one machine, nothing tells a rank that another has died. Unlike there, ranks
 // whose calls differ are caught at once.
+//
+// STAND_IN_VERSION is the version to report. STAND_IN_OLD_FIRMWARE makes it start as RCCL does on
+// such a card. With STAND_IN_IMPATIENT, a rank gives up at once if it comes before rank 0.
 
 #include <fcntl.h>
 #include <sched.h>
@@ -13,7 +16,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MOST_RANKS = 8, SLOT_BYTES = 1 << 18, SYSTEM_ERROR = 2, INVALID_USAGE = 5 };
+enum { MOST_RANKS = 8, SLOT_BYTES = 1 << 18, SYSTEM_ERROR = 2, INVALID_USAGE = 5, REMOTE_ERROR = 6 };
 enum { BYTES = 1, F32 = 7, SUM = 0 };
 typedef enum { ALL_REDUCE, ALL_GATHER, BROADCAST } Kind;
 
@@ -57,11 +60,20 @@ static int collective(Comm* comm, Kind kind, const char* from, char* to, size_t 
   return 0;
 }
 
-int ncclGetUniqueId(Id* id) { return snprintf(id->text, sizeof id->text, "%s", getenv("NCCL_COMM_ID")), 0; }
+int ncclGetVersion(int* version) { return *version = atoi(getenv("STAND_IN_VERSION") ?: "22203"), 0; }
+
+int ncclGetUniqueId(Id* id) {
+  if (getenv("STAND_IN_OLD_FIRMWARE") && strcmp(getenv("HSA_NO_SCRATCH_RECLAIM") ?: "", "1")) return SYSTEM_ERROR;
+  return snprintf(id->text, sizeof id->text, "%s", getenv("NCCL_COMM_ID")), 0;
+}
 
 int ncclCommInitRank(Comm** out, int ranks, Id id, int rank) {
   char path[4096];
   snprintf(path, sizeof path, "%s/%s", getenv("STAND_IN_FOLDER"), id.text);
+  if (getenv("STAND_IN_IMPATIENT") && rank != 0 && access(path, F_OK)) {
+    fputs("rank 0 is not there\n", stderr);
+    return REMOTE_ERROR;
+  }
   int file = open(path, O_RDWR | O_CREAT, 0600);
   size_t bytes = MOST_RANKS * sizeof(Slot);
   if (ranks > MOST_RANKS || file < 0 || ftruncate(file, bytes)) return SYSTEM_ERROR;
