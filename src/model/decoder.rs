@@ -182,7 +182,7 @@ impl Decoder {
         Ok(Generation::new(scheduler))
     }
 
-    /// `cuBLAS` or `rocBLAS`, if the largest products go there and not to the decoder's own kernel.
+    /// `cuBLAS` or `rocBLAS`, if any large products go there and not to the decoder's own kernel.
     pub fn blas(&self) -> Option<&str> {
         self.model().blas.as_ref().map(|it| it.name())
     }

@@ -7,6 +7,7 @@
 mod architecture;
 pub(super) mod attention;
 mod builder;
+mod contest;
 pub(super) mod delta_net;
 mod draft_head;
 pub(super) mod embedding;
@@ -24,6 +25,7 @@ mod stack;
 mod weights;
 
 pub(super) use self::architecture::{Architecture, Block, Operation};
+pub(super) use self::contest::Contest;
 pub(super) use self::launch::{Gemm, Launch, Operand, Scratch, Workspace};
 pub(super) use self::mlp::{Activation, Mlp};
 pub(super) use self::needs::{Group, Needs, Storage};

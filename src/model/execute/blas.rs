@@ -1,14 +1,18 @@
 //! Large products by cuBLAS or rocBLAS, as foreign calls that a graph can hold.
 #![allow(unsafe_code)]
 
+mod choice;
 mod library;
+#[cfg(test)]
+mod tests;
+mod timing;
 
 use std::sync::{Arc, mpsc};
 
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
 
-use self::library::{Handle, WORKSPACE_BYTES};
+use self::library::Handle;
 use crate::model::kernels::{Arguments, Kernels, Row, Sizes, Spec, Target, tiled_linear};
 use crate::model::layers::Gemm;
 use crate::model::quant::DType;
@@ -17,6 +21,8 @@ use crate::{Arg, Buffer, Error, Foreign, ForeignCall, Result, Stream};
 
 pub(crate) struct Blas {
     name: &'static str,
+    /// Tells this installation from others.
+    identity: String,
     /// Of the weights too.
     input_type: DType,
     /// Each call shares it, so that it outlives every graph which holds its kernels.
@@ -31,19 +37,22 @@ impl Blas {
         let Some((name, file)) = library::find(stream.device().info())? else {
             return Ok(None);
         };
+        let identity = library::identity(&file);
+        let workspace_bytes = library::workspace_bytes(&stream.device().info().arch);
         // A handle belongs to the current device, and in a foreign call that is the stream's.
         let (backend, (sender, receiver)) = (stream.device().info().backend, mpsc::channel());
         let create = move |_: &ForeignCall| {
-            let handle = Arc::new(Mutex::new(Handle::new(backend, &file)?));
+            let handle = Arc::new(Mutex::new(Handle::new(backend, &file, workspace_bytes)?));
             sender.send(handle).map_err(Error::other)
         };
         // SAFETY: it queues nothing, and outside a step it runs once.
         unsafe { stream.foreign(Foreign::new(name, create), &[]) }?;
         let blas = Self {
             name,
+            identity,
             input_type: sizes.weight_type,
             handle: receiver.try_recv().map_err(Error::other)?,
-            workspace: stream.zeros(WORKSPACE_BYTES)?.labelled("BLAS workspace"),
+            workspace: stream.zeros(workspace_bytes)?.labelled("BLAS workspace"),
         };
         blas.check(stream, sizes, target)?;
         Ok(Some(blas))

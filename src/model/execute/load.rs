@@ -114,6 +114,11 @@ impl Loader<'_> {
             if !model.plan.blas_parts.is_empty() {
                 let adopted = Blas::open(stream, share.needs.sizes, target).and_then(|blas| {
                     model.blas = blas;
+                    // For some cards and types, rocBLAS has only kernels that leave the matrix
+                    // units idle.
+                    if self.device.info().backend == Backend::Hip {
+                        model.keep_faster_products(stream, &state, share)?;
+                    }
                     model.warm_up(stream, None, &state, |it| matches!(it, Launch::Blas(..)))
                 });
                 if let Err(error) = adopted {

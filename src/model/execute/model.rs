@@ -68,7 +68,7 @@ impl Model {
         with_blas.unwrap_or(&self.plan.parts[&part])
     }
 
-    fn launch(
+    pub(super) fn launch(
         &self,
         stream: &Stream,
         ranks: Option<&Communicator>,

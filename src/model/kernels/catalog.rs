@@ -79,7 +79,7 @@ impl Spec {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Planned {
     index: usize,
-    grid: [usize; 3],
+    pub grid: [usize; 3],
 }
 
 pub(crate) struct Catalog {
@@ -101,6 +101,10 @@ impl Catalog {
             self.specs.len() - 1
         });
         Planned { index, grid }
+    }
+
+    pub fn spec(&self, planned: Planned) -> Spec {
+        self.specs[planned.index]
     }
 
     pub fn len(&self) -> usize {

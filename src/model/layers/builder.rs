@@ -8,7 +8,7 @@ mod products;
 mod routing;
 
 pub(super) use self::routing::Routes;
-use super::launch::{Launch, Operand, Scratch, Workspace};
+use super::launch::{Gemm, Launch, Operand, Scratch, Workspace};
 use super::needs::{Linear, Needs};
 use crate::model::kernels::{
     Arguments, Catalog, GROUP_ROWS, PAGE_TOKENS, Row, Sizes, Spec, Target,
@@ -78,6 +78,15 @@ impl Pass {
     }
 }
 
+/// Which of the large products go to BLAS.
+#[derive(Clone, Copy)]
+pub(super) enum ToBlas<'a> {
+    None,
+    All,
+    /// Those that it made faster on this rank's card.
+    Only(&'a [Gemm]),
+}
+
 pub(super) struct Builder<'a> {
     pub needs: &'a Needs,
     pub sizes: Sizes,
@@ -86,8 +95,7 @@ pub(super) struct Builder<'a> {
     pub pass: Pass,
     pub resources: &'a mut Resources,
     pub launches: Vec<Launch>,
-    /// Whether large products may go to BLAS.
-    pub has_blas: bool,
+    pub to_blas: ToBlas<'a>,
     /// If the next block's input is not yet normalised, its sums of squares and their number.
     pub squares: Option<(Operand, usize)>,
     /// Those of the last router.

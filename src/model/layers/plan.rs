@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::builder::{Builder, Pass, Resources, Routes};
-use super::launch::{Launch, Operand};
+use super::builder::{Builder, Pass, Resources, Routes, ToBlas};
+use super::launch::{Gemm, Launch, Operand};
 use super::share::Share;
 use super::{head, round};
 use crate::Ladder;
@@ -104,6 +104,7 @@ pub(crate) struct Plan {
     /// What those are to be replaced by, if there is a BLAS.
     pub blas_parts: BTreeMap<Part, Vec<Launch>>,
     pub resources: Resources,
+    target: Target,
     pub bounds: Bounds,
     /// The rows of the largest parts.
     pub decode_rows: usize,
@@ -115,63 +116,80 @@ fn rungs_up_to(ladder: &[usize], size: usize) -> &[usize] {
     &ladder[..=ladder.partition_point(|rung| *rung < size)]
 }
 
+/// The rows of the parts that decode, and of those that take prompts.
+fn ladders(share: &Share, target: Target, bounds: Bounds) -> [Vec<usize>; 2] {
+    let mut decode = DECODE_LADDER.to_vec();
+    decode.retain(|&rows| target.fuses(share.needs.sizes, rows) || rows >= PREFILL_LADDER[0]);
+    [
+        rungs_up_to(&decode, bounds.batch.max(bounds.round_rows)).to_vec(),
+        rungs_up_to(&PREFILL_LADDER, bounds.step_tokens).to_vec(),
+    ]
+}
+
 impl Plan {
     pub fn new(share: &Share, target: Target, bounds: Bounds, may_use_blas: bool) -> Self {
         let sizes = share.needs.sizes;
-        let mut ladder = DECODE_LADDER.to_vec();
-        ladder.retain(|&rows| target.fuses(sizes, rows) || rows >= PREFILL_LADDER[0]);
-        let ladders = [
-            rungs_up_to(&ladder, bounds.batch.max(bounds.round_rows)),
-            rungs_up_to(&PREFILL_LADDER, bounds.step_tokens),
-        ];
-        let mut resources = Resources {
-            catalog: Catalog::new(sizes),
-            scratch: Vec::new(),
-            tile_tokens: bounds.tile_tokens,
-            most_tiles: 1,
-            most_runs: None,
-            logits: Operand::Null,
+        let [decode, prefill] = ladders(share, target, bounds);
+        let mut plan = Self {
+            parts: BTreeMap::new(),
+            blas_parts: BTreeMap::new(),
+            resources: Resources {
+                catalog: Catalog::new(sizes),
+                scratch: Vec::new(),
+                tile_tokens: bounds.tile_tokens,
+                most_tiles: 1,
+                most_runs: None,
+                logits: Operand::Null,
+            },
+            target,
+            bounds,
+            decode_rows: decode[decode.len() - 1],
+            prefill_rows: prefill[prefill.len() - 1],
         };
-        let mut lower = |has_blas| {
-            let builder = Builder {
-                needs: &share.needs,
-                sizes,
-                target,
-                rows: 0,
-                pass: Pass::Decode { context: 0 },
-                resources: &mut resources,
-                launches: Vec::new(),
-                has_blas,
-                squares: None,
-                routes: Routes::NONE,
-                beside: None,
-                has_shared_split: false,
-            };
-            let parts = BTreeMap::new();
-            Lowering {
-                share,
-                builder,
-                bounds,
-                parts,
-            }
-            .all(ladders)
-        };
-        let parts = lower(false);
+        plan.parts = plan.lower(share, ToBlas::None);
         let suits_blas =
             !sizes.is_packed && target.input(sizes, PREFILL_LADDER[0]) == sizes.weight_type;
-        let mut blas_parts = match may_use_blas && suits_blas {
-            true => lower(true),
-            false => BTreeMap::new(),
-        };
-        blas_parts.retain(|part, launches| parts[part] != *launches);
-        Self {
-            decode_rows: ladders[0][ladders[0].len() - 1],
-            prefill_rows: ladders[1][ladders[1].len() - 1],
-            parts,
-            blas_parts,
-            bounds,
-            resources,
+        if may_use_blas && suits_blas {
+            plan.lower_with_blas(share, ToBlas::All);
         }
+        plan
+    }
+
+    /// Takes all but `chosen` back from BLAS. Each product has been planned both ways, so this
+    /// needs no new kernel or scratch, and those may have been loaded.
+    pub fn limit_blas_to(&mut self, share: &Share, chosen: &[Gemm]) {
+        self.lower_with_blas(share, ToBlas::Only(chosen));
+    }
+
+    fn lower_with_blas(&mut self, share: &Share, to_blas: ToBlas<'_>) {
+        self.blas_parts = self.lower(share, to_blas);
+        (self.blas_parts).retain(|part, launches| self.parts[part] != *launches);
+    }
+
+    fn lower(&mut self, share: &Share, to_blas: ToBlas<'_>) -> BTreeMap<Part, Vec<Launch>> {
+        let (target, bounds) = (self.target, self.bounds);
+        let builder = Builder {
+            needs: &share.needs,
+            sizes: share.needs.sizes,
+            target,
+            rows: 0,
+            pass: Pass::Decode { context: 0 },
+            resources: &mut self.resources,
+            launches: Vec::new(),
+            to_blas,
+            squares: None,
+            routes: Routes::NONE,
+            beside: None,
+            has_shared_split: false,
+        };
+        let lowering = Lowering {
+            share,
+            builder,
+            bounds,
+            parts: BTreeMap::new(),
+        };
+        let [decode, prefill] = ladders(share, target, bounds);
+        lowering.all([&decode, &prefill])
     }
 
     /// The smallest part of the same kind that has room for `part`.

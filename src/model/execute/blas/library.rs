@@ -10,9 +10,6 @@ use super::Gemm;
 use crate::model::quant::DType;
 use crate::{Backend, DeviceInfo, Error, ForeignCall, Result};
 
-/// What cuBLAS asks for on its largest cards, and rocBLAS's default.
-pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
-
 type Raw = *mut c_void;
 type Int = c_int;
 /// Handle; two transpositions; m, n and k; alpha; A and B, each with its type and stride; beta; C
@@ -60,6 +57,21 @@ pub(super) fn find(device: &DeviceInfo) -> Result<Option<(&'static str, PathBuf)
     Ok(Some((name, file)))
 }
 
+/// What changes when the library in `file` is replaced, or is told to use other kernels.
+pub(super) fn identity(file: &Path) -> String {
+    let version = (file.metadata().ok()).map(|it| (it.len(), it.modified().ok()));
+    let settings = ["ROCBLAS_TENSILE_LIBPATH", "ROCBLAS_USE_HIPBLASLT"].map(std::env::var_os);
+    format!("{file:?} {version:?} {settings:?}")
+}
+
+/// What rocBLAS would allocate for itself, and what cuBLAS asks for on its largest cards.
+pub(super) fn workspace_bytes(arch: &str) -> usize {
+    match arch.starts_with("gfx94") || arch.starts_with("gfx95") {
+        true => 128 << 20,
+        false => 32 << 20,
+    }
+}
+
 /// Whether a file within `depth` levels of `folder` is named for `arch`.
 fn holds_kernels(folder: &Path, arch: &str, depth: usize) -> bool {
     let mut entries = folder.read_dir().into_iter().flatten().flatten();
@@ -76,6 +88,7 @@ enum Product {
 
 pub(super) struct Handle {
     raw: Raw,
+    workspace_bytes: usize,
     set_stream: unsafe extern "C" fn(Raw, Raw) -> Int,
     set_workspace: unsafe extern "C" fn(Raw, Raw, usize) -> Int,
     product: Product,
@@ -103,7 +116,7 @@ unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
 
 impl Handle {
     /// `file` is from [`find`]. The handle is for the current device.
-    pub fn new(backend: Backend, file: &Path) -> Result<Self> {
+    pub fn new(backend: Backend, file: &Path, workspace_bytes: usize) -> Result<Self> {
         let on_amd = backend == Backend::Hip;
         let name = |amd, nvidia| if on_amd { amd } else { nvidia };
         // SAFETY: `find` has loaded this library for good, and each type is the one in its header.
@@ -129,6 +142,7 @@ impl Handle {
             succeeded("creating a handle", create(&mut raw))?;
             let handle = Self {
                 raw,
+                workspace_bytes,
                 set_stream,
                 set_workspace,
                 product,
@@ -160,7 +174,7 @@ impl Handle {
                 "setting the stream",
                 (self.set_stream)(self.raw, call.stream()),
             )?;
-            let status = (self.set_workspace)(self.raw, workspace, WORKSPACE_BYTES);
+            let status = (self.set_workspace)(self.raw, workspace, self.workspace_bytes);
             succeeded("setting the workspace", status)?;
             #[rustfmt::skip]
             let status = match self.product {
@@ -188,6 +202,15 @@ impl Drop for Handle {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_workspace_is_as_large_as_the_librarys_own() {
+        let archs = ["gfx90a", "gfx942", "gfx950", "gfx1100", "sm_90"];
+        assert_eq!(
+            archs.map(|it| workspace_bytes(it) >> 20),
+            [32, 128, 128, 32, 32]
+        );
+    }
 
     #[test]
     fn rocblas_kernels_are_found_by_architecture() {

@@ -82,16 +82,16 @@ impl Builder<'_> {
                 gating::Named { output },
             );
         }
-        if !self.uses_blas(gate_up) {
+        let Some(gemm) = self.for_blas(gate_up, self.input_type()) else {
             return self.tiled(gate_up, Some(activation), 1, input, output);
-        }
+        };
         let kernel = Gate {
             input: self.input_type(),
             activation,
             pitch: gate_up.shape[0] / 2,
         };
         let pairs = self.words("sums", gate_up.shape[0] * kernel.input.bytes() / WORD);
-        self.blas(gate_up, kernel.input, input, pairs);
+        (self.launches).push(Launch::Blas(gemm, [gate_up.weights, input, pairs]));
         let args = gate::Named {
             rows,
             pairs,

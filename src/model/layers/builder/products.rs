@@ -1,6 +1,6 @@
 //! Chooses a matrix product's kernel, and launches it.
 
-use super::Builder;
+use super::{Builder, ToBlas};
 use crate::model::kernels::epilogue::{self, Epilogue, plain};
 use crate::model::kernels::fused_linear::FusedLinear;
 use crate::model::kernels::gate::Activation;
@@ -21,8 +21,21 @@ impl Builder<'_> {
             || (matrix.routing).is_some_and(|it| target.fuses_experts(self.sizes, it.router, rows))
     }
 
-    pub(super) fn uses_blas(&self, matrix: Linear) -> bool {
-        self.has_blas && self.rows >= FEWEST_BLAS_ROWS && matrix.routing.is_none()
+    /// The product as BLAS would make it, if it goes there.
+    pub(super) fn for_blas(&self, matrix: Linear, output_type: DType) -> Option<Gemm> {
+        let [outputs, columns] = matrix.shape;
+        let gemm = Gemm {
+            rows: self.rows,
+            outputs,
+            columns,
+            output_type,
+        };
+        let is_wanted = match self.to_blas {
+            ToBlas::None => false,
+            ToBlas::All => true,
+            ToBlas::Only(chosen) => chosen.contains(&gemm),
+        };
+        (is_wanted && self.rows >= FEWEST_BLAS_ROWS && matrix.routing.is_none()).then_some(gemm)
     }
 
     /// A product for the next kernel to finish, and to add its bias to unless it has experts. Returns
@@ -37,7 +50,9 @@ impl Builder<'_> {
         let mut splits = 1;
         if matrix.routing.is_none() {
             matrix.bias = Null;
-            if may_split && !self.is_fused_with(matrix) && !self.uses_blas(matrix) {
+            let is_tiled =
+                !self.is_fused_with(matrix) && self.for_blas(matrix, DType::F32).is_none();
+            if may_split && is_tiled {
                 let kernel = self.tiled_kernel(matrix, None);
                 splits = self.target.column_splits(&kernel, self.rows, matrix.shape);
             }
@@ -52,8 +67,8 @@ impl Builder<'_> {
         if self.is_fused_with(matrix) {
             let (rows, targets) = (self.row_list(0), plain::Named { output });
             self.fused(matrix, Epilogue::Plain, rows, input, targets);
-        } else if self.uses_blas(matrix) {
-            self.blas(matrix, DType::F32, input, output);
+        } else if let Some(gemm) = self.for_blas(matrix, DType::F32) {
+            (self.launches).push(Launch::Blas(gemm, [matrix.weights, input, output]));
         } else {
             self.tiled(matrix, None, splits, input, output);
         }
@@ -133,22 +148,5 @@ impl Builder<'_> {
         };
         let grid = kernel.grid(self.rows, matrix.shape[0], splits);
         self.launch(Spec::TiledLinear(kernel), grid, args);
-    }
-
-    pub(super) fn blas(
-        &mut self,
-        matrix: Linear,
-        output_type: DType,
-        input: Operand,
-        output: Operand,
-    ) {
-        let [outputs, columns] = matrix.shape;
-        let gemm = Gemm {
-            rows: self.rows,
-            outputs,
-            columns,
-            output_type,
-        };
-        (self.launches).push(Launch::Blas(gemm, [matrix.weights, input, output]));
     }
 }

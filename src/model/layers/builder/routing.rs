@@ -1,6 +1,6 @@
 //! Tells the products with experts which to read. `kernels/experts/work.hip` explains how.
 
-use super::{Builder, WORD};
+use super::{Builder, ToBlas, WORD};
 use crate::model::kernels::Spec;
 use crate::model::kernels::choose::Router;
 use crate::model::kernels::epilogue::Epilogue;
@@ -46,6 +46,11 @@ impl Builder<'_> {
         self.routes = Routes::NONE;
         // The experts need the norm too.
         let (squares, label) = (self.squares, "router logits");
+        // Each rank routes by its own logits, so these must not depend on a timing of its own.
+        let to_blas = self.to_blas;
+        if self.needs.ranks > 1 && matches!(to_blas, ToBlas::Only(_)) {
+            self.to_blas = ToBlas::None;
+        }
         let (sums, splits) = match self.rows {
             1 => {
                 let logits = self.words(label, router.shape[0]);
@@ -54,6 +59,7 @@ impl Builder<'_> {
             }
             _ => self.sums(label, router, input, true),
         };
+        self.to_blas = to_blas;
         (self.squares, self.routes.are_settled) = (squares, false);
         Logits {
             router,
