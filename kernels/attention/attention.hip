@@ -4,7 +4,7 @@
 // Without MERGES there is one split.
 //
 // LANES threads share a key, CHUNKS chunks each, and every such team holds KEYS keys of one page at
-// a time. Those that earlier steps wrote are loaded before the wait.
+// a time. On NVIDIA, those that earlier steps wrote are loaded before the wait.
 //
 // With ROTATES it saves the kernel of rotate.hip: a block first makes the heads that it needs. Blocks
 // that share one store the same bits. No two rows may be of the same sequence.
@@ -40,6 +40,22 @@ KERNEL attention(PARAMETERS) {
   auto page_at = [&](u32 base) { return table[min(base + team * KEYS, end - 1) / PAGE]; };
   u32 page = page_at(begin);
   Chunk keys[KEYS][CHUNKS] = {}, values[KEYS][CHUNKS] = {};
+#if ENDS_IN_ORDER
+  // Loads the span at `base` with no branch. What does not exist repeats something that does, and gets no weight.
+  // The next span's page travels with it: from the top of the loop, the compiler would move that load to the bottom.
+  auto fetch = [&](u32 base, u32, u32) {
+    const u16* first = cache + cache_index(page, 0, first_head / (HEADS / KV_HEADS));
+    UNROLL for (int k = 0; k < KEYS; k++) {
+      const u16* key = first + min(max(base + team * KEYS + k, oldest), end - 1) % PAGE * (2 * HEAD_PITCH);
+      UNROLL for (int c = 0; c < CHUNKS; c++) {
+        const Chunk* from = (const Chunk*)(key + (in_head(c) ? element + c * 8 * LANES : 0));
+        keys[k][c] = from[0], values[k][c] = from[HEAD_PITCH / 8];
+      }
+    }
+    page = page_at(base + SPAN);
+    issue_loads();
+  };
+#else
   // Loads those of the span at `base` that lie in [from, to).
   auto fetch = [&](u32 base, u32 from, u32 to) {
     u32 first = base + team * KEYS;
@@ -54,6 +70,7 @@ KERNEL attention(PARAMETERS) {
     }
   };
   fetch(begin, oldest, min(end, row.settled));
+#endif
 #ifdef ROTATES
   static_assert(BLOCK_HEADS + 2 <= THREADS / 32, "32 threads take each query head, the key and the value");
   u32 place = threadIdx.x / 32, key_head = HEADS + first_head / (HEADS / KV_HEADS);
@@ -78,7 +95,7 @@ KERNEL attention(PARAMETERS) {
   }
 
   for (u32 base = begin;;) {
-    page = page_at(base + SPAN);
+    if (!ENDS_IN_ORDER) page = page_at(base + SPAN);
     UNROLL for (int h = 0; h < BLOCK_HEADS; h++) {
       float scores[KEYS], top = peak[h];
       UNROLL for (int k = 0; k < KEYS; k++) {

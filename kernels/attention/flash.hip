@@ -14,9 +14,23 @@
 #define HEAD_STEPS CEIL_DIV(HEAD_PITCH, 16)
 #define VALUE_PANELS (HEAD_PANELS / VALUE_PARTS)
 #define STAGE_LINES ((HEAD_PANELS + VALUE_PANELS) * KEYS)
+// CDNA takes two steps at once: see multiply_twice().
+#define STEPS_AT_ONCE (UNIT == MFMA ? 2 : 1)
+#define QUERY_STEPS (CEIL_DIV(HEAD_STEPS, STEPS_AT_ONCE) * STEPS_AT_ONCE)
 #define KEY_TILES (KEYS / 16)
 #define LOG2_SCALE (SCORE_SCALE * 1.44269504f)
 static_assert(KEYS <= 2 * PAGE && !(MERGES && TOKENS * VALUE_PARTS > 1), "a step spans two pages, and a merge one row");
+static_assert(KEY_TILES % STEPS_AT_ONCE == 0 && !(KEEPS_QUERIES && STEPS_AT_ONCE > 1), "steps come in whole pairs");
+
+template <bool TRANSPOSED, int ACROSS>
+INLINE void multiply_steps(Sums (&sums)[1][ACROSS], const Operand* left, const Chunk* panel, int k) {
+#if UNIT == MFMA
+  Chunk both = {left[0].words[0], left[0].words[1], left[1].words[0], left[1].words[1]};
+  multiply_twice<TRANSPOSED>(sums, {both}, panel, k);
+#else
+  multiply_panel<TRANSPOSED>(sums, left, panel, k);
+#endif
+}
 
 KERNEL attention(PARAMETERS) {
   hipgraph_release();
@@ -39,7 +53,7 @@ KERNEL attention(PARAMETERS) {
   const u32* table = tables + (u64)row.slot * table_pitch;
   auto source = [=](u32 step) {
     u32 base = begin + step * KEYS, kv_head = first_head / (HEADS / KV_HEADS);
-    const u16* first_page = cache + cache_index(table[base / PAGE], base % PAGE, kv_head);
+    const u16* first_page = cache + cache_index(load_uniform(table + base / PAGE), base % PAGE, kv_head);
     const u16* second_page =
         KEYS > PAGE ? cache + cache_index(table[min(base + PAGE, end - 1) / PAGE], 0, kv_head) : first_page;
     return [=](int i) -> Copy {
@@ -52,7 +66,7 @@ KERNEL attention(PARAMETERS) {
     };
   };
   u32 steps = CEIL_DIV(end - begin, KEYS);
-  Pipeline<STAGE_LINES, decltype(source)> pipeline = {source, steps};
+  Pipeline<STAGE_LINES, decltype(source), HEAD_PANELS * KEYS, STAGE_LINES> pipeline = {source, steps};
   pipeline.start();
 
   // Queries past the tile's last repeat its last row, and are not stored.
@@ -71,14 +85,15 @@ KERNEL attention(PARAMETERS) {
   // With KEEPS_QUERIES, each thread keeps its queries behind the stages and reloads them at every
   // step. A wide head leaves no registers for them. And with WGMMA, CUDA 13.0's assembler overwrites a
   // left side that stays in registers from one step to the next.
-  Operand query[HEAD_STEPS];
+  Operand query[QUERY_STEPS];
   Chunk* kept = stages + STAGES * 8 * STAGE_LINES;
-  UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+  UNROLL for (int k = 0; k < QUERY_STEPS; k++) {
     Sums elements;
     UNROLL for (int i = 0; i < SUMS; i += 2) {
-      u32 r = row_of(i), element = 16 * k + tile_column(i);
+      u32 r = row_of(i);
+      u32 element = UNIT == MFMA ? k / 2 * 32 + lane_id() / 16 * 8 + k % 2 * 4 + i : 16 * k + tile_column(i);
       const float* from = queries + ((tile.first + token[r]) * HEADS + first_head + head[r]) * HEAD_PITCH + element;
-      Pair pair = HEAD_PITCH % 16 == 0 || element < HEAD_PITCH ? *(const Pair*)from : Pair{};
+      Pair pair = HEAD_PITCH == 16 * QUERY_STEPS || element < HEAD_PITCH ? *(const Pair*)from : Pair{};
       elements[i] = Cached::widen(Cached::narrow(pair.a)), elements[i + 1] = Cached::widen(Cached::narrow(pair.b));
     }
     query[k] = as_left(elements);
@@ -98,9 +113,9 @@ KERNEL attention(PARAMETERS) {
     UNROLL for (int k = 0; WGMMA && k < HEAD_STEPS; k++) query[k] = kept_left(kept + k * QUERY_THREADS);
     Sums scores[1][KEY_TILES] = {};
     open_products(scores);
-    UNROLL for (int k = 0; k < HEAD_STEPS; k++) {
+    UNROLL for (int k = 0; k < HEAD_STEPS; k += STEPS_AT_ONCE) {
       if (KEEPS_QUERIES && !WGMMA) query[k] = kept_left(kept + k * QUERY_THREADS);
-      multiply_panel<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
+      multiply_steps<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
 #if UNIT == WMMA4
       // Or the compiler loads them all ahead again.
       if (KEEPS_QUERIES) __builtin_amdgcn_sched_barrier(0);
@@ -145,9 +160,9 @@ KERNEL attention(PARAMETERS) {
     UNROLL for (int i = 0; i < SUMS; i++) sums[p][0][t][i] *= decay[row_of(i)];
 
     open_products(sums);
-    UNROLL for (int k = 0; k < KEY_TILES; k++)
+    UNROLL for (int k = 0; k < KEY_TILES; k += STEPS_AT_ONCE)
     UNROLL for (int p = 0; p < VALUE_PANELS; p++) {
-      multiply_panel<true>(sums[p], &weights[k], stage + (HEAD_PANELS + p) * 8 * KEYS, k);
+      multiply_steps<true>(sums[p], &weights[k], pipeline.across(stage) + p * 8 * KEYS, k);
     }
     close_products();
     await_products(sums);

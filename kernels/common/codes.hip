@@ -8,10 +8,20 @@
 struct Item { u32 codes[16], high[2], scales[4], steps; };
 
 static __device__ const u32 GRID[] = {GRID_POINTS};
+#define POINTS (u32)(sizeof(GRID) / sizeof(u32))  // 1 unless a layout is on the grid
+
+// Copies GRID to shared memory, which serves a wave's scattered reads faster than the cache does. And where loads
+// end in order, a point from GRID itself would wait for all the weights in flight. A barrier must follow.
+INLINE void stage_grid(u32* to) {
+  UNROLL for (u32 first = 0; POINTS > 1 && first < POINTS; first += THREADS) {
+    u32 point = ENDS_IN_ORDER ? min(first + threadIdx.x, POINTS - 1) : first + threadIdx.x;
+    if (point < POINTS) to[point] = GRID[point];
+  }
+}
 
 template <int BITS, int CODING, int SCALING> struct Codes {
-  // The item's eight weights of a group.
-  static INLINE Chunk unpack(const Item& item, u32 quarter, int group) {
+  // The item's eight weights of a group. `grid` is GRID or a copy.
+  static INLINE Chunk unpack(const Item& item, const u32* grid, u32 quarter, int group) {
     u32 both = scale_and_offset(item, group);
     u32 scale = splat(both, HAS_OFFSETS || ON_GRID || SCALING == WIDE ? 0 : group % 2), offset = splat(both, 1);
     Chunk weights;
@@ -19,7 +29,7 @@ template <int BITS, int CODING, int SCALING> struct Codes {
       if (SCALING == UNSCALED) weights.words[pair] = item.codes[4 * pair + group];
       else if (HAS_OFFSETS) weights.words[pair] = halves_fma(codes(item, group, pair), scale, offset);
       else if (!ON_GRID) weights.words[pair] = halves_mul(codes(item, group, pair), scale);
-      else weights.words[pair] = halves_mul(halves_mul(on_grid(item, GRID, quarter, group, pair), TWO_TO_15), scale);
+      else weights.words[pair] = halves_mul(halves_mul(on_grid(item, grid, quarter, group, pair), TWO_TO_15), scale);
     }
     return weights;
   }
@@ -28,7 +38,7 @@ template <int BITS, int CODING, int SCALING> struct Codes {
   static constexpr bool DEFERS_STEP = SCALING == NESTED_SIGNED || SCALING == NESTED_ODD;
   static INLINE float step(const Item& item) { return from_f16(item.steps) * (ON_GRID ? 0x1p12f : 0x1p14f); }
 
-  // A level is then a subnormal, and its multiple 2^10 times too large. `grid` is GRID or a copy.
+  // A level is then a subnormal, and its multiple 2^10 times too large.
   static INLINE Chunk unpack_without_step(const Item& item, const u32* grid, u32 quarter, int group) {
     u32 both = ON_GRID ? odd_multiple(item, group, 10) : halves_mul(signed_multiples(item, group), AT_1024);
     u32 multiple = splat(both, ON_GRID ? 0 : group % 2), offset = splat(halves_mul(both, 0x8080 * TWICE), group % 2);

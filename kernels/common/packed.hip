@@ -99,11 +99,15 @@ struct ItemReader {
     IN_LAYOUT_OF(row / 16, fetch_in, strip_address(weights, row / 16, spans), spans, span, row % 16);
   }
 
-  INLINE Chunk unpack(u32 n, int group) { return IN_LAYOUT_OF(stored_row(n) / 16, unpack_in, group); }
+  INLINE Chunk unpack(u32 n, int group, const u32* grid = GRID) {
+    return IN_LAYOUT_OF(stored_row(n) / 16, unpack_in, grid, group);
+  }
 
   template <class Layout> INLINE void fetch_in(const char* strip, u32 spans, u32 span, u32 row) {
     Layout::template fetch<false>(item, Layout::moved(Layout::start(strip, spans), span, row, threadIdx.x % 4));
   }
 
-  template <class Layout> INLINE Chunk unpack_in(int group) { return Layout::unpack(item, threadIdx.x % 4, group); }
+  template <class Layout> INLINE Chunk unpack_in(const u32* grid, int group) {
+    return Layout::unpack(item, grid, threadIdx.x % 4, group);
+  }
 };

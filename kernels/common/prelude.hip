@@ -12,7 +12,6 @@ typedef unsigned long long u64;
 #define WAVE HIPGRAPH_WAVE_SIZE
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 #define LOWEST -1e30f  // where a running maximum starts; unlike an infinity, it can be subtracted
@@ -25,7 +24,25 @@ struct __attribute__((aligned(8))) Pair { float a, b; };
 
 #ifdef __HIP_DEVICE_COMPILE__
 
-// Within 16 lanes this is DPP, which unlike __shfl_xor makes no trip to shared memory's crossbar.
+// Here the second bound counts the waves on a SIMD, and not blocks. Two leave a thread 256 registers, and
+// keep CDNA's sums in the ordinary ones. More would force spills, on cards whose registers differ in number
+// though they share a tiling. tests/toolchains checks that the blocks which a grid counts on do fit.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS > 1 ? 2 : 1)
+
+// A wave's loads from global memory end in order, so to wait for one is to wait for all before it. And after
+// a branch with a load in it, the compiler no longer knows how many are in flight, and waits for all.
+#define ENDS_IN_ORDER true
+
+// No kernel starts early here. A volatile load would be a flat one, with a wait of its own.
+#define FRESH
+
+// Keeps the loads above this point from moving down to where they are used.
+INLINE void issue_loads() { __builtin_amdgcn_sched_barrier(0); }
+
+// Reads, by the scalar cache, a word that is the same for the whole wave and that this kernel does not write.
+INLINE u32 load_uniform(const u32* from) { return *(const __attribute__((address_space(4))) u32*)(u64)from; }
+
+// Unlike __shfl_xor, the cases here make no trip to shared memory's crossbar.
 INLINE float shuffle_xor(float value, int mask) {
   constexpr int SWAP_1 = 0xb1, SWAP_2 = 0x4e, FROM_4_ABOVE = 0x104, FROM_4_BELOW = 0x114, ROTATE_8 = 0x128;
   int bits = __float_as_int(value);
@@ -37,6 +54,9 @@ INLINE float shuffle_xor(float value, int mask) {
       return __int_as_float(__builtin_amdgcn_update_dpp(even_quads, bits, FROM_4_BELOW, 0xf, 0b1010, false));
     }
     case 8: return __int_as_float(__builtin_amdgcn_update_dpp(0, bits, ROTATE_8, 0xf, 0xf, true));
+#if WAVE == 32
+    case 16: return __int_as_float(__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, false, false));
+#endif
     default: return __shfl_xor(value, mask);
   }
 }
@@ -63,6 +83,13 @@ INLINE u16 round_to_f16(float value) { return __builtin_bit_cast(u16, (_Float16)
 
 #else
 
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+#define ENDS_IN_ORDER false
+// Marks what is read before the wait, when the nearest cache may still hold an earlier kernel's.
+#define FRESH volatile
+
+INLINE void issue_loads() {}
+INLINE u32 load_uniform(const u32* from) { return *from; }
 INLINE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 INLINE void sync_wave() { __syncwarp(); }
 INLINE void release_fence() { __threadfence(); }

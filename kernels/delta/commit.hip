@@ -36,7 +36,9 @@ KERNEL delta(PARAMETERS) {
     Quad history = history_after(count);
     const float* noted = entries + (channel < KEY_SIZE ? DECAYS_AT + head : UPDATES_AT + column);
     UNROLL for (u32 row = 0; row < MOST_ROWS; row++) {
-      ((float*)updates[row])[channel] = row < count ? noted[row * ENTRY_PITCH] : 0;
+      // Where loads end in order, the last row is read again, so that no branch lies between them.
+      ((float*)updates[row])[channel] = ENDS_IN_ORDER ? noted[min(row, count - 1) * ENTRY_PITCH]
+                                        : row < count ? noted[row * ENTRY_PITCH] : 0;
     }
     if (snapshot != NONE) store_history(STATE_OF(snapshot, blockIdx.x), history_after(to_page_end));
     store_history(state, history);

@@ -68,7 +68,7 @@ KERNEL delta(PARAMETERS) {
       UNROLL for (int i = 0; i < 3; i++) to[HISTORY_AT + i * HEAD_CHANNELS + channel] = last[i];
     }
   };
-  Pipeline<PANELS * PAGE, decltype(source)> pipeline = {source, steps};
+  Pipeline<PANELS * PAGE, decltype(source), KEYS * PAGE, QUERIES * PAGE> pipeline = {source, steps};
   pipeline.start();
 
   for (u32 step = 0; step < steps; step++) {
@@ -122,7 +122,7 @@ KERNEL delta(PARAMETERS) {
       UNROLL for (int i = 0; i < SUMS; i++) updates[k][i] *= decays(16 * k + tile_column(i)).b;
       Operand left = as_left(updates[k]);
       UNROLL for (int t = 0; t < KEY_STEPS; t++) {
-        multiply_tile(state[t], left, load_right<true>(stage + (KEYS + t / 4) * PANEL, t % 4, k));
+        multiply_tile(state[t], left, load_right<true>(pipeline.across(stage) + t / 4 * PANEL, t % 4, k));
         keep_order();
       }
     }

@@ -16,14 +16,17 @@ INLINE u32 key_of(float logit, u32 expert) {
 
 INLINE float logit_of(u32 key) { return __uint_as_float((key >> 31 ? key << 1 >> 1 : ~key) & ~EXPERT_MASK); }
 
-// A whole wave calls this, and lane `k` gets choice `k`. Each expert's weight is multiplied by its
-// entry of `expert_scales`, unless that is null.
+// A lane looks at HELD experts. Those past the last repeat it.
+#define HELD CEIL_DIV(EXPERTS, WAVE)
+INLINE u32 held_expert(int i) { return min(i * WAVE + threadIdx.x % WAVE, EXPERTS - 1u); }
+
+// A whole wave calls this, and lane `k` gets choice `k`. `logit(i)` is that of held_expert(i). Each expert's
+// weight is multiplied by its entry of `expert_scales`, unless that is null.
 template <class Logit> INLINE Route choose(Logit logit, const float* expert_scales) {
   if (IS_SHARED) return {0, sigmoid(logit(0))};
-  constexpr int HELD = CEIL_DIV(EXPERTS, WAVE);
   u32 lane = threadIdx.x % WAVE, keys[HELD], mine = 0;
   float logits[HELD], best, total = 0;
-  UNROLL for (int i = 0; i < HELD; i++) logits[i] = logit(min(i * WAVE + lane, EXPERTS - 1u));
+  UNROLL for (int i = 0; i < HELD; i++) logits[i] = logit(i);
   UNROLL for (int i = 0; i < HELD; i++) keys[i] = i * WAVE + lane < EXPERTS ? key_of(logits[i], i * WAVE + lane) : 0;
   UNROLL for (int k = 0; k < CHOSEN; k++) {
     u32 top = 0;

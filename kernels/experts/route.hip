@@ -12,12 +12,24 @@ KERNEL route(PARAMETERS) {
   bool live = index < count && rows[index].length;
   hipgraph_wait();
   if (live) {
-    auto logit = [&](u32 expert) {
+#if ENDS_IN_ORDER
+    // With a loop for each expert, each would wait for the one before.
+    float logits[HELD] = {};
+    UNROLL for (int i = 0; bias && i < HELD; i++) logits[i] = bias[held_expert(i)];
+    for (u32 split = 0; split < splits; split++) {
+      const float* part = sums + (split * count + index) * pitch + first_logit;
+      UNROLL for (int i = 0; i < HELD; i++) logits[i] += part[held_expert(i)];
+    }
+    auto logit = [&](int i) { return logits[i]; };
+#else
+    auto logit = [&](int i) {
+      u32 expert = held_expert(i);
       float sum = bias ? bias[expert] : 0;
 #pragma unroll 8
       for (u32 split = 0; split < splits; split++) sum += sums[(split * count + index) * pitch + first_logit + expert];
       return sum;
     };
+#endif
     Route route = choose(logit, expert_scales);
     if (k < CHOSEN) {
       u32 place = atomicAdd(counts + route.expert, 1u);

@@ -43,7 +43,6 @@ typedef DenseWork Work;
 
 #define JOINS (IS_DOWN && !IS_SORTED && !IS_SHARED)
 
-// The routing is read as volatile: before the wait, the nearest cache may still hold the last layer's.
 #if IS_SORTED
 
 struct Work {
@@ -52,14 +51,14 @@ struct Work {
 
   template <class... Unused> INLINE Work(const ExpertTile* tiles, const Member* all, Unused...) {
     start_product();
-    u64 bits = ((const volatile u64*)tiles)[blockIdx.y];
+    u64 bits = ((const FRESH u64*)tiles)[blockIdx.y];
     ExpertTile tile = __builtin_bit_cast(ExpertTile, bits);
     expert = tile.expert, count = tile.count, members = all + tile.first;
   }
 
   // Rows past the tile's last repeat it.
   INLINE Member member(u32 i) const {
-    u64 bits = ((const volatile u64*)members)[min(i, count - 1)];
+    u64 bits = ((const FRESH u64*)members)[min(i, count - 1)];
     return __builtin_bit_cast(Member, bits);
   }
 
@@ -90,7 +89,7 @@ struct Work {
     __shared__ Route chosen[CHOSEN];
     start_product();
     if (threadIdx.x < WAVE) {
-      Route route = choose([&](u32 expert) { return ((const volatile float*)logits)[expert]; }, expert_scales);
+      Route route = choose([&](int i) { return ((const FRESH float*)logits)[held_expert(i)]; }, expert_scales);
       if (threadIdx.x < CHOSEN) chosen[threadIdx.x] = route;
     }
     __syncthreads();

@@ -49,7 +49,7 @@ struct Epilogue {
   Pair offset, factor, before;
   Row row;
   float weight;
-  const volatile float* logit;
+  const FRESH float* logit;
 
   // Reads only what may be read before the wait.
   INLINE void prepare(const Work& work, u32 i, u32 n_, const float* bias, const Row* rows, TARGETS) {

@@ -15,9 +15,8 @@
 #define WEIGHT_TILES CEIL_DIV(TILE, 16)
 #define INPUT_TILES CEIL_DIV(ROWS, UNIT_ROWS)
 #define PAIRS (PASS_ROWS * TILE / 2)
-// AMD's loads end in order, so an input that is loaded when it is needed would wait for the next
+// Where loads end in order, an input that is loaded when it is needed would wait for the next
 // turn's weights. There the inputs travel with their weights.
-#define ENDS_IN_ORDER (UNIT != MMA)
 #define HOLDS_INPUTS (ENDS_IN_ORDER || LOADS_AHEAD)
 static_assert(PAIRS % 32 == 0 && ROWS % PASS_ROWS == 0, "the lanes that shuffle finish whole passes");
 

@@ -64,8 +64,11 @@ KERNEL product(PARAMETERS, TARGETS) {
       UNROLL for (int load = 0; load < LOADS; load++)
       UNROLL for (int c = 0; c < Input::CHUNKS; c++) {
         u32 group = group_of(slab, load);
+        // Where loads end in order, none is skipped. The weights that meet a repeated group are zeros.
+        if (ENDS_IN_ORDER && !exists(group)) group = GROUPS - 1;
         x[load][c] = exists(group) ? ((const Chunk*)(input + row * COLUMNS))[group * Input::CHUNKS + c] : Chunk{};
       }
+      issue_loads();
       UNROLL for (int load = 0; load < LOADS; load++)
       UNROLL for (int i = 0; i < 8; i++)
       UNROLL for (int d = 0; d < DEPTH; d++) sum[d] += Weight::at(held[load][d], i) * Input::at(x[load], i);

@@ -42,13 +42,15 @@ struct Share {
             !IS_SORTED || row < work.count};
   }
 
-  // Stores outputs `n` and `n + 1`, counted within the tile.
+  // These take outputs `n` and `n + 1`, counted within the tile.
+  INLINE Pair with_bias(const float* bias, u32 outputs, Target to, u32 n, Pair sum) {
+    Pair offset = *(const Pair*)(bias + work.expert * outputs + first_output + n);
+    return {sum.a + offset.a * (GATED ? 1 : to.weight), sum.b + offset.b * (GATED ? 1 : to.weight)};
+  }
+
   INLINE void store(void* output, const float* bias, u32 outputs, Target to, u32 n, Pair sum) {
     if (!to.exists || first_output + n >= outputs) return;
-    if (IS_SORTED && bias) {
-      Pair offset = *(const Pair*)(bias + work.expert * outputs + first_output + n);
-      sum = {sum.a + offset.a * (GATED ? 1 : to.weight), sum.b + offset.b * (GATED ? 1 : to.weight)};
-    }
+    if (IS_SORTED && bias) sum = with_bias(bias, outputs, to, n, sum);
     u64 at = (u64)to.row * outputs + first_output;
     if (GATED) ((Input::Stored*)output + at / 2)[n / 2] = Input::narrow(glu(sum.a, sum.b) * to.weight);
     else *(Pair*)((float*)output + at + n) = sum;
@@ -76,6 +78,7 @@ static_assert(WAVES_DOWN % GROUP_WAVES == 0, "the waves of a group share their w
 struct Unpacker {
   static constexpr int ITEMS = 4 * TILE_OUTPUTS / THREADS;
   const void* weights;
+  const u32* grid;
   u32 outputs, spans, first_output;
   ItemReader readers[ITEMS];
 
@@ -96,7 +99,8 @@ struct Unpacker {
   INLINE void unpack(int half) {
     UNROLL for (int i = 0; i < ITEMS; i++)
     UNROLL for (int group = 0; group < 2; group++) {
-      lines(half)[swizzled(line(i), 4 * group + threadIdx.x % 4)] = readers[i].unpack(output(i), 2 * half + group);
+      Chunk weights = readers[i].unpack(output(i), 2 * half + group, grid);
+      lines(half)[swizzled(line(i), 4 * group + threadIdx.x % 4)] = weights;
     }
   }
 };
@@ -129,8 +133,10 @@ KERNEL matmul(PARAMETERS) {
   };
 #if QUANTIZED
   Pipeline<TILE_ROWS, decltype(source)> pipeline = {source, share.steps};
-  Unpacker unpacker = {weights, outputs, columns / SPAN, share.first_output};
+  __shared__ u32 staged_grid[POINTS];
+  Unpacker unpacker = {weights, ENDS_IN_ORDER ? staged_grid : GRID, outputs, columns / SPAN, share.first_output};
   unpacker.fetch(share.first_column / SPAN);
+  if (ENDS_IN_ORDER && POINTS > 1) stage_grid(staged_grid), __syncthreads();
 #else
   Pipeline<TILE_ROWS + TILE_OUTPUTS, decltype(source)> pipeline = {source, share.steps};
 #endif
@@ -142,6 +148,15 @@ KERNEL matmul(PARAMETERS) {
   // The sums may be used after await_products().
   auto begin_step = [&](u32 step, const Chunk* stage, const Chunk* weight_lines) {
     if (is_idle) return pipeline.refill(step);
+#if UNIT == MFMA
+    UNROLL for (int k = 0; k < 4; k += 2) {
+      Chunk left[DOWN];
+      UNROLL for (int d = 0; d < DOWN; d++) left[d] = load_chunk(stage + 8 * (top + 16 * d), k);
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        multiply_twice<false>(sums[p], left, weight_lines + 8 * (leftmost + 64 * p), k);
+      }
+    }
+#else
     Operand left[4][DOWN];
     auto load = [&](int k) {
       UNROLL for (int d = 0; d < DOWN; d++) left[k][d] = load_left(stage + 8 * (top + 16 * d), k);
@@ -154,22 +169,30 @@ KERNEL matmul(PARAMETERS) {
       UNROLL for (int p = 0; p < PANELS; p++) {
         multiply_panel<false>(sums[p], left[k], weight_lines + 8 * (leftmost + 64 * p), k);
       }
-#if QUANTIZED
-      // Otherwise the compiler loads all the operands first, and on RDNA they spill.
+      // Otherwise the compiler loads all the operands first, which on RDNA spills or crowds out other blocks.
       finish_products(sums);
-#endif
       // Halfway, the units have work queued while the copies are issued.
       if (k == 1) close_products(), pipeline.refill(step);
     }
     close_products();
+#endif
   };
 #if QUANTIZED
   unpacker.unpack(0);
   for (u32 step = 0; step < share.steps; step += 2) {
     UNROLL for (int half = 0; half < 2; half++) {
-      begin_step(step + half, pipeline.acquire(step + half), unpacker.lines(half));
+      const Chunk* stage = pipeline.acquire(step + half);
+      // Any earlier, the wait for the inputs would be one for these weights too. The last span is read twice.
+      if (ENDS_IN_ORDER && half == 1) {
+        unpacker.fetch(share.first_column / SPAN + min(step + 2, share.steps - 2) / 2);
+        issue_loads();
+      }
+      begin_step(step + half, stage, unpacker.lines(half));
+      if (half == 1) issue_loads();
       unpacker.unpack(1 - half);
-      if (half == 0 && step + 2 < share.steps) unpacker.fetch(share.first_column / SPAN + step / 2 + 1);
+      if (!ENDS_IN_ORDER && half == 0 && step + 2 < share.steps) {
+        unpacker.fetch(share.first_column / SPAN + step / 2 + 1);
+      }
       await_products(sums);
     }
   }
@@ -184,6 +207,20 @@ KERNEL matmul(PARAMETERS) {
   Share::Target targets[DOWN][LANE_ROWS];
   UNROLL for (int d = 0; d < DOWN; d++)
   UNROLL for (int r = 0; r < LANE_ROWS; r++) targets[d][r] = share.target(top + 16 * d + tile_row(r));
+  // Among the stores, each load of the bias would wait for the one before.
+  if (ENDS_IN_ORDER && IS_SORTED && bias) {
+    UNROLL for (int p = 0; p < PANELS; p++)
+    UNROLL for (int tile = 0; tile < 4; tile++)
+    UNROLL for (int i = 0; i < SUMS; i += 2)
+    UNROLL for (int d = 0; d < DOWN; d++) {
+      // A panel past the last output repeats the first.
+      u32 n = (share.first_output + leftmost + 64 * p < outputs ? leftmost + 64 * p : 0) + 16 * tile + tile_column(i);
+      Sums& its = sums[p][d][tile];
+      Pair sum = share.with_bias(bias, outputs, targets[d][row_of(i)], n, {its[i], its[i + 1]});
+      its[i] = sum.a, its[i + 1] = sum.b;
+    }
+    bias = nullptr;
+  }
   UNROLL for (int p = 0; p < PANELS; p++)
   UNROLL for (int d = 0; d < DOWN; d++)
   UNROLL for (int tile = 0; tile < 4; tile++)

@@ -32,13 +32,20 @@ static_assert(TEAM_WAVES % 2 == 0, "a wave moves by an even number of spans");
 // Whether the next span's inputs are in flight, but for those of pad rows.
 #define HOLDS_INPUTS (LOADS_AHEAD && ROWS > 1)
 
-// Whether the next turn's weights are in flight, and the first are loaded before the wait. AMD's loads
-// from global memory end in order, so there each input would wait for them.
-#ifdef __HIP_DEVICE_COMPILE__
-#define FETCHES_AHEAD STAGES_INPUT
-#else
+// Where loads end in order, an input that is loaded when it is needed would wait for the next turn's weights.
+// On CDNA, which has the registers for it and too few waves to do without, the inputs travel with their weights.
+#define PAIRS_INPUTS (ENDS_IN_ORDER && ROWS > 1 && DEPTH > 1 && UNIT == MFMA)
+
+// Whether the next turn's weights are in flight, and the first are loaded before the wait.
+#if !ENDS_IN_ORDER || STAGES_INPUT || PAIRS_INPUTS
 #define FETCHES_AHEAD true
+#else
+#define FETCHES_AHEAD false
 #endif
+
+// Whether no branch may skip a load, so that the compiler can count those in flight. In place of a span past
+// the end, a wave then loads the last one.
+#define COUNTS_LOADS (ENDS_IN_ORDER && FETCHES_AHEAD)
 
 // A wave's share of its team's work. `wait()` gives the inputs, and fills `grid`.
 template <class Layout, class Wait>
@@ -57,11 +64,18 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
   auto exists = [&](int turn, int d) {
     return SPANS % (TEAM_WAVES * OWN_DEPTH) == 0 || (turn * OWN_DEPTH + d) * TEAM_WAVES + member < SPANS;
   };
+  constexpr bool REPEATS_LAST = COUNTS_LOADS && SPANS % (TEAM_WAVES * OWN_DEPTH) != 0;
+  auto span_of = [&](int turn, int d) {
+    u32 span = (turn * OWN_DEPTH + d) * TEAM_WAVES + member;
+    return REPEATS_LAST ? min(span, SPANS - 1u) : span;
+  };
   // `place` is at the start of this turn.
   auto fetch = [&](int turn, int d) {
 #if JOINS
-    u32 span = (turn * OWN_DEPTH + d) * TEAM_WAVES + member;
+    u32 span = span_of(turn, d);
     Place from = place_in(work.routes[span / OWN_SPANS].expert, span % OWN_SPANS);
+#elif COUNTS_LOADS
+    Place from = REPEATS_LAST ? place_in(work.expert, span_of(turn, d)) : Layout::moved(place, d * TEAM_WAVES, 0, 0);
 #else
     Place from = Layout::moved(place, d * TEAM_WAVES, 0, 0);
 #endif
@@ -71,9 +85,11 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
       Layout::template fetch<true>(held[d][s][c], at, s * Layout::strip_bytes(OWN_SPANS));
     }
   };
+#if !PAIRS_INPUTS
   UNROLL for (int d = 0; FETCHES_AHEAD && d < OWN_DEPTH; d++) {
-    if (exists(0, d)) fetch(0, d);
+    if (COUNTS_LOADS || exists(0, d)) fetch(0, d);
   }
+#endif
 
   u32 first_row = work.input_row(input_row(lane) % ROWS);
   int further[INPUT_TILES] = {};
@@ -94,6 +110,17 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
   };
   UNROLL for (int group = 0; HOLDS_INPUTS && group < 4; group++)
   UNROLL for (int t = 0; t < INPUT_TILES; t++) fetch_inputs(0, 0, group, t);
+#if PAIRS_INPUTS
+  static_assert(INPUT_TILES * INPUT_CHUNKS == 1, "a lane has one chunk of each group");
+  Chunk paired[OWN_DEPTH][4];
+  const Chunk* first_span = input - member * (SPAN / 8);
+  auto fetch_pair = [&](int turn, int d) {
+    fetch(turn, d);
+    const Chunk* from = first_span + span_of(turn, d) * (SPAN / 8);
+    UNROLL for (int group = 0; group < 4; group++) paired[d][group] = from[4 * group];
+  };
+  UNROLL for (int d = 0; d < OWN_DEPTH; d++) fetch_pair(0, d), issue_loads();
+#endif
   // Each product waits for the last one with the same sums, so a single row has several chains. A long
   // matrix hides that wait behind other waves, and needs the registers for them.
   Sums chains[CHAINS][INPUT_TILES][STRIPS] = {};
@@ -105,10 +132,14 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
       UNROLL for (int s = 0; s < STRIPS; s++)
       UNROLL for (int c = 0; c < WEIGHT_CHUNKS; c++) {
         w[s][c] = DEFERS_STEP ? Layout::unpack_without_step(held[d][s][c], grid, chunk_of(lane, c), group)
-                              : Layout::unpack(held[d][s][c], chunk_of(lane, c), group);
+                              : Layout::unpack(held[d][s][c], grid, chunk_of(lane, c), group);
       }
       UNROLL for (int t = 0; t < INPUT_TILES; t++) {
+#if PAIRS_INPUTS
+        inputs[group][t][0] = paired[d][group];
+#else
         if (!HOLDS_INPUTS) fetch_inputs(turn, d, group, t);
+#endif
         UNROLL for (int s = 0; s < STRIPS; s++) {
           multiply(DEFERS_STEP ? unscaled[s] : chains[group % CHAINS][t][s], w[s], inputs[group][t]);
         }
@@ -126,6 +157,25 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
       chains[0][0][s][i] = fmaf(unscaled[s][i], step, chains[0][0][s][i]);
     }
   };
+#if COUNTS_LOADS
+#pragma unroll 1
+  for (int turn = 0; turn < TURNS - 1; turn++, input += OWN_DEPTH * TEAM_WAVES * (SPAN / 8)) {
+    place = Layout::moved(place, OWN_DEPTH * TEAM_WAVES, 0, 0);
+    UNROLL for (int d = 0; d < OWN_DEPTH; d++) {
+      consume(turn, d);
+#if PAIRS_INPUTS
+      fetch_pair(turn + 1, d);
+#else
+      fetch(turn + 1, d);
+#endif
+      issue_loads();
+    }
+  }
+  UNROLL for (int d = 0; d < OWN_DEPTH; d++) {
+    if (exists(TURNS - 1, d)) consume(TURNS - 1, d);
+    issue_loads();
+  }
+#else
 #pragma unroll 1
   for (int turn = 0; turn < TURNS; turn++, input += OWN_DEPTH * TEAM_WAVES * (SPAN / 8)) {
     UNROLL for (int d = 0; !FETCHES_AHEAD && d < OWN_DEPTH; d++) {
@@ -137,6 +187,7 @@ INLINE void multiply_strips(Sums (&sums)[INPUT_TILES][STRIPS], const Work& work,
       if (FETCHES_AHEAD && turn + 1 < TURNS && exists(turn + 1, d)) fetch(turn + 1, d);
     }
   }
+#endif
   finish_products(chains);
   UNROLL for (int chain = 0; chain < CHAINS; chain++)
   UNROLL for (int t = 0; t < INPUT_TILES; t++)
@@ -152,10 +203,9 @@ KERNEL product(PARAMETERS, TARGETS) {
 #if STAGES_INPUT
   __shared__ Chunk staged[CEIL_DIV(COLUMNS / 8, THREADS) * THREADS];
 #endif
-  // The lanes of a wave choose scattered points, which shared memory serves faster than the cache.
-  constexpr u32 POINTS = sizeof(GRID) / sizeof(u32);
+  constexpr bool STAGES_GRID = STAGES_INPUT || ENDS_IN_ORDER;
   __shared__ u32 staged_grid[POINTS];
-  const u32* grid = STAGES_INPUT ? staged_grid : GRID;
+  const u32* grid = STAGES_GRID ? staged_grid : GRID;
   FIND_WORK(work);
   u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, team = TEAMS > 1 ? wave / TEAM_WAVES : 0;
   u32 member = wave % TEAM_WAVES;
@@ -181,16 +231,22 @@ KERNEL product(PARAMETERS, TARGETS) {
   Sums sums[INPUT_TILES][STRIPS] = {};
   bool starts_early = LOADS_AHEAD && wave < CEIL_DIV(PAIRS, WAVE);
   auto wait = [&]() -> const Chunk* {
-    if (starts_early) prepare(ROWS == 1 ? lane : threadIdx.x);
-    UNROLL for (u32 first = 0; STAGES_INPUT && POINTS > 1 && first < POINTS; first += THREADS) {
-      if (first + threadIdx.x < POINTS) staged_grid[first + threadIdx.x] = GRID[first + threadIdx.x];
+#if STAGES_INPUT
+    auto chunk_at = [&](u32 first) { return ((const Chunk*)input)[min(first + threadIdx.x, COLUMNS / 8u - 1)]; };
+    // Where loads end in order, the row is on its way before anything waits for the weights.
+    Chunk early[CEIL_DIV(COLUMNS / 8, THREADS)];
+    UNROLL for (u32 first = 0; ENDS_IN_ORDER && first < COLUMNS / 8; first += THREADS) {
+      early[first / THREADS] = chunk_at(first);
     }
+#endif
+    if (starts_early) prepare(ROWS == 1 ? lane : threadIdx.x);
+    if (STAGES_INPUT) stage_grid(staged_grid);
     await_inputs();
     if (starts_early) epilogue.load(TARGET_NAMES);
     if (LOADS_AHEAD) load_squares();
 #if STAGES_INPUT
     UNROLL for (u32 first = 0; first < COLUMNS / 8; first += THREADS) {
-      staged[first + threadIdx.x] = ((const Chunk*)input)[min(first + threadIdx.x, COLUMNS / 8u - 1)];
+      staged[first + threadIdx.x] = ENDS_IN_ORDER ? early[first / THREADS] : chunk_at(first);
     }
     __syncthreads();
     return staged;
@@ -198,6 +254,7 @@ KERNEL product(PARAMETERS, TARGETS) {
     return (const Chunk*)input;
 #endif
   };
+  if (STAGES_GRID && !STAGES_INPUT && POINTS > 1) stage_grid(staged_grid), __syncthreads();
   u32 strip = stored_row(blockIdx.x * TILE + output_of(0)) / 16;
   IN_LAYOUT_OF(strip, multiply_strips, sums, work, weights, strip, grid, rows, wait);
 

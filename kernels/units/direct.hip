@@ -37,6 +37,12 @@ INLINE u32 chunk_of(u32 lane, int i) { return UNIT == WMMA3 ? i : lane / 16 * WE
 INLINE u32 sum_weight_row(u32 lane, int i) { return UNIT == WMMA3 ? 2 * i + lane / 16 : lane / 16 * SUMS + i; }
 INLINE u32 sum_input_row(u32 lane, int) { return lane % 16; }
 
+#if UNIT == MFMA
+
+INLINE void multiply(Sums& sums, const Chunk* w, const Chunk* x) { multiply_16x32(sums, *w, *x); }
+
+#else
+
 // The first or second half of a lane's chunks.
 INLINE Operand operand(const Chunk* chunks, int half) {
   Operand operand;
@@ -51,4 +57,5 @@ INLINE void multiply(Sums& sums, const Chunk* w, const Chunk* x) {
   UNROLL for (int half = 0; half < 2; half++) multiply_16x16(sums, operand(w, half), operand(x, half));
 }
 
+#endif
 #endif

@@ -50,6 +50,20 @@ INLINE void multiply_16x16(Sums& sums, Operand a, Operand b) {
 #endif
 }
 
+#if UNIT == MFMA
+// Two steps at once, for which a lane holds a chunk of each side. gfx950 has one instruction for it.
+INLINE void multiply_16x32(Sums& sums, Chunk a, Chunk b) {
+#ifdef __gfx950__
+  typedef VECTOR(BY_TYPE(__bf16, _Float16), 8) Eight;
+  sums = BY_TYPE(__builtin_amdgcn_mfma_f32_16x16x32_bf16, __builtin_amdgcn_mfma_f32_16x16x32_f16)(
+      __builtin_bit_cast(Eight, a), __builtin_bit_cast(Eight, b), sums, 0, 0, 0);
+#else
+  multiply_16x16(sums, {a.words[0], a.words[1]}, {b.words[0], b.words[1]});
+  multiply_16x16(sums, {a.words[2], a.words[3]}, {b.words[2], b.words[3]});
+#endif
+}
+#endif
+
 #endif
 
 // Follows the last product into an array of Sums. A product needs every lane, yet for RDNA the compiler

@@ -8,6 +8,17 @@
 
 INLINE u32 swizzled(u32 line, u32 chunk) { return 8 * line + (chunk ^ line % 8); }
 
+// Most of AMD's cards cannot read a chunk across lines, so lines that are read that way are stored *turned*: a
+// group of eight lines makes 64 chunks, one for each column. This is the place of an element, in elements.
+INLINE u32 turned(u32 line, u32 chunk, u32 element) {
+  // On CDNA a group is the terms that a lane holds of two steps: four of 16 lines, and four of the next 16.
+  u32 group = UNIT == MFMA ? line / 32 * 4 + line / 4 % 4 : line / 8;
+  u32 member = UNIT == MFMA ? line / 16 % 2 * 4 + line % 4 : line % 8;
+  // This spreads over all banks both a wave's reads, and its stores of one element of each chunk.
+  u32 column = 8 * chunk + (element ^ chunk / 2 ^ chunk % 2 * 4);
+  return 512 * group + 8 * column + member;
+}
+
 // Which line a thread's copy number `i` fills, and the first of the eight columns that it brings.
 // The remainder tells the compiler the range, so that it can fold most of an address.
 INLINE u32 copied_line(int i) { return i * (THREADS / 8) | threadIdx.x % THREADS / 8; }
@@ -23,13 +34,18 @@ extern __shared__ __attribute__((aligned(1024))) Chunk stages[];
 
 // `source(step)(i)` is the thread's Copy number `i` for a step. Call start(), and then acquire()
 // and refill() for each step, with every thread.
-template <int LINES, class Source> struct Pipeline {
+//
+// The lines from ACROSS_FROM up to ACROSS_TO will be read across, at `across(stage)`. If they are the last, they
+// are read in no other way. Otherwise AMD needs room for a turned copy of them after the stage.
+template <int LINES, class Source, int ACROSS_FROM = 0, int ACROSS_TO = 0> struct Pipeline {
   static constexpr int COPIES = 8 * LINES / THREADS;
   static_assert(8 * LINES % THREADS == 0, "every thread makes as many copies");
   Source source;
   u32 steps;
 
 #if UNIT == MMA
+
+  INLINE const Chunk* across(const Chunk* stage) { return stage + 8 * ACROSS_FROM; }
 
   // STAGES - 1 steps are in flight, by cp.async.
   INLINE void request(u32 step, bool early, bool late) {
@@ -74,6 +90,9 @@ template <int LINES, class Source> struct Pipeline {
   // compiler would keep it in scratch memory.
   typedef VECTOR(u32, 4) Words;
   Words held[COPIES];
+  static constexpr int PLAIN_LINES = ACROSS_TO == LINES ? ACROSS_FROM : LINES;
+
+  INLINE const Chunk* across(const Chunk* stage) { return stage + 8 * PLAIN_LINES; }
 
   INLINE void request(u32 step) {
     if (step >= steps) return;
@@ -91,9 +110,16 @@ template <int LINES, class Source> struct Pipeline {
 
   INLINE const Chunk* acquire(u32 step) {
     __syncthreads();
-    UNROLL for (int i = 0; i < COPIES; i++) ((Words*)stages)[i * THREADS + threadIdx.x] = held[i];
-    request(step + 1);
+    UNROLL for (int i = 0; i < COPIES; i++) {
+      u32 line = copied_line(i);
+      if (line < PLAIN_LINES) ((Words*)stages)[i * THREADS + threadIdx.x] = held[i];
+      UNROLL for (int e = 0; e < 8 && line >= ACROSS_FROM && line < ACROSS_TO; e++) {
+        ((u16*)across(stages))[turned(line - ACROSS_FROM, copied_column(i) / 8, e)] = held[i][e / 2] >> e % 2 * 16;
+      }
+    }
+    // On RDNA a barrier waits for every load in flight, so the next ones start after it.
     __syncthreads();
+    request(step + 1);
     return stages;
   }
 

@@ -88,13 +88,10 @@ template <bool TRANSPOSED> INLINE Operand load_right(const Chunk* panel, int til
   // RDNA 3 deals columns to the halves of a wave by turns. This order gives each half eight in a row.
   u32 lane = lane_id() % 16, column = UNIT == WMMA3 ? lane % 2 * 8 + lane / 2 : lane;
   if (!TRANSPOSED) return load_line(panel + 128 * tile, column, k);
-  auto term = [&](int i) -> u32 {
-    // This is swizzled(), with the lane's part kept apart so that few addresses take a register.
-    u32 line = first_term() + i;
-    return ((const u16*)(panel + 128 * k + 8 * line + (2 * tile ^ (line & 6))))[column ^ i % 2 * 8];
-  };
+  const u16* terms = (const u16*)panel + turned(16 * k + first_term(), 2 * tile + column / 8, column % 8);
+  typedef VECTOR(u32, UNIT == MFMA ? 2 : 4) Words;
   Operand it;
-  UNROLL for (int i = 0; i < OPERAND_WORDS; i++) it.words[i] = term(2 * i) | term(2 * i + 1) << 16;
+  UNROLL for (int i = 0; i < OPERAND_WORDS; i++) it.words[i] = (*(const Words*)(terms + i / 4 * 512))[i % 4];
   return it;
 }
 
@@ -104,7 +101,7 @@ INLINE Operand as_left(const Sums& sums) {
     auto rounded = [](float x) -> u32 { return UNIT_TYPE == F16 ? round_to_f16(x) : Number<BF16>::narrow(x); };
     u32 mine = rounded(sums[2 * i]) | rounded(sums[2 * i + 1]) << 16;
 #if UNIT == WMMA3
-    u32 theirs = __shfl_xor(mine, 16);
+    u32 theirs = __float_as_uint(shuffle_xor(__uint_as_float(mine), 16));
     left.words[i] = lane_id() < 16 ? mine : theirs;
     left.words[i + 4] = lane_id() < 16 ? theirs : mine;
 #else
@@ -115,6 +112,21 @@ INLINE Operand as_left(const Sums& sums) {
 }
 
 INLINE void multiply_tile(Sums& sums, Operand left, Operand right) { multiply_16x16(sums, right, left); }
+
+#if UNIT == MFMA
+// CDNA reads shared memory fastest in whole chunks, which hold a lane's terms of steps `k` and `k + 1`.
+INLINE Chunk load_chunk(const Chunk* lines, int k) { return lines[swizzled(lane_id() % 16, 2 * k + lane_id() / 16)]; }
+
+// As multiply_panel() below, for both steps. Unless TRANSPOSED, a lane's eight terms are adjacent, on both sides.
+template <bool TRANSPOSED, int DOWN, int ACROSS>
+INLINE void multiply_twice(Sums (&sums)[DOWN][ACROSS], const Chunk (&left)[DOWN], const Chunk* panel, int k) {
+  UNROLL for (int tile = 0; tile < ACROSS; tile++) {
+    u32 across = turned(16 * k + first_term(), 2 * tile + lane_id() / 8 % 2, lane_id() % 8) / 8;
+    Chunk right = TRANSPOSED ? panel[across] : load_chunk(panel + 128 * tile, k);
+    UNROLL for (int d = 0; d < DOWN; d++) multiply_16x32(sums[d][tile], right, left[d]);
+  }
+}
+#endif
 
 #endif
 
@@ -131,7 +143,9 @@ INLINE void keep_left(Chunk* chunks, Operand left) {
   bool is_upper = UNIT == WMMA3 && lane_id() >= 16;
   Chunk chunk;
   UNROLL for (int i = 0; i < 4; i++) {
-    chunk.words[i] = is_upper ? left.words[(i + 4) % OPERAND_WORDS] : left.words[i % OPERAND_WORDS];
+    // Both are read first: of a choice between places, hiprtc 7.2 makes an array in scratch memory.
+    u32 lower = left.words[i % OPERAND_WORDS], upper = left.words[(i + 4) % OPERAND_WORDS];
+    chunk.words[i] = is_upper ? upper : lower;
   }
   chunks[threadIdx.x] = chunk;
 }
@@ -146,9 +160,9 @@ INLINE Operand kept_left(const Chunk* chunks) {
 }
 
 // multiply_panel() adds step `k` of `left` times a panel to `sums`. The panel has a line for each
-// column of the sums or, if TRANSPOSED, for each term. Calls go between open_products() and
-// close_products(), and the sums may be used after await_products(). With WGMMA, `left` must have
-// been written in the same turn of any loop; flash.hip says why.
+// column of the sums or, if TRANSPOSED, for each term, and then comes from Pipeline::across(). Calls go
+// between open_products() and close_products(), and the sums may be used after await_products(). With
+// WGMMA, `left` must have been written in the same turn of any loop; flash.hip says why.
 #if WGMMA
 
 // On Hopper, four waves make a product together, in the background.
@@ -203,7 +217,7 @@ INLINE void multiply_panel(Sums (&sums)[DOWN][ACROSS], const Operand* left, cons
     Operand right = load_right<TRANSPOSED>(panel, tile, k);
     UNROLL for (int d = 0; d < DOWN; d++) multiply_tile(sums[d][tile], left[d], right);
 #if UNIT == WMMA3 || (UNIT == WMMA4 && KEEPS_QUERIES)
-    // Left alone, the compiler loads many tiles ahead, an element to a register, and spills.
+    // Left alone, the compiler loads many tiles ahead, and spills.
     if (TRANSPOSED) __builtin_amdgcn_sched_barrier(0);
 #endif
   }

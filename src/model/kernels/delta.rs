@@ -202,7 +202,9 @@ impl Delta {
                 // AMD's copies pass through registers, so more threads share them.
                 let threads = if pipeline.unit == Unit::Mma { 128 } else { 256 };
                 let recipe = recipe("scan", "delta/scan.hip", threads, 1);
-                let lines = pipeline.stages * (key_lines + 3 * PAGE_TOKENS);
+                // There the keys also have a turned copy.
+                let turned_lines = usize::from(pipeline.unit != Unit::Mma) * key_lines / 2;
+                let lines = pipeline.stages * (key_lines + 3 * PAGE_TOKENS) + turned_lines;
                 pipeline.build(recipe, self.operands, lines, sizes, no_twin)
             }
             Stage::Finish => {

@@ -62,7 +62,8 @@ pub(super) struct Recipe {
     /// The constants that are not whole numbers.
     pub macros: Vec<(&'static str, String)>,
     pub threads: usize,
-    /// How many blocks should fit on a multiprocessor.
+    /// How many blocks should fit on a multiprocessor. Only NVIDIA's compiler is held to it: see
+    /// `kernels/common/prelude.hip`.
     pub resident: usize,
     pub input: DType,
     /// How its weights lie, if they are quantised.

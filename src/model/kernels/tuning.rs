@@ -1,7 +1,7 @@
 //! Chooses each kernel's tiling from its shape and the device's architecture.
 //!
 //! The constants were tuned on an NVIDIA H200. AMD targets take the same rules, scaled to their
-//! wave size, registers and shared memory; they have not been timed.
+//! wave size, registers and shared memory. They were checked against the machine code, and never timed.
 
 mod attention;
 mod delta;
@@ -31,6 +31,7 @@ impl Target {
         let sm = arch
             .strip_prefix("sm_")
             .and_then(|number| number.parse::<u32>().ok());
+        // gfx908 has matrix units too, but not the bf16 instruction that the kernels use.
         let unit = match arch {
             "gfx90a" | "gfx942" | "gfx950" => Some(Unit::Mfma),
             _ if arch.starts_with("gfx110") || arch.starts_with("gfx115") => Some(Unit::Wmma3),

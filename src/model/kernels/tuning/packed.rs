@@ -27,12 +27,18 @@ impl Target {
         let (spans, bits) = (columns / SPAN, packing.most_bits());
         // Two strips read the inputs half as often, but need enough outputs to fill the device. On
         // RDNA 3 a lane holds a whole row's span, so one strip is all that fits.
-        let is_wide = rows > 1 && outputs >= if rows > 8 { LONG / 2 } else { LONG };
+        let is_cdna = self.wave == 64;
+        let is_wide =
+            rows > 1 && (outputs >= LONG || (rows > 8 && outputs >= LONG / 2 && !is_cdna));
         let takes_two = is_wide && unit.is_some_and(|it| it != Unit::Wmma3);
         let strips = 1 + usize::from(takes_two && packing.is_aligned_to(2));
         let teams = if packing.apart { 2 } else { 1 };
         let (most_threads, mut depth, registers) = match rows {
             1 if self.unit == Some(Unit::Mma) => one_row_on_nvidia(outputs, spans, packing),
+            // CDNA's waves are twice as wide, and an MI300X has 1,216 SIMDs to fill. A span of one row takes
+            // few registers there, so a matrix that is not long keeps 32 in flight, as on NVIDIA.
+            _ if is_cdna && outputs >= LONG => (256, 2, 128),
+            _ if is_cdna => (512, if rows == 1 { 4 } else { 2 }, 128),
             _ if outputs >= LONG => (128, 2, 128),
             _ => (if outputs > 2048 { 256 } else { 512 }, 2, 128),
         };
@@ -51,10 +57,15 @@ impl Target {
             .min(most_threads / self.wave / teams)
             .clamp(2, 1 << fitting.ilog2());
         let threads = teams * team_waves * self.wave;
+        let wave_spans = spans.div_ceil(team_waves);
+        if is_cdna {
+            // A short last turn loads as much as a full one.
+            depth = wave_spans.div_ceil(wave_spans.div_ceil(depth));
+        }
         Tiling {
             threads,
             tile,
-            depth: depth.min(spans.div_ceil(team_waves)),
+            depth: depth.min(wave_spans),
             resident: match self.unit {
                 Some(Unit::Mma) => (NVIDIA_REGISTERS / registers / threads).clamp(1, 16),
                 _ => 1,
