@@ -4,10 +4,13 @@
 //! hiprtc takes most of a second for any program, so no architecture gets every program. The
 //! benchmark shapes, which have every tiling, go to gfx942 and gfx1100. The checkpoints, which have
 //! every option, go to gfx90a and gfx1201, of the same two wave sizes. NVRTC gets some of both.
+//! `machine_code.rs` says what a faultless kernel is, and checks the newer cards.
 
+mod disassembly;
 #[path = "../common/gguf_edit.rs"]
 mod edit;
 mod hollow;
+mod machine_code;
 mod quantized;
 mod unwritable;
 
@@ -54,13 +57,6 @@ fn compile(compiler: &Compiler, program: &Program) -> CodeObject {
     let code = code.unwrap_or_else(|error| panic!("{error}"));
     assert!(code.bytes().starts_with(b"\x7fELF"), "{}", program.name());
     code
-}
-
-/// An array that the compiler leaves in scratch memory is as slow as a spill, and counts as none.
-fn uses_scratch(code: &CodeObject) -> bool {
-    let no_scratch = b".private_segment_fixed_size\0";
-    let mut fields = code.bytes().windows(no_scratch.len());
-    code.spilled_registers().unwrap() > 0 || !fields.any(|field| field == no_scratch)
 }
 
 fn shape_programs(name: &str, compiler: &Compiler) -> Vec<Program> {
@@ -110,16 +106,21 @@ fn every_kernel_compiles(arch: &str, shape_prefix: &str) {
     compile_others(&compiler);
 }
 
-fn no_kernel_of_the_benchmark_shapes_spills(arch: &str) {
-    let (compiler, mut spilling) = (uncached(arch), Vec::new());
-    for name in Config::SHAPES {
-        for program in shape_programs(name, &compiler) {
-            if uses_scratch(&compile(&compiler, &program)) {
-                spilling.push(format!("{name}, {}", program.name()));
-            }
-        }
+fn the_benchmark_shapes_are_faultless(arch: &str) {
+    let compiler = uncached(arch);
+    // The code of these is the same for every shape. A product of 8 rows is one of 16, with less to store.
+    let repeats = |name: &str| {
+        ["matmul-plain", "ngram", "accept", "randomise"]
+            .iter()
+            .any(|it| name.starts_with(it))
+            || (name.starts_with("gemm") && name.contains("-8x"))
+    };
+    let mut programs = Vec::new();
+    for shape in Config::SHAPES {
+        let all = shape_programs(shape, &compiler).into_iter();
+        programs.extend(all.filter(|it| shape == "llama-3.1-8b" || !repeats(it.name())));
     }
-    assert!(spilling.is_empty(), "{spilling:#?}");
+    machine_code::assert_faultless(&compiler, programs);
     compile_others(&compiler);
 }
 
@@ -132,14 +133,14 @@ fn hipgraph(args: &[&str]) -> (Output, String) {
 
 #[test]
 #[ignore = "needs hiprtc"]
-fn benchmark_kernels_do_not_spill_on_gfx942() {
-    in_own_process(|| no_kernel_of_the_benchmark_shapes_spills("gfx942"));
+fn benchmark_kernels_are_faultless_on_gfx942() {
+    in_own_process(|| the_benchmark_shapes_are_faultless("gfx942"));
 }
 
 #[test]
 #[ignore = "needs hiprtc"]
-fn benchmark_kernels_do_not_spill_on_gfx1100() {
-    in_own_process(|| no_kernel_of_the_benchmark_shapes_spills("gfx1100"));
+fn benchmark_kernels_are_faultless_on_gfx1100() {
+    in_own_process(|| the_benchmark_shapes_are_faultless("gfx1100"));
 }
 
 #[test]
@@ -159,19 +160,6 @@ fn every_kernel_compiles_for_gfx1201() {
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_sm_90() {
     in_own_process(|| every_kernel_compiles("sm_90", ""));
-}
-
-#[test]
-#[ignore = "needs hiprtc"]
-fn a_kernel_that_spills_is_seen_to() {
-    let source = r#"
-        extern "C" __global__ void __launch_bounds__(1024) hoard(volatile float* data) {
-          float held[400];
-          _Pragma("unroll") for (int i = 0; i < 400; i++) held[i] = data[threadIdx.x + i];
-          _Pragma("unroll") for (int i = 0; i < 400; i++) data[threadIdx.x + i] = held[399 - i];
-        }"#;
-    let code = compile(&uncached("gfx942"), &source.into());
-    assert!(code.spilled_registers().unwrap() > 0 && uses_scratch(&code));
 }
 
 #[test]

@@ -10,7 +10,8 @@ use crate::hollow::{
     self, F16, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K,
     Q6_K, Q8_0, Type,
 };
-use crate::{compile, in_own_process, uncached, uses_scratch};
+use crate::machine_code::{FETCHING_AHEAD, assert_faultless, known};
+use crate::{compile, in_own_process, uncached};
 
 /// Each type alone, the mixes of Q4_K_M and Q5_K_M, and every matrix of a layer in another type.
 const LAYERS: [[Type; 7]; 20] = [
@@ -77,16 +78,16 @@ fn sample(mut programs: Vec<Program>, count: usize) -> Vec<Program> {
     chosen
 }
 
-fn none_spills(arch: &str) {
-    let compiler = uncached(arch);
-    let (mut chosen, others): (Vec<_>, _) = programs(&compiler).into_iter().partition(|it| {
-        it.name().contains("matmul-plain") && CROWDED.iter().any(|mix| it.name().contains(mix))
+/// Takes about `count` programs of each layout, and those that every check takes.
+fn are_faultless(compiler: &Compiler, count: usize) {
+    let (mut chosen, others): (Vec<_>, _) = programs(compiler).into_iter().partition(|it| {
+        let name = it.name();
+        (name.contains("matmul-plain") && CROWDED.iter().any(|mix| name.contains(mix)))
+            || name.contains(FETCHING_AHEAD)
     });
     assert!(!chosen.is_empty());
-    chosen.extend(sample(others, 4));
-    chosen.retain(|program| uses_scratch(&compile(&compiler, program)));
-    let spilling = Vec::from_iter(chosen.iter().map(Program::name));
-    assert!(spilling.is_empty(), "{spilling:#?}");
+    chosen.extend(sample(others, count));
+    assert_faultless(compiler, chosen);
 }
 
 fn all_compile(arch: &str) {
@@ -98,25 +99,35 @@ fn all_compile(arch: &str) {
 
 #[test]
 #[ignore = "needs hiprtc"]
-fn quantised_kernels_do_not_spill_on_gfx942() {
-    in_own_process(|| none_spills("gfx942"));
+fn quantised_kernels_are_faultless_on_gfx942() {
+    in_own_process(|| are_faultless(&uncached("gfx942"), 4));
 }
 
 #[test]
 #[ignore = "needs hiprtc"]
-fn quantised_kernels_do_not_spill_on_gfx1100() {
-    in_own_process(|| none_spills("gfx1100"));
+fn quantised_kernels_are_faultless_on_gfx1100() {
+    in_own_process(|| are_faultless(&uncached("gfx1100"), 4));
 }
 
 #[test]
 #[ignore = "needs hiprtc"]
-fn quantised_kernels_do_not_spill_on_gfx1201() {
-    in_own_process(|| none_spills("gfx1201"));
+fn quantised_kernels_are_faultless_on_gfx1201() {
+    in_own_process(|| are_faultless(&uncached("gfx1201"), 4));
+}
+
+#[test]
+#[ignore = "needs hiprtc"]
+fn quantised_kernels_are_faultless_on_newer_cards() {
+    in_own_process(|| {
+        for compiler in known(&["gfx950", "gfx1151"]) {
+            assert_faultless(&compiler, sample(programs(&compiler), 1));
+        }
+    });
 }
 
 #[test]
 #[ignore = "needs hiprtc and NVRTC"]
 fn quantised_kernels_compile_for_other_cards() {
-    let cards = ["gfx90a", "gfx1030", "gfx1151", "sm_90"];
+    let cards = ["gfx90a", "gfx1030", "sm_90"];
     in_own_process(|| cards.into_iter().for_each(all_compile));
 }
