@@ -56,7 +56,7 @@ impl Decoder {
     pub const MAX_DRAFT_TOKENS: usize = MOST_DRAFTS;
 
     /// Puts a model on `device`, calling `progress` as its weights arrive and its kernels compile.
-    /// Nothing is compiled later.
+    /// Nothing is compiled later. The first time on a card, it also [checks](Self::kernel_fault) them.
     ///
     /// # Errors
     /// [`Error::TooLarge`] if the weights, KV cache and scratch do not fit, [`Error::InvalidSetting`]
@@ -78,7 +78,7 @@ impl Decoder {
                 Ok(())
             },
         };
-        Self::load(&loader, free_bytes(device)?)
+        Ok(Self::around(&loader, loader.load(free_bytes(device)?)?))
     }
 
     /// Every program that a decoder of `source` can need on the architecture of `compiler`.
@@ -192,6 +192,12 @@ impl Decoder {
         self.model().blas_fault.as_deref()
     }
 
+    /// Which kernels on matrix units disagreed with their twins on this card, if any did. Plain
+    /// kernels, which are slower, then take their place.
+    pub fn kernel_fault(&self) -> Option<String> {
+        self.executor.barred.fault()
+    }
+
     /// Why [`Auto`](super::Speculation::Auto) does without the model's MTP head, or without any drafts.
     pub fn speculation_fault(&self) -> Option<&str> {
         self.executor.speculation_fault.as_deref()
@@ -268,13 +274,13 @@ impl Decoder {
         Ok(self.leader.as_ref().map_or(Ok(()), Leader::check)?)
     }
 
-    fn load(loader: &Loader, free_bytes: usize) -> Result<Self> {
-        Ok(Self {
+    fn around(loader: &Loader, executor: Executor) -> Self {
+        Self {
             config: loader.source.config().clone(),
             options: loader.options.clone(),
             leader: None,
-            executor: loader.load(free_bytes)?,
-        })
+            executor,
+        }
     }
 
     fn model(&self) -> &Model {

@@ -8,6 +8,7 @@ mod model;
 mod source;
 mod state;
 mod steps;
+mod units;
 mod weights;
 
 pub(super) use self::executor::Begun;
@@ -17,6 +18,7 @@ pub(super) use self::load::{Loader, programs};
 pub(super) use self::model::Model;
 pub use self::source::{Quantization, Source};
 pub(super) use self::state::Pending;
+pub(super) use self::units::Barred;
 
 #[cfg(test)]
 mod tests;

@@ -8,6 +8,7 @@ mod arguments;
 pub(super) mod attention;
 pub(super) mod cap;
 mod catalog;
+pub(super) mod checks;
 pub(super) mod choose;
 mod cpu;
 pub(super) mod delta;
@@ -39,9 +40,9 @@ pub(super) use self::structs::{
     Choice, Cutoff, ExpertReads, GROUP_ROWS, MOST_DRAFTS, MOST_GROUPS, NONE, PAGE_TOKENS, Picking,
     Row, RowRequest, Sequence, Tile,
 };
-pub(super) use self::tuning::Target;
+pub(super) use self::tuning::{Family, Target};
 
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
-pub(super) use self::tests::rig::gpu;
+pub(super) use self::tests::gpu;

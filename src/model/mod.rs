@@ -24,6 +24,7 @@ pub use error::{Error, Result};
 pub use execute::{Mode, Quantization, Source};
 #[cfg(feature = "hub")]
 pub use hub::locate;
+pub use kernels::checks::KernelCheck;
 pub use progress::Progress;
 pub use request::{Finish, Request, Setting, Token, Update};
 pub use schedule::{DecoderOptions, Speculation, Usage};

@@ -4,6 +4,7 @@ mod chain;
 mod kernels;
 mod patches;
 mod recovery;
+mod transfers;
 
 use std::time::Duration;
 
@@ -48,8 +49,8 @@ impl SelfTest {
 }
 
 impl Device {
-    /// Tests graphs on this device: replay against eager with changing parameters, patches, and
-    /// recovery from a failed capture. It also times a launch against a node.
+    /// Tests graphs on this device: replay against eager with changing parameters, patches,
+    /// recovery from a failed capture, fills and copies. It also times a launch against a node.
     ///
     /// It takes a few seconds at most on a GPU, and repeats less on a slower device. It uses
     /// streams of its own. A failure of any kind is reported in the result.
@@ -74,6 +75,7 @@ impl Device {
             "the engine recovers from a failed capture",
             recovery::check(self, &kernels),
         );
+        test.note("fills and copies are right", transfers::check(self));
         let times = chain().and_then(|chain| chain.time());
         (test.launch_time, test.node_time) =
             test.note("launches and nodes are timed", times).unzip();

@@ -5,6 +5,7 @@ mod scratch;
 
 mod chat;
 mod endings;
+mod faulty;
 mod generate;
 mod gguf;
 mod prompts;

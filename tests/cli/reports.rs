@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::{MODEL, hipgraph, objects, text};
+use crate::{MODEL, hipgraph, notices, objects, text};
 
 #[test]
 fn bench_gives_a_line_for_each_batch_size_and_mode() {
@@ -51,6 +51,85 @@ fn doctor_accounts_for_every_back_end_and_tests_the_device() {
         );
     }
     assert_eq!(report["self_test"]["passed"], true);
+}
+
+/// The exit code and the file, on a machine whose paths and user have names that a test can find.
+fn doctor_s_report(backend: &str) -> (Option<i32>, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, rocm) = (
+        folder.path().join("report.md"),
+        folder.path().join("my secret rocm"),
+    );
+    std::fs::create_dir_all(rocm.join("lib")).unwrap();
+    std::fs::write(rocm.join("lib/libamdhip64.so"), "no library").unwrap();
+    let mut command = hipgraph(&["doctor", "--backend", backend, "--report"]);
+    command
+        .arg(&file)
+        .env("ROCM_PATH", &rocm)
+        .env("CONDA_PREFIX", "secret");
+    let host = std::process::Command::new("uname")
+        .arg("-n")
+        .output()
+        .unwrap()
+        .stdout;
+    let host = String::from_utf8(host).unwrap();
+    // The doctor prints this variable, whatever it holds.
+    command.env("GPU_MAX_HW_QUEUES", format!("lovelace@{}", host.trim()));
+    let output = command
+        .env("USER", "lovelace")
+        .args(["--device", if backend == "cpu" { "0" } else { "99" }])
+        .output()
+        .unwrap();
+    assert!(output.stdout.is_empty() && notices(&output).contains("The report is in"));
+
+    let report = std::fs::read_to_string(file).unwrap();
+    assert!(
+        report.contains(r#"GPU_MAX_HW_QUEUES="<user>@<host>""#),
+        "{report}"
+    );
+    assert!(report.contains("<path>/libamdhip64.so"), "{report}");
+    let rest = report
+        .replace("<path>/lib", "")
+        .replace("tok/s", "")
+        .replace("GB/s", "");
+    for private in ["/", "secret", "lovelace"] {
+        assert!(!rest.contains(private), "{private} in {report}");
+    }
+    (output.status.code(), report)
+}
+
+#[test]
+fn the_report_has_every_part_and_nothing_private() {
+    let (code, report) = doctor_s_report("cpu");
+    assert_eq!(code, Some(0), "{report}");
+    for part in [
+        "passed    a scalar is patched",
+        "compares the twins with themselves",
+        "iq3_xxs",
+        " 0 failed, 0 not run.",
+        "eager tok/s",
+        "## Result\n\nEverything passed.",
+    ] {
+        assert!(report.contains(part), "{part} in {report}");
+    }
+}
+
+#[test]
+fn a_report_on_a_missing_device_says_so_in_each_part() {
+    let (code, report) = doctor_s_report("hip");
+    assert_eq!(code, Some(1));
+    assert_eq!(
+        report.matches("It ended with exit status: 1.").count(),
+        3,
+        "{report}"
+    );
+    assert!(report.contains("**FAILED:** Self-test, Kernels, Eager against replay."));
+
+    let output = hipgraph(&["doctor", "--report", "no/such/folder.md"])
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(notices(&output).contains("cannot write the report to no/such/folder.md"));
 }
 
 #[test]

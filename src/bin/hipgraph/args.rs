@@ -179,11 +179,18 @@ pub struct Bench {
 #[command(after_help = "\
 Examples:
   hipgraph doctor
+  hipgraph doctor --report report.md
   hipgraph doctor --backend hip --device 1 --json")]
 pub struct Doctor {
-    /// Print the report as one JSON object
+    /// Also check every kernel and time eager against replay, and write it all to a Markdown file to attach to a bug report
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    pub report: Option<PathBuf>,
+    /// Print the findings as one JSON object
     #[arg(long)]
     pub json: bool,
+    /// How --report runs its checks
+    #[arg(long, hide = true)]
+    pub worker: bool,
     #[command(flatten)]
     pub device: DeviceChoice,
 }

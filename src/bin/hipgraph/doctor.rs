@@ -1,4 +1,10 @@
-//! `hipgraph doctor`: a report to paste into a bug report. It fails if the device's test does.
+//! `hipgraph doctor`: what this machine has, and a test of its device. It fails if the test does.
+
+mod child;
+mod page;
+mod private;
+mod report;
+mod worker;
 
 use std::time::Duration;
 
@@ -31,6 +37,14 @@ const VARIABLES: &[&str] = &[
 ];
 
 pub fn run(args: &Doctor) -> Result {
+    match &args.report {
+        Some(file) => report::write(file, &args.device),
+        None if args.worker => worker::run(&args.device),
+        None => print(args),
+    }
+}
+
+fn print(args: &Doctor) -> Result {
     let version = env!("CARGO_PKG_VERSION");
     let system = format!("{} {}", std::env::consts::OS, std::env::consts::ARCH);
     let read = |name: &&str| Some((name.to_string(), std::env::var(name).ok()?.into()));

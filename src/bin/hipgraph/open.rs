@@ -66,6 +66,11 @@ pub fn decoder(
         options,
         progress_bar("Loading"),
     )?;
+    if let Some(fault) = decoder.kernel_fault() {
+        notice!(
+            "warning: on this card, {fault}. Using plain kernels, which are slower. Please report this, with the file from `hipgraph doctor --report FILE`."
+        );
+    }
     if let Some(fault) = decoder.blas_fault() {
         notice!("Using hipgraph's own kernel in place of the installed BLAS: {fault}.");
     }

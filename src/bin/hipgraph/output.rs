@@ -55,7 +55,7 @@ pub fn has_room_for_notice() -> bool {
     unsafe { libc::poll(&mut stderr, 1, 0) == 1 }
 }
 
-fn escape(text: Arguments<'_>) -> String {
+pub fn escape(text: Arguments<'_>) -> String {
     let mut escaped = String::new();
     for letter in text.to_string().chars() {
         let reorders_text = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

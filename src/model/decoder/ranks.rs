@@ -14,7 +14,7 @@ pub(super) use self::leader::Leader;
 pub(super) use self::orders::Order;
 use self::orders::{Channel, HEAD_BYTES};
 use super::{Decoder, free_bytes};
-use crate::model::execute::Loader;
+use crate::model::execute::{Barred, Loader};
 use crate::model::schedule::{Batch, Checker, below};
 use crate::model::{DecoderOptions, Mode, Progress, Result, Source};
 use crate::{Communicator, Error, Stats};
@@ -124,20 +124,29 @@ fn load(
         let free = communicator.exchange(&channel.stream, free_bytes(device)?)?;
         Ok((options, free.into_iter().fold(usize::MAX, usize::min)))
     })?;
-    let mut decoder = meet::while_loading(&channel, || {
-        let loader = Loader {
-            device,
-            source,
-            rank,
-            ranks,
-            options: &options,
-            progress: &|now| {
-                progress(now);
-                Ok(communicator.check()?)
-            },
-        };
-        Decoder::load(&loader, free_bytes)
-    })?;
+    let loader = Loader {
+        device,
+        source,
+        rank,
+        ranks,
+        options: &options,
+        progress: &|now| {
+            progress(now);
+            Ok(communicator.check()?)
+        },
+    };
+    let mut executor = meet::while_loading(&channel, || loader.load(free_bytes))?;
+    // Ranks with other kernels would plan other graphs.
+    let bits = executor.barred.bits();
+    let all = communicator.watch(|| communicator.exchange(&channel.stream, bits))?;
+    if all.iter().any(|it| *it != bits) {
+        let faulty = all.iter().take_while(|it| **it == 0).count();
+        let elsewhere = || format!("a kernel disagrees with its twin on rank {faulty}");
+        let barred = Barred::everything(executor.barred.fault().unwrap_or_else(elsewhere));
+        drop(executor);
+        executor = meet::while_loading(&channel, || loader.load_without(free_bytes, barred))?;
+    }
+    let mut decoder = Decoder::around(&loader, executor);
     channel.stream = decoder.executor.engine.stream().clone();
     communicator.watch(|| decoder.executor.connect(communicator))?;
     Ok((decoder, channel))

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::model::Model;
 use super::state::{Pending, State};
 use super::steps::{Graph, Steps};
+use super::units::Barred;
 use crate::model::kernels::ExpertReads;
 use crate::model::layers::Launch;
 use crate::model::schedule::{Batch, Limits};
@@ -36,6 +37,7 @@ pub(crate) struct Executor {
     /// The model, and then any draft model.
     pub models: Vec<Model>,
     pub speculation_fault: Option<String>,
+    pub barred: Barred,
     pub(super) state: State,
     /// If the models are split over ranks.
     communicator: Option<Communicator>,
@@ -52,6 +54,7 @@ impl Executor {
         state: State,
         models: Vec<Model>,
         speculation_fault: Option<String>,
+        barred: Barred,
     ) -> Self {
         Self {
             engine,
@@ -59,6 +62,7 @@ impl Executor {
             limits,
             models,
             speculation_fault,
+            barred,
             state,
             communicator: None,
             eager_graphs: HashSet::new(),

@@ -9,6 +9,7 @@ use super::executor::Executor;
 use super::model::Model;
 use super::source::Source;
 use super::state::State;
+use super::units::{Barred, Unchecked};
 use super::weights::Weights;
 use crate::model::kernels::{Kernels, Spec, Target};
 use crate::model::layers::{Bounds, Launch, Plan, Scratch, Workspace};
@@ -48,7 +49,12 @@ pub(crate) fn programs(
     Ok(programs)
 }
 
-fn plans(lineup: &Lineup, target: Target, mut bounds: Bounds, may_use_blas: bool) -> Vec<Plan> {
+pub(super) fn plans(
+    lineup: &Lineup,
+    target: Target,
+    mut bounds: Bounds,
+    may_use_blas: bool,
+) -> Vec<Plan> {
     let mut plans = Vec::new();
     for (_, share) in &lineup.models {
         let plan = Plan::new(share, target, bounds, may_use_blas);
@@ -70,18 +76,33 @@ pub(crate) struct Loader<'a> {
 
 impl Loader<'_> {
     /// Loads the models within `free_bytes`.
+    pub fn load(&self, free_bytes: usize) -> Result<Executor> {
+        self.load_without(free_bytes, Barred::default())
+    }
+
+    /// The same, with some families kept off the matrix units from the start.
+    pub fn load_without(&self, free_bytes: usize, mut barred: Barred) -> Result<Executor> {
+        // A try that fails has barred one more family, of three.
+        loop {
+            if let Some(executor) = self.try_to_load(free_bytes, &mut barred)? {
+                return Ok(executor);
+            }
+        }
+    }
+
+    /// `None` if it finds a kernel to be wrong.
     #[expect(
         clippy::field_reassign_with_default,
         reason = "the decoder uses the engine as another crate must"
     )]
-    pub fn load(&self, free_bytes: usize) -> Result<Executor> {
-        let (options, target) = (self.options, self.target());
+    fn try_to_load(&self, free_bytes: usize, barred: &mut Barred) -> Result<Option<Executor>> {
+        let (options, target) = (self.options, barred.apply_to(self.target()));
         let mut lineup = match self.ranks {
             1 => Lineup::new(self.source, options)?,
             ranks => Lineup::split(self.source, self.rank, ranks)?,
         };
         let (limits, plans) = loop {
-            match self.fit(&lineup, free_bytes) {
+            match self.fit(&lineup, target, free_bytes) {
                 // Drafts that nobody asked for must not keep a model off the device, or out of its budget.
                 Err(_) if lineup.drop_drafter()? => {}
                 outcome => break outcome?,
@@ -92,7 +113,9 @@ impl Loader<'_> {
         engine_options.max_entries = options.max_graphs;
         let engine = Engine::with_options(&self.device.stream()?, &engine_options)?;
         let stream = engine.stream();
-        let loaded = self.weights_and_kernels(stream, &lineup, &plans)?;
+        let Some(loaded) = self.load_and_check(stream, &lineup, &plans, barred)? else {
+            return Ok(None);
+        };
         let needs = Vec::from_iter(lineup.models.iter().map(|it| &it.1.needs));
         let state = State::new(&engine, &needs, &limits, &plans)?;
         let mut models = Vec::new();
@@ -131,7 +154,35 @@ impl Loader<'_> {
         if let Some(fault) = &lineup.fault {
             tracing::warn!(fault, "speculation is cut back");
         }
-        Ok(Executor::new(engine, limits, state, models, lineup.fault))
+        if let Some(fault) = barred.fault() {
+            tracing::warn!(fault, "plain kernels replace some that use matrix units");
+        }
+        let executor = Executor::new(engine, limits, state, models, lineup.fault, barred.clone());
+        Ok(Some(executor))
+    }
+
+    /// `None` if a kernel disagrees with its twin, now or at an earlier start.
+    fn load_and_check(
+        &self,
+        stream: &Stream,
+        lineup: &Lineup,
+        plans: &[Plan],
+        barred: &mut Barred,
+    ) -> Result<Option<Vec<(Weights, Kernels)>>> {
+        let Some(unchecked) = Unchecked::of(self.device, plans, barred) else {
+            return Ok(None);
+        };
+        let loaded = self.weights_and_kernels(stream, lineup, plans)?;
+        let (weights, kernels): (Vec<_>, Vec<_>) = loaded.into_iter().unzip();
+        match unchecked.run(self.device, &kernels, barred) {
+            // The cases have the room of the KV cache. If that is too little, they get the weights'.
+            Err(crate::Error::OutOfMemory { .. }) => {
+                drop(weights);
+                let are_right = unchecked.run(self.device, &kernels, barred)?;
+                (are_right.then(|| self.weights_and_kernels(stream, lineup, plans))).transpose()
+            }
+            are_right => Ok(are_right?.then(|| weights.into_iter().zip(kernels).collect())),
+        }
     }
 
     fn is_gpu(&self) -> bool {
@@ -150,7 +201,12 @@ impl Loader<'_> {
     }
 
     /// The limits within which the models fit `free_bytes`, and their plans for those.
-    fn fit(&self, lineup: &Lineup, free_bytes: usize) -> Result<(Limits, Vec<Plan>)> {
+    fn fit(
+        &self,
+        lineup: &Lineup,
+        target: Target,
+        free_bytes: usize,
+    ) -> Result<(Limits, Vec<Plan>)> {
         let (info, options) = (self.device.info(), self.options);
         let shares = || lineup.models.iter().map(|it| &it.1);
         let needs = &lineup.models[0].1.needs;
@@ -179,7 +235,7 @@ impl Loader<'_> {
 
         let row_bytes: usize = shares().map(|it| it.row_bytes()).sum();
         let mut limits = limits.with_room_for(spare_after(0)? / 2 / row_bytes);
-        limits.drafting = lineup.drafting(self.target(), self.is_gpu());
+        limits.drafting = lineup.drafting(target, self.is_gpu());
         let bounds = Bounds {
             batch: limits.batch,
             step_tokens: limits.step_tokens,
@@ -189,7 +245,7 @@ impl Loader<'_> {
             forced_mean: options.synthetic_acceptance,
             tile_tokens: 1,
         };
-        let plans = plans(lineup, self.target(), bounds, options.blas && self.is_gpu());
+        let plans = plans(lineup, target, bounds, options.blas && self.is_gpu());
         let scratch = plans.iter().flat_map(|it| &it.resources.scratch);
         let scratch_bytes: usize = scratch.map(Scratch::own_bytes).sum();
         spare_after(scratch_bytes + State::sequence_bytes(needs, &limits))?;

@@ -82,6 +82,11 @@ impl Attention {
         (self.scores.heads.pitch / 8).next_power_of_two().min(32)
     }
 
+    /// The fewest keys that a split takes, on matrix units.
+    pub(super) fn least_share(self) -> usize {
+        if self.sharing_rows > 0 { 32 } else { 512 }
+    }
+
     pub fn can_rotate(self) -> bool {
         self.pipeline.is_none()
     }
@@ -141,7 +146,7 @@ impl Attention {
             ("HEAD_PANELS", panels),
             ("VALUE_PARTS", self.value_parts),
             ("TOKENS", self.tokens),
-            ("LEAST_SHARE", if self.sharing_rows > 0 { 32 } else { 512 }),
+            ("LEAST_SHARE", self.least_share()),
             ("QUERY_THREADS", self.query_threads),
             ("KEEPS_QUERIES", self.keeps_queries.into()),
         ]);

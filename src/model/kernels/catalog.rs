@@ -9,13 +9,13 @@ use super::attention::Attention;
 use super::choose::Router;
 use super::delta::Delta;
 use super::embed::Embed;
-use super::fused_linear::FusedLinear;
+use super::fused_linear::{FusedLinear, Method};
 use super::gate::Gate;
 use super::gather::Gather;
 use super::rotate::Rotation;
 use super::source::KernelSource;
 use super::tiled_linear::TiledLinear;
-use super::{Sizes, accept, cap, fold, join, ngram, random, route, sample, top_logprobs};
+use super::{Family, Sizes, accept, cap, fold, join, ngram, random, route, sample, top_logprobs};
 use crate::model::quant::DType;
 use crate::{Arg, Backend, Device, Dim3, Kernel, Launch, Program, Result, Stream};
 
@@ -48,6 +48,21 @@ pub(crate) enum Spec {
 impl Spec {
     pub fn program(self, sizes: Sizes) -> Program {
         self.source(sizes).program
+    }
+
+    /// `None` if it uses no matrix instruction.
+    pub(super) fn family(self) -> Option<Family> {
+        match self {
+            Self::FusedLinear(it) => match it.tiling.method {
+                Method::Gemv { .. } => None,
+                Method::Gemm { .. } => Some(Family::Products),
+                Method::Packed { unit, .. } => unit.map(|_| Family::Products),
+            },
+            Self::TiledLinear(it) => it.pipeline.map(|_| Family::Products),
+            Self::Attention(it) => it.pipeline.map(|_| Family::Attention),
+            Self::Delta(it) => it.is_chunked().then_some(Family::Delta),
+            _ => None,
+        }
     }
 
     fn source(self, sizes: Sizes) -> KernelSource {
@@ -83,8 +98,8 @@ pub(crate) struct Planned {
 }
 
 pub(crate) struct Catalog {
-    sizes: Sizes,
-    specs: Vec<Spec>,
+    pub sizes: Sizes,
+    pub(super) specs: Vec<Spec>,
 }
 
 impl Catalog {
@@ -125,6 +140,7 @@ impl Catalog {
             // The caller need not be listening.
             let _ = done.send(());
             Ok(Loaded {
+                spec: *spec,
                 kernel,
                 threads: source.threads as u32,
                 shared_bytes: if is_twin {
@@ -140,6 +156,7 @@ impl Catalog {
 }
 
 struct Loaded {
+    spec: Spec,
     kernel: Kernel,
     threads: u32,
     shared_bytes: u32,
@@ -159,6 +176,14 @@ impl Kernels {
         let mut catalog = Catalog::new(sizes);
         let planned = catalog.plan(spec, grid);
         Ok((catalog.load(device, mpsc::channel().0)?, planned))
+    }
+
+    /// # Panics
+    /// If `spec` is not among them.
+    pub(super) fn plan(&self, spec: Spec, grid: [usize; 3]) -> Planned {
+        let index = self.0.iter().position(|it| it.spec == spec);
+        let index = index.expect("a case launches only the kernels that it names");
+        Planned { index, grid }
     }
 
     /// # Safety

@@ -87,7 +87,7 @@ impl<'a> Matrix<'a> {
 }
 
 #[cfg(test)]
-pub(super) mod tests;
+mod tests;
 
 pub(super) fn sigmoid(x: f32) -> f32 {
     (1.0 + (-x).exp()).recip()

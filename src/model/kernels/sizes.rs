@@ -8,7 +8,7 @@ use crate::model::quant::packing::{Packing, SPAN};
 const MATRIX_MULTIPLE: usize = 64;
 
 /// The sizes that all layers of a model have in common.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Sizes {
     /// In a quantised model, what the weights are unpacked to.
     pub weight_type: DType,

@@ -1,74 +1,99 @@
-//! Each kernel against its Rust twin, on random inputs. They need a GPU, and fail without one:
+//! Runs every case of [`checks`] on a GPU. Those tests fail without one:
 //! `HIPGRAPH_TEST_BACKEND=hip cargo test --lib -- --ignored`.
 
-mod attending;
+use super::Target;
+use super::checks::{
+    self,
+    rig::{Card, Case},
+};
+use crate::{Backend, Device};
+
+/// Makes a test of each group of cases.
+macro_rules! on_a_gpu {
+    ($($test:ident: $module:ident::$group:ident,)+) => {$(
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn $test() {
+            super::run(super::checks::$module::$group);
+        }
+    )+};
+}
+
+mod coverage;
 mod delta;
-mod drafts;
 mod experts;
 mod packed;
-mod products;
-pub(super) mod rig;
-mod rowwise;
-mod sampling;
 
-use bytemuck::Zeroable;
-
-use self::rig::{Value, given};
-use super::{Heads, PAGE_TOKENS, Row, Sizes};
-use crate::model::quant::DType;
-
-const VOCAB: usize = 2100;
-
-/// With no type, those of a quantised model.
-fn sizes(weight_type: impl Into<Option<DType>>) -> Sizes {
-    Sizes {
-        rope_pairs: 70,
-        ..Sizes::new(weight_type.into(), 120, VOCAB, 1e-5)
+mod attending {
+    on_a_gpu! {
+        attention_matches_its_twin: attending::plain,
+        flash_attention_matches_its_twin_on_prompts: attending::flash_prompts,
+        flash_attention_matches_its_twin_on_decode_rows: attending::flash_decode_rows,
+        every_kernel_gates_its_output: attending::gated,
+        every_kernel_keeps_to_its_window_and_counts_its_sinks: attending::windows_and_sinks,
     }
 }
 
-fn rotation(sizes: Sizes, head_size: usize) -> super::rotate::Rotation {
-    let heads = Heads::new(sizes, 4, 1, head_size, false);
-    super::rotate::Rotation {
-        heads,
-        first_pair: 2,
-        norms_values: head_size > 256,
+mod drafts {
+    on_a_gpu! {
+        ngram_matches_its_twin: drafts::ngrams,
+        accept_matches_its_twin: drafts::acceptance,
+        join_matches_its_twin: drafts::joins,
+        embed_matches_its_twin_on_the_rows_of_a_round: drafts::embeddings,
     }
 }
 
-const GREEDY: super::Sequence = super::Sequence {
-    token: 17,
-    position: 992,
-    start: 991,
-    drafted: 0,
-    seed: 99,
-    temperature: 0.0,
-    top_p: 1.0,
-    top_k: 0,
-    min_p_key: u32::MAX,
-    repetition_penalty: 1.0,
-    presence_penalty: 0.0,
-    frequency_penalty: 0.0,
-    top_logprobs: 0,
-    is_biased: 0,
-    is_masked: 0,
-};
+mod products {
+    on_a_gpu! {
+        gemv_matches_its_twin: products::gemv,
+        the_plain_batched_product_matches_its_twin: products::plain_batches,
+        the_product_on_matrix_units_matches_its_twin: products::gemm,
+        matmul_matches_its_twin: products::matmul,
+    }
+}
 
-/// `live` rows of slot 1, whose places run backwards, and pad rows up to `count`.
-fn rows(count: usize, live: usize) -> Value {
-    let row = |index: usize| Row {
-        slot: 1,
-        length: 9 + index as u32,
-        place: (live - index) as u32,
-        settled: 0,
+mod rowwise {
+    on_a_gpu! {
+        rotate_matches_its_twin: rowwise::rotations,
+        add_norm_matches_its_twin: rowwise::add_norms,
+        gate_matches_its_twin: rowwise::gates,
+        gather_matches_its_twin: rowwise::gathers,
+        embed_matches_its_twin: rowwise::embeddings,
+        randomise_matches_its_twin: rowwise::random_weights,
+        fold_and_cap_match_their_twins: rowwise::fold_and_cap,
+    }
+}
+
+mod sampling {
+    on_a_gpu! {
+        cutoff_and_pick_match_their_twins: sampling::cutoff_and_pick,
+        top_logprobs_matches_its_twin: sampling::likeliest_tokens,
+    }
+}
+
+/// A GPU of the back end that `HIPGRAPH_TEST_BACKEND` names, or else the best.
+pub(crate) fn gpu() -> (Device, Target) {
+    let device = match std::env::var("HIPGRAPH_TEST_BACKEND") {
+        Ok(name) => {
+            let backend = Backend::ALL.iter().find(|it| it.to_string() == name);
+            let backend = *backend.expect("HIPGRAPH_TEST_BACKEND is cpu, cuda or hip");
+            (backend.strongest_device()).and_then(|ordinal| Device::open(backend, ordinal))
+        }
+        Err(_) => Device::best(),
     };
-    let mut rows: Vec<_> = (0..live).map(row).collect();
-    rows.resize(count, Row::zeroed());
-    given(&rows)
+    let device = device.unwrap_or_else(|error| panic!("{error}"));
+    assert_ne!(device.info().backend, Backend::Cpu, "this test needs a GPU");
+    let target = Target::new(&device.info().arch, device.info().wave_size, 1);
+    (device, target)
 }
 
-/// A cache with room for the places of [`rows`].
-fn cache(heads: Heads, live: usize) -> Value {
-    let len = heads.cache_index(live / PAGE_TOKENS + 1, 0, 0);
-    rig::output(DType::F16, len, len)
+fn run(group: fn(&Card, &mut Vec<Case>)) {
+    let (device, mut cases) = (gpu().0, Vec::new());
+    let mut card = Card::new(&device.info().arch, device.info().wave_size);
+    // Hopper can run the tilings of the other NVIDIA cards too.
+    card.other = (device.info().arch == "sm_90").then(|| Target::new("sm_80", 32, 1));
+    group(&card, &mut cases);
+    for case in cases {
+        case.run(&device).unwrap();
+    }
 }

@@ -14,6 +14,14 @@ use super::Sizes;
 use super::structs::Unit;
 use crate::model::quant::DType;
 
+/// The kernels that take to the matrix units together, or do without them together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Family {
+    Products,
+    Attention,
+    Delta,
+}
+
 /// What of a device shapes the kernels. Their code follows from the architecture's name alone, so
 /// they can be compiled where there is no GPU; the multiprocessors only size grids.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +32,8 @@ pub(crate) struct Target {
     /// The matrix units of gfx90a take an f16 below 2^-14 for zero.
     flushes_f16: bool,
     compute_units: usize,
+    /// For each [`Family`], whether it must keep off the matrix units.
+    is_barred: [bool; 3],
 }
 
 impl Target {
@@ -46,7 +56,23 @@ impl Target {
             is_hopper: sm == Some(90),
             flushes_f16: arch == "gfx90a",
             compute_units: multiprocessors as usize * if is_rdna { 2 } else { 1 },
+            is_barred: [false; 3],
         }
+    }
+
+    /// Keeps `family` off the matrix units. The products take the others with them, since they
+    /// decide the type of a step's rows.
+    pub fn barring(mut self, family: Family) -> Self {
+        self.is_barred[family as usize] = true;
+        self.for_family(Family::Products)
+    }
+
+    /// What chooses the kernels of `family`.
+    pub fn for_family(mut self, family: Family) -> Self {
+        if self.is_barred[family as usize] {
+            (self.unit, self.is_hopper) = (None, false);
+        }
+        self
     }
 
     fn unit_for(&self, sizes: Sizes, rows: usize) -> Option<Unit> {

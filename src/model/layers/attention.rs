@@ -12,7 +12,7 @@ use super::rope::Rope;
 use super::weights::{Name, Order};
 use crate::model::kernels::attention::{self, Scores};
 use crate::model::kernels::rotate::Rotation;
-use crate::model::kernels::{Heads, Spec};
+use crate::model::kernels::{Family, Heads, Spec};
 use crate::model::quant::DType;
 
 const QUERY: Name = Name("self_attn.q_proj", "attn_q");
@@ -179,7 +179,8 @@ impl Emit for Declared {
     fn emit(&self, builder: &mut Builder) {
         let (heads, (cache, group)) = (self.scores.heads, self.cache);
         let queries = self.queries(builder);
-        let (target, input, rows) = (builder.target, builder.input_type(), builder.rows);
+        let target = builder.target.for_family(Family::Attention);
+        let (input, rows) = (builder.input_type(), builder.rows);
         let (mut kernel, splits, tiles) = match builder.pass {
             Pass::Decode { context } | Pass::Verify { context, .. } => {
                 let context = context.min(self.scores.window.unwrap_or(context));

@@ -9,7 +9,7 @@ use crate::model::schedule::{Batch, Limits, below};
 use crate::{Communicator, Error, Result, Stream};
 
 /// Raise it when an order, or the sequence of collectives that it leads to, changes.
-pub(super) const PROTOCOL: u32 = 6;
+pub(super) const PROTOCOL: u32 = 7;
 /// A message's first broadcast. It has room for a decode step of the largest batch.
 pub(super) const HEAD_BYTES: usize = 8 << 10;
 const LENGTH_BYTES: usize = size_of::<u64>();

@@ -1,6 +1,6 @@
 //! Which kernels make a delta-net.
 
-use super::Target;
+use super::{Family, Target};
 use crate::model::kernels::Sizes;
 use crate::model::kernels::delta::{Delta, DeltaHeads, Stage};
 use crate::model::kernels::source::Pipeline;
@@ -16,7 +16,8 @@ impl Target {
         rows: usize,
         has_runs: bool,
     ) -> Vec<Delta> {
-        let stages = match self.unit_for(sizes, rows).filter(|_| has_runs) {
+        let unit = self.for_family(Family::Delta).unit_for(sizes, rows);
+        let stages = match unit.filter(|_| has_runs) {
             None => vec![Stage::Recurrent { has_runs }],
             Some(unit) => {
                 let pipeline = Pipeline {

@@ -3,14 +3,11 @@
 use bytemuck::Zeroable;
 use half::f16;
 
-use super::rig::{
-    Value, compare, given, gpu, input, noise, output, targets, with_and_without_units,
-};
-use super::{rotation, sizes};
-use crate::Device;
+use super::rig::{Card, Case, Outcome, Rig};
+use super::values::{Value, given, input, noise, output, rotation, sizes};
 use crate::model::kernels::attention::{self, Attention, Scores};
 use crate::model::kernels::rotate::Rotation;
-use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Sizes, Spec, Target, Tile};
+use crate::model::kernels::{Arguments, Heads, PAGE_TOKENS, Row, Sizes, Spec, Tile};
 use crate::model::quant::DType;
 
 fn scores([queries, kv, size]: [usize; 3]) -> Scores {
@@ -22,11 +19,48 @@ fn scores([queries, kv, size]: [usize; 3]) -> Scores {
     }
 }
 
+fn case(kernel: Attention, splits: usize, sequences: &[(usize, usize)]) -> Case {
+    let sizes = Sizes {
+        rope_pairs: 260,
+        ..sizes(kernel.input)
+    };
+    let sequences = sequences.to_vec();
+    Case::new(sizes, [Spec::Attention(kernel)], move |rig| {
+        check(rig, kernel, splits, &sequences)
+    })
+}
+
+/// The case for any flash attention: every stage is used twice, and every query, split and window.
+pub(super) fn of_flash(sizes: Sizes, kernel: Attention) -> Case {
+    /// A longer window would take the twin too long to leave.
+    const LONGEST_WINDOW: usize = 4096;
+    let stages = kernel.pipeline.map_or(1, |it| it.stages);
+    let (splits, length) = match kernel.merges {
+        true => (2, kernel.least_share() + stages * kernel.keys + 5),
+        false => (1, kernel.tokens + stages * kernel.keys + 5),
+    };
+    let window = kernel.scores.window.filter(|it| *it <= LONGEST_WINDOW);
+    let sequences = [(length, kernel.tokens), (window.unwrap_or(0) + 35, 1)];
+    // Its weights are rounded to f16 even if its output is not.
+    let rounding = if kernel.input == DType::F32 {
+        10.0
+    } else {
+        1.0
+    };
+    Case::new(sizes, [Spec::Attention(kernel)], move |rig| {
+        let slack = rig.slack * rounding;
+        check(&Rig { slack, ..*rig }, kernel, splits, &sequences)
+    })
+}
+
 /// Each sequence gives its length, and how many of its last positions are rows of the step.
-fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize, usize)]) {
-    let heads = kernel.scores.heads;
+fn check(rig: &Rig, kernel: Attention, splits: usize, sequences: &[(usize, usize)]) -> Outcome {
+    let (sizes, heads) = (rig.sizes, kernel.scores.heads);
     let pages_of = |length: usize| length.div_ceil(PAGE_TOKENS);
-    let table_pitch = sequences.iter().map(|it| pages_of(it.0)).max().unwrap();
+    let table_pitch = sequences
+        .iter()
+        .map(|it| pages_of(it.0))
+        .fold(0, usize::max);
     let pages = table_pitch * sequences.len();
     let tables = Vec::from_iter((0..pages as u32).rev());
     let cache = noise(DType::F16, heads.cache_index(pages, 0, 0), (-1.0, 1.0));
@@ -67,14 +101,16 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
     tiles.push(Tile::zeroed());
 
     let count = rows.len();
-    let mut queries = noise(DType::F32, count * heads.queries * heads.pitch, (-6.0, 6.0));
+    // Whatever the scale, a few keys outweigh the rest.
+    let most = 6.0 / (kernel.scores.scale * (heads.size as f32).sqrt());
+    let mut queries = noise(
+        DType::F32,
+        count * heads.queries * heads.pitch,
+        (-most, most),
+    );
     for head in queries.chunks_mut(4 * heads.pitch) {
         head[4 * heads.size..].fill(0);
     }
-    let sizes = Sizes {
-        rope_pairs: 260,
-        ..sizes(kernel.input)
-    };
     let attended = count * heads.attended_pitch;
     let args = attention::Named {
         rows: given(&rows),
@@ -94,19 +130,11 @@ fn check(device: &Device, kernel: Attention, splits: usize, sequences: &[(usize,
         arrivals: given(&vec![0u32; count * heads.queries]),
     };
     let grid = kernel.grid(splits, tiles.len());
-    compare(
-        device,
-        sizes,
-        Spec::Attention(kernel),
-        grid,
-        args.into_list(),
-    );
+    rig.compare(Spec::Attention(kernel), grid, &args.into_list())
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn attention_matches_its_twin() {
-    let (device, target) = gpu();
+pub fn plain(card: &Card, cases: &mut Vec<Case>) {
+    let target = card.own;
     // One span; several; splits, some of them empty; a head that leaves lanes idle; a pad row's splits.
     for (head_size, count, length, context, splits) in [
         (64, 1, 70, 256, 1),
@@ -122,29 +150,24 @@ fn attention_matches_its_twin() {
         let input = target.input(sizes(DType::Bf16), count);
         let kernel = target.decode_attention(scores([4, 1, head_size]), input, count, context);
         for rotation in [None, Some(rotation(sizes(DType::Bf16), head_size))] {
-            check(
-                &device,
+            cases.push(case(
                 Attention { rotation, ..kernel },
                 splits,
                 &[(length, 1), (3, 1)],
-            );
+            ));
         }
     }
     // A prompt on a card without matrix units.
-    check(
-        &device,
-        Target::new("", device.info().wave_size, 1)
+    cases.push(case(
+        card.plain
             .prefill_attention(scores([4, 1, 136]), DType::Bf16),
         1,
         &[(35, 5)],
-    );
+    ));
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn flash_attention_matches_its_twin_on_prompts() {
-    let (device, targets) = targets();
-    for target in targets {
+pub fn flash_prompts(card: &Card, cases: &mut Vec<Case>) {
+    for target in card.targets() {
         // Whole and short tiles; a later chunk; a decode row; a group that leaves queries unused.
         for (dtype, head_size, [heads, kv_heads], sequences) in [
             (DType::Bf16, 64, [4, 1], &[(37, 37), (260, 1)][..]),
@@ -156,15 +179,13 @@ fn flash_attention_matches_its_twin_on_prompts() {
             (DType::F16, 328, [2, 1], &[(35, 35)]),
         ] {
             let kernel = target.prefill_attention(scores([heads, kv_heads, head_size]), dtype);
-            check(&device, kernel, 1 + head_size / 256, sequences);
+            cases.push(case(kernel, 1 + head_size / 256, sequences));
         }
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn flash_attention_matches_its_twin_on_decode_rows() {
-    let (device, target) = gpu();
+pub fn flash_decode_rows(card: &Card, cases: &mut Vec<Case>) {
+    let target = card.own;
     // Some have splits, of which the short sequence leaves all but one empty. On NVIDIA, the last two
     // share out those of the pad row.
     for (dtype, head_size, rows, length, context, splits) in [
@@ -176,24 +197,21 @@ fn flash_attention_matches_its_twin_on_decode_rows() {
         (DType::F16, 64, 16, 100, 4096, 1),
     ] {
         let kernel = target.decode_attention(scores([4, 1, head_size]), dtype, rows, context);
-        check(&device, kernel, splits, &[(length, 1), (3, 1)]);
+        cases.push(case(kernel, splits, &[(length, 1), (3, 1)]));
         if rows == 8 {
             // A lone row then has all the splits.
-            check(&device, kernel, splits, &[(length, 1)]);
+            cases.push(case(kernel, splits, &[(length, 1)]));
         }
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn every_kernel_gates_its_output() {
-    let (device, targets) = with_and_without_units();
+pub fn gated(card: &Card, cases: &mut Vec<Case>) {
     let heads = Heads::new(sizes(DType::Bf16), 6, 2, 256, true);
     let scores = Scores {
         heads,
         ..scores([6, 2, 256])
     };
-    for target in targets {
+    for target in card.with_and_without_units() {
         for (rows, splits) in [(1, 1), (1, 2), (8, 2), (64, 2)] {
             let mut kernel = target.decode_attention(scores, DType::Bf16, rows, 2048);
             let rotation = Rotation {
@@ -201,18 +219,15 @@ fn every_kernel_gates_its_output() {
                 ..rotation(sizes(DType::Bf16), 256)
             };
             kernel.rotation = kernel.can_rotate().then_some(rotation);
-            check(&device, kernel, splits, &[(600, 1), (3, 1)]);
+            cases.push(case(kernel, splits, &[(600, 1), (3, 1)]));
         }
         let kernel = target.prefill_attention(scores, DType::Bf16);
-        check(&device, kernel, 1, &[(90, 50), (33, 1)]);
+        cases.push(case(kernel, 1, &[(90, 50), (33, 1)]));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn every_kernel_keeps_to_its_window_and_counts_its_sinks() {
-    let (device, targets) = with_and_without_units();
-    for target in targets {
+pub fn windows_and_sinks(card: &Card, cases: &mut Vec<Case>) {
+    for target in card.with_and_without_units() {
         // Less than a tile; no whole number of pages; long enough to be split.
         for (head_size, window, splits) in [(64, 3, 1), (256, 40, 1), (128, 1100, 2)] {
             let scores = Scores {
@@ -223,15 +238,14 @@ fn every_kernel_keeps_to_its_window_and_counts_its_sinks() {
             for rows in [1, 8, 64] {
                 let kernel = target.decode_attention(scores, DType::Bf16, rows, window);
                 let sequences = [window + 75, window + 1, window, 2].map(|length| (length, 1));
-                check(&device, kernel, splits, &sequences);
+                cases.push(case(kernel, splits, &sequences));
             }
             let kernel = target.prefill_attention(scores, DType::Bf16);
-            check(
-                &device,
+            cases.push(case(
                 kernel,
                 1,
                 &[(window + 150, 90), (70, 70), (window + 32, 1)],
-            );
+            ));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The small kernels that work on each row by itself.
 
-use super::rig::{Value, compare, given, gpu, input, noise, output};
-use super::{GREEDY, cache, rotation, rows, sizes};
+use super::rig::{Card, Case};
+use super::values::{GREEDY, Value, cache, given, input, noise, output, rotation, rows, sizes};
 use crate::model::kernels::*;
 use crate::model::quant::DType::{self, Bf16, F16, F32};
 use crate::model::quant::packing::Packing;
@@ -10,9 +10,7 @@ fn record<T>(count: usize) -> Value {
     Value::Record(vec![1; count * size_of::<T>()])
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn rotate_matches_its_twin() {
+pub fn rotations(_: &Card, cases: &mut Vec<Case>) {
     // Values are not normalised, so the large bound takes some past what the cache can hold.
     for (head_size, bound, splits, has_gains) in [
         (136, 1.0, 1, true),
@@ -36,19 +34,16 @@ fn rotate_matches_its_twin() {
             queries: output(F32, 3 * queries, 3 * queries),
             cache: cache(heads, 2),
         };
-        compare(
-            &gpu().0,
+        cases.push(Case::comparing(
             sizes,
             Spec::Rotate(kernel),
             kernel.grid(3),
             args.into_list(),
-        );
+        ));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn add_norm_matches_its_twin() {
+pub fn add_norms(_: &Card, cases: &mut Vec<Case>) {
     for (dtype, pitch, splits, post_norm, scale) in [
         (Bf16, 128, 0, false, 1.0),
         (F16, 2112, 5, false, 1.0),
@@ -77,8 +72,7 @@ fn add_norm_matches_its_twin() {
             residual: output(F32, 3 * pitch, 3 * pitch),
             normed: output(dtype, norms * 3 * pitch, norms * 3 * pitch),
         };
-        compare(
-            &gpu().0,
+        cases.push(Case::comparing(
             sizes,
             Spec::AddNorm(add_norm::AddNorm {
                 input: dtype,
@@ -89,13 +83,11 @@ fn add_norm_matches_its_twin() {
             }),
             [3, 1, 1],
             args.into_list(),
-        );
+        ));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn gate_matches_its_twin() {
+pub fn gates(_: &Card, cases: &mut Vec<Case>) {
     use gate::Activation::{Gelu, Silu};
     for (dtype, activation) in [(Bf16, Silu), (F16, Gelu), (F32, Silu), (F32, Gelu)] {
         let sizes = sizes(dtype);
@@ -110,19 +102,16 @@ fn gate_matches_its_twin() {
             pairs: given(&noise(dtype, 2 * len, (-100.0, 100.0))),
             output: output(dtype, len, len),
         };
-        compare(
-            &gpu().0,
+        cases.push(Case::comparing(
             sizes,
             Spec::Gate(kernel),
             kernel.grid(3),
             args.into_list(),
-        );
+        ));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn gather_matches_its_twin() {
+pub fn gathers(_: &Card, cases: &mut Vec<Case>) {
     for (from, to) in [(Bf16, F32), (F16, F16)] {
         let sizes = sizes(from);
         let (hidden, inner) = (sizes.hidden_pitch, 64);
@@ -135,8 +124,7 @@ fn gather_matches_its_twin() {
             residual: output(F32, 3 * hidden, 3 * hidden),
             inner: output(to, 3 * inner, 3 * inner),
         };
-        compare(
-            &gpu().0,
+        cases.push(Case::comparing(
             sizes,
             Spec::Gather(gather::Gather {
                 from,
@@ -145,27 +133,25 @@ fn gather_matches_its_twin() {
             }),
             [3, 1, 1],
             args.into_list(),
-        );
+        ));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn embed_matches_its_twin() {
+pub fn embeddings(_: &Card, cases: &mut Vec<Case>) {
     for (weight_type, dtype, parts) in [(Bf16, Bf16, 0), (F16, F16, 300), (F16, F32, 3)] {
         let sizes = sizes(weight_type);
         let table = input(weight_type, sizes.vocab_pitch * sizes.hidden_pitch);
-        compare_embed(sizes, dtype, parts, None, table);
+        cases.push(embedding(sizes, dtype, parts, None, table));
     }
 }
 
-pub(super) fn compare_embed(
+pub(super) fn embedding(
     sizes: Sizes,
     dtype: DType,
     parts: usize,
     packing: Option<Packing>,
     embedding: Value,
-) {
+) -> Case {
     let embed = embed::Embed {
         input: dtype,
         scale: 1.5,
@@ -209,18 +195,10 @@ pub(super) fn compare_embed(
         input: whole(embed.input, pitch),
         squares: whole(F32, 300),
     };
-    compare(
-        &gpu().0,
-        sizes,
-        Spec::Embed(embed),
-        [3, 1, 1],
-        args.into_list(),
-    );
+    Case::comparing(sizes, Spec::Embed(embed), [3, 1, 1], args.into_list())
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn randomise_matches_its_twin() {
+pub fn random_weights(_: &Card, cases: &mut Vec<Case>) {
     let args = random::Named {
         weights: output(Bf16, 5 * 320, 5 * 320),
         rows: Value::Wide(5),
@@ -229,35 +207,36 @@ fn randomise_matches_its_twin() {
         seed: Value::Wide(77),
         bound: Value::Scalar(2f32.to_bits()),
     };
-    compare(
-        &gpu().0,
+    cases.push(Case::comparing(
         sizes(Bf16),
         Spec::Randomise,
         [2, 1, 1],
         args.into_list(),
-    );
+    ));
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn fold_and_cap_match_their_twins() {
-    let (device, sizes) = (gpu().0, sizes(Bf16));
+pub fn fold_and_cap(_: &Card, cases: &mut Vec<Case>) {
+    let sizes = sizes(Bf16);
     let len = 3 * 2 * sizes.hidden_pitch;
     let args = fold::Named {
         sums: output(F32, len, len),
         splits: Value::Scalar(3),
     };
-    compare(&device, sizes, Spec::Fold, [2, 1, 1], args.into_list());
+    cases.push(Case::comparing(
+        sizes,
+        Spec::Fold,
+        [2, 1, 1],
+        args.into_list(),
+    ));
 
     let len = 2 * sizes.vocab_pitch;
     let args = cap::Named {
         logits: output(F32, len, len),
     };
-    compare(
-        &device,
+    cases.push(Case::comparing(
         sizes,
         Spec::Cap(0.4),
         cap::grid(sizes, 2),
         args.into_list(),
-    );
+    ));
 }

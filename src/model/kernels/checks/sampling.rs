@@ -1,25 +1,23 @@
 //! The kernels that turn logits into tokens.
 
-use bytemuck::{cast_slice, pod_collect_to_vec};
+use bytemuck::pod_collect_to_vec;
 
-use super::rig::{Value, compare, given, gpu, input, launch, noise};
-use super::{GREEDY, rows, sizes};
-use crate::Device;
+use super::rig::{Card, Case, Outcome, Rig, expect};
+use super::values::{GREEDY, Value, given, input, noise, record, rows, sizes};
 use crate::model::kernels::random::random_bits;
 use crate::model::kernels::sample::{cutoff, pick, pick_blocks, scored};
 use crate::model::kernels::top_logprobs::MOST_LISTED;
 use crate::model::kernels::*;
 use crate::model::quant::DType::{Bf16, F32};
 
-pub(super) fn record<T: bytemuck::Pod>(values: &[T]) -> Value {
-    Value::Record(cast_slice(values).to_vec())
+pub fn cutoff_and_pick(_: &Card, cases: &mut Vec<Case>) {
+    // More than the cutoff can keep in shared memory, and no whole number of its loads.
+    let sizes = Sizes::new(Some(Bf16), 120, 17_001, 1e-5);
+    cases.push(Case::new(sizes, [Spec::Cutoff, Spec::Pick], choose));
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn cutoff_and_pick_match_their_twins() {
-    // More than the cutoff can keep in shared memory, and no whole number of its loads.
-    let (device, sizes) = (gpu().0, Sizes::new(Some(Bf16), 120, 17_001, 1e-5));
+fn choose(rig: &Rig) -> Outcome {
+    let sizes = rig.sizes;
     let logits = noise(F32, 2 * sizes.vocab_pitch, (-9.0, 9.0));
     let every = |step| (0..sizes.vocab as u32).step_by(step);
     let chosen = Vec::from_iter(every(3).chain(every(5)));
@@ -99,10 +97,12 @@ fn cutoff_and_pick_match_their_twins() {
         let cutoffs = record(&[0u32; 4]);
         let args = (scored(), cutoff::Named { cutoffs });
         let values = args.into_list();
-        let [ours, cutoffs] = [&device, &Device::cpu()].map(|it| {
-            launch(it, sizes, Spec::Cutoff, [2, 1, 1], &values).remove(cutoff::AT.cutoffs)
-        });
-        assert_eq!(ours, cutoffs, "{sequence:?}");
+        let ours = rig.launch(Spec::Cutoff, [2, 1, 1], &values)?;
+        let twins = rig.launch_twin(Spec::Cutoff, [2, 1, 1], &values)?;
+        let [ours, cutoffs] = [ours, twins].map(|mut it| it.remove(cutoff::AT.cutoffs));
+        expect(ours == cutoffs, || {
+            format!("the cutoffs for {sequence:?} are {ours:?}, not {cutoffs:?}")
+        })?;
 
         let blocks = pick_blocks(sizes);
         let args = pick::Named {
@@ -112,14 +112,13 @@ fn cutoff_and_pick_match_their_twins() {
             arrivals: given(&[0u32; 2]),
         };
         let args = (scored(), args).into_list();
-        compare(&device, sizes, Spec::Pick, [blocks, 2, 1], args);
+        rig.compare(Spec::Pick, [blocks, 2, 1], &args)?;
     }
+    Ok(())
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn top_logprobs_matches_its_twin() {
-    let (device, sizes) = (gpu().0, sizes(Bf16));
+pub fn likeliest_tokens(_: &Card, cases: &mut Vec<Case>) {
+    let sizes = sizes(Bf16);
     let distinct: Vec<f32> = pod_collect_to_vec(&noise(F32, 3 * sizes.vocab_pitch, (-9.0, 9.0)));
     let tied = Vec::from_iter(distinct.iter().map(|it| (it * 16.0).round() / 16.0));
     // The best tokens are then all in one thread's share.
@@ -150,12 +149,11 @@ fn top_logprobs_matches_its_twin() {
             ]),
             likeliest: record(&[choice; 3 * MOST_LISTED]),
         };
-        compare(
-            &device,
+        cases.push(Case::comparing(
             sizes,
             Spec::TopLogprobs,
             [3, 1, 1],
             args.into_list(),
-        );
+        ));
     }
 }

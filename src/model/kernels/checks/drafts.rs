@@ -2,9 +2,8 @@
 
 use bytemuck::Zeroable;
 
-use super::rig::{Value, compare, given, gpu, input, output};
-use super::sampling::record;
-use super::{GREEDY, sizes};
+use super::rig::{Card, Case};
+use super::values::{GREEDY, Value, given, input, output, record, sizes};
 use crate::model::kernels::accept::FORCED_UNIT;
 use crate::model::kernels::random::random_bits;
 use crate::model::kernels::*;
@@ -29,10 +28,8 @@ fn at(positions: [u32; 3]) -> [Sequence; 3] {
     positions.map(|position| Sequence { position, ..GREEDY })
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn ngram_matches_its_twin() {
-    let (device, pitch) = (gpu().0, 3000);
+pub fn ngrams(_: &Card, cases: &mut Vec<Case>) {
+    let pitch = 3000;
     let scattered = |tokens: u32| move |at: u64| random_bits(5, at) % tokens;
     let texts: [&dyn Fn(u64) -> u32; 5] = [
         &scattered(3),
@@ -53,20 +50,17 @@ fn ngram_matches_its_twin() {
             text: record(&Vec::from_iter((0..3 * pitch).map(text))),
             text_pitch: Value::Scalar(pitch as u32),
         };
-        compare(
-            &device,
+        cases.push(Case::comparing(
             sizes(Bf16),
             Spec::Ngram,
             [3, 1, 1],
             args.into_list(),
-        );
+        ));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn accept_matches_its_twin() {
-    let (device, sizes) = (gpu().0, sizes(Bf16));
+pub fn acceptance(_: &Card, cases: &mut Vec<Case>) {
+    let sizes = sizes(Bf16);
     let text = Vec::from_iter((0..3 * 40).map(|at| at % 40 % 3));
     let mut sequences = at([20, 0, 5]);
     sequences[2].presence_penalty = 1.0;
@@ -87,14 +81,17 @@ fn accept_matches_its_twin() {
             choices: record(&Vec::from_iter((0..32).map(choice))),
             forced_mean: Value::Scalar(forced_mean * FORCED_UNIT as u32 / 2),
         };
-        compare(&device, sizes, Spec::Accept, [3, 1, 1], args.into_list());
+        cases.push(Case::comparing(
+            sizes,
+            Spec::Accept,
+            [3, 1, 1],
+            args.into_list(),
+        ));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn join_matches_its_twin() {
-    let (device, sizes) = (gpu().0, Sizes::new(Some(Bf16), 1100, 64, 1e-5));
+pub fn joins(_: &Card, cases: &mut Vec<Case>) {
+    let sizes = Sizes::new(Some(Bf16), 1100, 64, 1e-5);
     let (pitch, joined) = (sizes.hidden_pitch, 3 * sizes.pitch(2 * sizes.hidden));
     let row = |slot, length| Row {
         slot,
@@ -116,20 +113,17 @@ fn join_matches_its_twin() {
             hidden_gain: input(F32, pitch + 3),
             output: output(dtype, joined, joined),
         };
-        compare(
-            &device,
+        cases.push(Case::comparing(
             sizes,
             Spec::Join(dtype),
             [3, 1, 1],
             args.into_list(),
-        );
+        ));
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn embed_matches_its_twin_on_the_rows_of_a_round() {
-    let (device, sizes) = (gpu().0, sizes(Bf16));
+pub fn embeddings(_: &Card, cases: &mut Vec<Case>) {
+    let sizes = sizes(Bf16);
     let embed = embed::Embed {
         input: F32,
         scale: 1.0,
@@ -166,12 +160,11 @@ fn embed_matches_its_twin_on_the_rows_of_a_round() {
             input: whole(sizes.hidden_pitch),
             squares: whole(1),
         };
-        compare(
-            &device,
+        cases.push(Case::comparing(
             sizes,
             Spec::Embed(embed),
             [count, 1, 1],
             args.into_list(),
-        );
+        ));
     }
 }
