@@ -116,10 +116,7 @@ KERNEL attention(PARAMETERS) {
     UNROLL for (int k = 0; k < HEAD_STEPS; k += STEPS_AT_ONCE) {
       if (KEEPS_QUERIES && !WGMMA) query[k] = kept_left(kept + k * QUERY_THREADS);
       multiply_steps<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
-#if UNIT == WMMA4
-      // Or the compiler loads them all ahead again.
-      if (KEEPS_QUERIES) __builtin_amdgcn_sched_barrier(0);
-#endif
+      if (UNIT == WMMA4) keep_order();
     }
     close_products();
     pipeline.refill(step);
@@ -162,7 +159,7 @@ KERNEL attention(PARAMETERS) {
     open_products(sums);
     UNROLL for (int k = 0; k < KEY_TILES; k += STEPS_AT_ONCE)
     UNROLL for (int p = 0; p < VALUE_PANELS; p++) {
-      multiply_steps<true>(sums[p], &weights[k], pipeline.across(stage) + p * 8 * KEYS, k);
+      multiply_steps<true>(sums[p], &weights[k], stage + (HEAD_PANELS + p) * 8 * KEYS, k);
     }
     close_products();
     await_products(sums);

@@ -201,7 +201,8 @@ KERNEL product(PARAMETERS, TARGETS) {
   // The padding spreads a wave's stores over the banks.
   __shared__ float shared[TEAM_WAVES][ROWS][TILE + 4], row_squares[ROWS][ROW_WAVES];
 #if STAGES_INPUT
-  __shared__ Chunk staged[CEIL_DIV(COLUMNS / 8, THREADS) * THREADS];
+  // On AMD, room for every thread's last chunk could take the place of a second block.
+  __shared__ Chunk staged[ENDS_IN_ORDER ? COLUMNS / 8 : CEIL_DIV(COLUMNS / 8, THREADS) * THREADS];
 #endif
   constexpr bool STAGES_GRID = STAGES_INPUT || ENDS_IN_ORDER;
   __shared__ u32 staged_grid[POINTS];
@@ -232,11 +233,12 @@ KERNEL product(PARAMETERS, TARGETS) {
   bool starts_early = LOADS_AHEAD && wave < CEIL_DIV(PAIRS, WAVE);
   auto wait = [&]() -> const Chunk* {
 #if STAGES_INPUT
-    auto chunk_at = [&](u32 first) { return ((const Chunk*)input)[min(first + threadIdx.x, COLUMNS / 8u - 1)]; };
-    // Where loads end in order, the row is on its way before anything waits for the weights.
-    Chunk early[CEIL_DIV(COLUMNS / 8, THREADS)];
+    auto own_chunk = [&](u32 first) { return min(first + threadIdx.x, COLUMNS / 8u - 1); };
+    // Where loads end in order, the row is on its way before anything waits for the weights. As an array
+    // of Chunk, the compiler would keep it in scratch memory.
+    u32 early[CEIL_DIV(COLUMNS / 8, THREADS)][4];
     UNROLL for (u32 first = 0; ENDS_IN_ORDER && first < COLUMNS / 8; first += THREADS) {
-      early[first / THREADS] = chunk_at(first);
+      load_bytes<16, false>(early[first / THREADS], (const Chunk*)input + own_chunk(first));
     }
 #endif
     if (starts_early) prepare(ROWS == 1 ? lane : threadIdx.x);
@@ -246,7 +248,9 @@ KERNEL product(PARAMETERS, TARGETS) {
     if (LOADS_AHEAD) load_squares();
 #if STAGES_INPUT
     UNROLL for (u32 first = 0; first < COLUMNS / 8; first += THREADS) {
-      staged[first + threadIdx.x] = ENDS_IN_ORDER ? early[first / THREADS] : chunk_at(first);
+      const u32* words = early[first / THREADS];
+      if (ENDS_IN_ORDER) staged[own_chunk(first)] = {words[0], words[1], words[2], words[3]};
+      else staged[first + threadIdx.x] = ((const Chunk*)input)[own_chunk(first)];
     }
     __syncthreads();
     return staged;

@@ -36,7 +36,7 @@ extern __shared__ __attribute__((aligned(1024))) Chunk stages[];
 // and refill() for each step, with every thread.
 //
 // The lines from ACROSS_FROM up to ACROSS_TO will be read across, at `across(stage)`. If they are the last, they
-// are read in no other way. Otherwise AMD needs room for a turned copy of them after the stage.
+// stay in place, and are read in no other way. Otherwise AMD needs room for a turned copy of them after the stage.
 template <int LINES, class Source, int ACROSS_FROM = 0, int ACROSS_TO = 0> struct Pipeline {
   static constexpr int COPIES = 8 * LINES / THREADS;
   static_assert(8 * LINES % THREADS == 0, "every thread makes as many copies");
@@ -110,11 +110,14 @@ template <int LINES, class Source, int ACROSS_FROM = 0, int ACROSS_TO = 0> struc
 
   INLINE const Chunk* acquire(u32 step) {
     __syncthreads();
+    // Hiding that it never changes keeps the places of turned elements from taking registers for the whole loop.
+    u32 thread = threadIdx.x;
+    if (ACROSS_TO) asm volatile("" : "+v"(thread));
     UNROLL for (int i = 0; i < COPIES; i++) {
-      u32 line = copied_line(i);
-      if (line < PLAIN_LINES) ((Words*)stages)[i * THREADS + threadIdx.x] = held[i];
+      u32 place = i * THREADS + thread % THREADS, line = place / 8;
+      if (line < PLAIN_LINES) ((Words*)stages)[place] = held[i];
       UNROLL for (int e = 0; e < 8 && line >= ACROSS_FROM && line < ACROSS_TO; e++) {
-        ((u16*)across(stages))[turned(line - ACROSS_FROM, copied_column(i) / 8, e)] = held[i][e / 2] >> e % 2 * 16;
+        ((u16*)across(stages))[turned(line - ACROSS_FROM, (place ^ line) % 8, e)] = held[i][e / 2] >> e % 2 * 16;
       }
     }
     // On RDNA a barrier waits for every load in flight, so the next ones start after it.

@@ -140,12 +140,15 @@ INLINE void keep_order() {
 // Keeps a left side in shared memory, in a chunk for each thread of the block, and brings it back. On
 // RDNA 3 both halves of a wave hold all of it, so each keeps a half.
 INLINE void keep_left(Chunk* chunks, Operand left) {
-  bool is_upper = UNIT == WMMA3 && lane_id() >= 16;
   Chunk chunk;
   UNROLL for (int i = 0; i < 4; i++) {
+#if UNIT == WMMA3
     // Both are read first: of a choice between places, hiprtc 7.2 makes an array in scratch memory.
-    u32 lower = left.words[i % OPERAND_WORDS], upper = left.words[(i + 4) % OPERAND_WORDS];
-    chunk.words[i] = is_upper ? upper : lower;
+    u32 lower = left.words[i], upper = left.words[i + 4];
+    chunk.words[i] = lane_id() < 16 ? lower : upper;
+#else
+    chunk.words[i] = left.words[i % OPERAND_WORDS];
+#endif
   }
   chunks[threadIdx.x] = chunk;
 }
@@ -160,7 +163,7 @@ INLINE Operand kept_left(const Chunk* chunks) {
 }
 
 // multiply_panel() adds step `k` of `left` times a panel to `sums`. The panel has a line for each
-// column of the sums or, if TRANSPOSED, for each term, and then comes from Pipeline::across(). Calls go
+// column of the sums or, if TRANSPOSED, for each term, which its Pipeline must know of. Calls go
 // between open_products() and close_products(), and the sums may be used after await_products(). With
 // WGMMA, `left` must have been written in the same turn of any loop; flash.hip says why.
 #if WGMMA
@@ -216,10 +219,7 @@ INLINE void multiply_panel(Sums (&sums)[DOWN][ACROSS], const Operand* left, cons
   UNROLL for (int tile = 0; tile < ACROSS; tile++) {
     Operand right = load_right<TRANSPOSED>(panel, tile, k);
     UNROLL for (int d = 0; d < DOWN; d++) multiply_tile(sums[d][tile], left[d], right);
-#if UNIT == WMMA3 || (UNIT == WMMA4 && KEEPS_QUERIES)
-    // Left alone, the compiler loads many tiles ahead, and spills.
-    if (TRANSPOSED) __builtin_amdgcn_sched_barrier(0);
-#endif
+    if (TRANSPOSED) keep_order();
   }
 }
 

@@ -84,7 +84,11 @@ fn faults(compiler: &Compiler, program: &Program) -> Vec<Fault> {
     let most_registers = if is_cdna { 512 / 4 } else { 1536 / 8 };
     let checks = [
         (Fault::Scratch, scratch > 0),
-        (Fault::FlatAccess, has(&code, &["flat_"])),
+        (
+            Fault::FlatAccess,
+            // hiprtc 6.3 cannot tell where the sampler's optional arrays are.
+            !["pick", "cutoff"].contains(&name) && has(&code, &["flat_"]),
+        ),
         (
             Fault::NoMatrixInstruction,
             needs_matrix_units(name) && !has(&code, &["v_mfma", "v_wmma"]),
@@ -124,10 +128,9 @@ pub fn assert_faultless(compiler: &Compiler, programs: impl IntoIterator<Item = 
     assert!(report.is_empty(), "on {}:\n{report}", compiler.arch());
 }
 
-/// Whether there is flash attention that takes several tokens, as in `flash-4h-32t-bf16`.
-fn has_flash_for_prompts(programs: &[Program]) -> bool {
-    let mut names = programs.iter().map(Program::name);
-    names.any(|it| it.starts_with("flash") && !it.contains("-1t"))
+/// It takes several tokens, as `flash-4h-32t-bf16` does.
+fn is_flash_for_prompts(program: &Program) -> bool {
+    program.name().starts_with("flash") && !program.name().contains("-1t")
 }
 
 /// A compiler for each of `archs`. gfx950 is left out before ROCm 7, which does not know it.
@@ -145,7 +148,10 @@ fn prompts_are_planned_for_matrix_units() {
     for compiler in known(&["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]) {
         for shape in Config::SHAPES {
             let programs = shape_programs(shape, &compiler);
-            assert!(has_flash_for_prompts(&programs), "{shape}, {compiler:?}");
+            assert!(
+                programs.iter().any(is_flash_for_prompts),
+                "{shape}, {compiler:?}"
+            );
             let has = |kind| programs.iter().any(|it| it.name().starts_with(kind));
             assert_eq!(
                 has("delta-scan"),
@@ -168,6 +174,11 @@ fn each_kind_of_product_and_attention_is_faultless_on_newer_cards() {
                 needs_matrix_units(it.name()) || it.name().starts_with("attention-4h")
             });
             assert_faultless(&compiler, one_of_each_kind(programs));
+            // These have the widest heads, which leave the fewest registers.
+            for shape in ["qwen3.8-27b", "gemma4-26b-a4b"] {
+                let programs = shape_programs(shape, &compiler).into_iter();
+                assert_faultless(&compiler, programs.filter(is_flash_for_prompts));
+            }
         }
     });
 }
@@ -177,7 +188,7 @@ fn each_kind_of_product_and_attention_is_faultless_on_newer_cards() {
 #[ignore = "needs hiprtc"]
 fn a_plan_without_matrix_units_is_seen() {
     let plain = shape_programs("smollm2-135m", &uncached("gfx1030"));
-    assert!(!has_flash_for_prompts(&plain));
+    assert!(!plain.iter().any(is_flash_for_prompts));
     let named = |start| plain.iter().find(|it| it.name().starts_with(start));
     let attention = named("attention").unwrap().clone().named("flash-3h-42t");
     let products = ["matmul", "gemv-gate-8x"].map(|it| named(it).unwrap());
