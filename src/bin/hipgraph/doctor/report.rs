@@ -228,6 +228,10 @@ impl Report<'_> {
             let answer = self
                 .children
                 .ask(&mut worker, &Task::Run(card.clone(), tried));
+            if console::interrupted() {
+                self.page.write("interrupted\n")?;
+                break;
+            }
             let failure: Option<String> = answer.unwrap_or_else(|lost| {
                 hangs += usize::from(lost.is_hung);
                 Some(lost.last_words)
