@@ -1,5 +1,6 @@
 //! A framework with a caching pool of its own, which the engine cannot see into.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -14,7 +15,8 @@ pub const CASES: &[Case] = cases![
         operations_are_compared_in_place_of_bytes,
         the_engines_own_calls_are_compared_beside_a_frameworks_operations,
         a_capture_that_fails_or_panics_is_ended_and_given_up,
-        memory_that_is_set_aside_counts_towards_the_byte_limit;
+        memory_that_is_set_aside_counts_towards_the_byte_limit,
+        what_the_hooks_say_a_step_made_may_move_between_captures;
     Gpus:
         a_scalar_of_a_launch_that_is_not_listed_is_compared,
 ];
@@ -247,5 +249,43 @@ fn a_scalar_of_a_launch_that_is_not_listed_is_compared(device: &Device) -> Outco
     engine.compare(0, || add(37))?;
     assert_fails!(engine.compare(0, || add(38)), Error::Mismatch(at) if at.to_string() == "launch 0 (`combine`), argument 2: it was 37, now 38");
     assert_fails!(engine.compare(0, || add(37).and(add(37))), Error::Mismatch(at) if at.detail.contains("had 1 launches, now 2"));
+    Ok(())
+}
+
+/// Hooks that list no operations, and know the one allocation that the step made.
+struct Made(Range<usize>);
+
+impl CaptureHooks for Made {
+    fn end(&mut self) -> Option<Vec<Operation>> {
+        None
+    }
+
+    fn made_in_step(&mut self, words: &[usize]) -> Result<Vec<Range<usize>>> {
+        match words.iter().any(|word| self.0.contains(word)) {
+            true => Ok(vec![self.0.clone()]),
+            false => Err(Error::other("it is not used")),
+        }
+    }
+}
+
+fn what_the_hooks_say_a_step_made_may_move_between_captures(device: &Device) -> Outcome {
+    let (engine, library) = Caching::new(device)?;
+    let (it, start) = (&library.it, library.books.lock().idle[0]);
+    let word = |index: usize| it.view(start + 4 * index, 1);
+    let allocate_two_words_at = |index: usize| {
+        let made = word(index).address..word(index + 2).address;
+        engine.set_capture_hooks(move || Ok(Box::new(Made(made.clone()))))
+    };
+    let copy = |to, from| it.combine_into(&word(to), (&word(from), 0), &word(from), 0);
+    allocate_two_words_at(0)?;
+    engine.wrap(0, || copy(1, 2))?;
+
+    allocate_two_words_at(8)?;
+    engine.compare(0, || copy(9, 2))?;
+    // Another place in the allocation.
+    assert_fails!(engine.compare(0, || copy(8, 2)), Error::Mismatch(_));
+    // Another older tensor, although each starts where its step's allocation ends.
+    assert_fails!(engine.compare(0, || copy(9, 10)), Error::Mismatch(_));
+    assert_fails!(engine.wrap(1, || copy(1, 2)), Error::Other(_));
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::compare::{Trace, this_stack};
-use super::older_memory::{Freed, KEEP_STATE_IN_PLACE, Watches};
+use super::older_memory::{Freed, KEEP_STATE_IN_PLACE, Watches, possible_addresses};
 use super::ranges::Ranges;
 use super::step_memory::StepMemory;
 use super::{CaptureHooks, Outputs, Step, Wrapping, nodes};
@@ -97,6 +97,14 @@ impl Wrapping {
         }));
         let made_in_step = Ranges::from_iter(allocations.iter().cloned().chain(memory.extent()));
         let layout = nodes::read(&mut recording, nodes, &queue, &made_in_step)?;
+        let set_aside = match &mut hooks {
+            Some(hooks) => hooks.made_in_step(&possible_addresses(&recording))?,
+            None => Vec::new(),
+        };
+        let made_in_step = Ranges::from_iter(made_in_step.iter().chain(&set_aside).cloned());
+        // A check lets the address at an allocation's end move with it. An older tensor may start
+        // there, so these end a byte early.
+        allocations.extend(set_aside.iter().map(|it| it.start..it.end - 1));
         let (watches, frees) =
             Watches::new(&mut recording, operations.as_deref(), &queue, &made_in_step)?;
 

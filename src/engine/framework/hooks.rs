@@ -1,6 +1,7 @@
 //! What a framework with a caching pool of its own tells the engine, and is told.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::Result;
 use crate::sync::UserValue;
@@ -21,8 +22,20 @@ pub trait CaptureHooks: Send {
     /// is watched for a free.
     fn end(&mut self) -> Option<Vec<Operation>>;
 
+    /// The allocations that the step made, in the order in which `words` first point into them.
+    /// Those are the words of the step's arguments that may be addresses. It is called after `end`.
+    ///
+    /// It serves a framework that cannot list its operations. Checks then compare every byte of the
+    /// arguments, but let these allocations lie elsewhere in each capture. They are not watched.
+    ///
+    /// # Errors
+    /// An error fails the capture, and none of the step runs.
+    fn made_in_step(&mut self, _words: &[usize]) -> Result<Vec<Range<usize>>> {
+        Ok(Vec::new())
+    }
+
     /// The device memory that dropping this gives back, which counts towards
-    /// [`max_bytes`](crate::EngineOptions::max_bytes). It is asked for after `end`.
+    /// [`max_bytes`](crate::EngineOptions::max_bytes). It is asked for last.
     fn bytes(&self) -> usize {
         0
     }

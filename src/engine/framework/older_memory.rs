@@ -72,6 +72,13 @@ fn words(recording: &Recording) -> impl Iterator<Item = (usize, Site)> {
     })
 }
 
+/// Each word that may be an address, in the order of first use, which equal steps share.
+pub(super) fn possible_addresses(recording: &Recording) -> Vec<usize> {
+    let mut seen = HashSet::new();
+    let words = words(recording).map(|(word, _)| word);
+    (words.filter(|word| *word >= LOWEST_ADDRESS && seen.insert(*word))).collect()
+}
+
 fn operands(operations: &[Operation]) -> impl Iterator<Item = (usize, Site)> {
     operations.iter().enumerate().flat_map(|(op, it)| {
         let operands = it.operands.iter().enumerate();
