@@ -116,7 +116,7 @@ KERNEL attention(PARAMETERS) {
     UNROLL for (int k = 0; k < HEAD_STEPS; k += STEPS_AT_ONCE) {
       if (KEEPS_QUERIES && !WGMMA) query[k] = kept_left(kept + k * QUERY_THREADS);
       multiply_steps<false>(scores, &query[k], stage + k / 4 * 8 * KEYS, k % 4);
-      if (UNIT == WMMA4) keep_order();
+      keep_order();
     }
     close_products();
     pipeline.refill(step);
