@@ -73,7 +73,10 @@ fn load<'a>(
     let mut options = DecoderOptions::default();
     options.speculate = Speculation::Off;
     configure(&mut options);
-    Ok(Decoder::new(device, source, &options, |_| ())?)
+    let decoder = Decoder::new(device, source, &options, |_| ())?;
+    // The plain kernels would hide a wrong one.
+    assert_eq!(decoder.kernel_fault(), None);
+    Ok(decoder)
 }
 
 /// The tokens of each request.

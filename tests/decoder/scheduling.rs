@@ -30,7 +30,7 @@ pub fn page_bytes(config: &Config) -> usize {
     PAGE_TOKENS * config.layers * config.kv_heads * 2 * config.head_size * size_of::<u16>()
 }
 /// Two tokens this close in log-probability may come out either way.
-const NEAR_TIE: f32 = 0.1;
+pub const NEAR_TIE: f32 = 0.1;
 
 pub fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let mut request = Request::new(Vec::from_iter(prompt), max_tokens);

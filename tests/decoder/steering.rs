@@ -7,14 +7,14 @@ use hipgraph::model::{
 
 use crate::harness::{Case, Outcome, cases};
 use crate::ranks::OnRanks;
-use crate::scheduling::page_bytes;
+use crate::scheduling::{NEAR_TIE, page_bytes};
 use crate::split::together;
 use crate::{answer, answers, ids, load, tiny};
 
 pub const CASES: &[Case] = cases![Everywhere:
     a_bias_moves_a_token_by_its_size_and_no_further,
     a_grammar_holds_in_both_modes_and_after_capture_all,
-    a_grammar_turns_off_the_drafts_of_its_own_request_alone,
+    every_family_drafts_beside_a_grammar_but_not_for_it,
     a_grammar_that_biases_leave_no_token_fails_alone,
     a_prompt_scores_as_it_did_when_it_was_an_answer,
     split_ranks_take_biases_grammars_and_scores,
@@ -150,11 +150,28 @@ fn a_grammar_holds_in_both_modes_and_after_capture_all(device: &Device) -> Outco
     Ok(())
 }
 
-fn a_grammar_turns_off_the_drafts_of_its_own_request_alone(device: &Device) -> Outcome {
-    for (name, speculate) in [("llama", Speculation::Ngram), ("qwen3_5", Speculation::Mtp)] {
+/// The rows of its rounds also score as plain steps do on the CPU.
+fn every_family_drafts_beside_a_grammar_but_not_for_it(device: &Device) -> Outcome {
+    use Speculation::{Mtp, Ngram};
+    for (name, speculate) in [
+        ("llama", Ngram),
+        ("mistral", Ngram),
+        ("qwen2", Ngram),
+        ("qwen3", Ngram),
+        ("qwen3_moe", Ngram),
+        ("qwen3_5", Mtp),
+        ("qwen3_5_moe", Mtp),
+        ("smollm3", Ngram),
+        ("granite", Ngram),
+        ("granitemoe", Ngram),
+        ("gpt_oss", Ngram),
+        ("gemma3_text", Ngram),
+        ("gemma4_text", Ngram),
+    ] {
         let checkpoint = tiny(name)?;
         let mut decoder = load(device, &checkpoint, |it| {
             (it.max_batch, it.speculate, it.draft_tokens) = (4, speculate, Some(2));
+            (it.max_context_tokens, it.max_step_tokens) = (64, Some(32));
         })?;
         let mut requests = dates(&checkpoint, 2)?;
         // It repeats one token, so its drafts are right.
@@ -167,6 +184,11 @@ fn a_grammar_turns_off_the_drafts_of_its_own_request_alone(device: &Device) -> O
         }
         assert_eq!(ids(&answers[2]), [50; 12]);
         assert!(answers[2][11].accepted >= 6, "{name}: {:?}", answers[2][11]);
+        let mut plain = load(&Device::cpu(), &checkpoint, |_| ())?;
+        for (ours, plain) in answers[2].iter().zip(answer(&mut plain, &requests[2])?) {
+            let error = (ours.logprob - plain.logprob).abs();
+            assert!(error < NEAR_TIE, "{name}: {ours:?} {plain:?}");
+        }
     }
     Ok(())
 }
