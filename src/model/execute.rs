@@ -1,6 +1,7 @@
 //! Models on a device, and the graphs of their steps. It knows launches and buffers, and no layer.
 
 mod blas;
+mod blas_timing;
 mod drafting;
 mod executor;
 mod load;

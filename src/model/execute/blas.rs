@@ -1,11 +1,7 @@
 //! Large products by cuBLAS or rocBLAS, as foreign calls that a graph can hold.
 #![allow(unsafe_code)]
 
-mod choice;
 mod library;
-#[cfg(test)]
-mod tests;
-mod timing;
 
 use std::sync::{Arc, mpsc};
 
@@ -22,7 +18,7 @@ use crate::{Arg, Buffer, Error, Foreign, ForeignCall, Result, Stream};
 pub(crate) struct Blas {
     name: &'static str,
     /// Tells this installation from others.
-    identity: String,
+    pub identity: String,
     /// Of the weights too.
     input_type: DType,
     /// Each call shares it, so that it outlives every graph which holds its kernels.

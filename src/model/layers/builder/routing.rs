@@ -46,9 +46,9 @@ impl Builder<'_> {
         self.routes = Routes::NONE;
         // The experts need the norm too.
         let (squares, label) = (self.squares, "router logits");
-        // Each rank routes by its own logits, so these must not depend on a timing of its own.
+        // Each rank routes by its own logits, and only some may have BLAS, which rounds differently.
         let to_blas = self.to_blas;
-        if self.needs.ranks > 1 && matches!(to_blas, ToBlas::Only(_)) {
+        if self.needs.ranks > 1 {
             self.to_blas = ToBlas::None;
         }
         let (sums, splits) = match self.rows {

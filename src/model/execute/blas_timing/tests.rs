@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::Blas;
 use super::choice::Timing;
+use crate::model::execute::blas::Blas;
 use crate::model::execute::{Loader, Model, Source};
 use crate::model::kernels::{Target, gpu};
 use crate::model::layers::{Bounds, Contest, Gemm, Launch, Operand, Plan, Scratch, Share};
@@ -43,8 +43,7 @@ fn any_choice_of_products_fits_the_kernels_and_scratch_that_were_loaded() {
 }
 
 #[test]
-fn ranks_that_choose_differently_route_alike_and_make_the_same_collectives() {
-    let (share, mut plan) = plan_for_an_mi300("qwen3_moe", 2);
+fn ranks_with_and_without_blas_route_alike_and_make_the_same_collectives() {
     let routes_by_blas = |plan: &Plan| {
         plan.blas_parts.values().flatten().any(|launch| {
             let Launch::Blas(_, [.., Operand::Scratch(output)]) = launch else {
@@ -54,8 +53,8 @@ fn ranks_that_choose_differently_route_alike_and_make_the_same_collectives() {
             matches!(output, Scratch::Buffer { label, .. } if *label == "router logits")
         })
     };
-    assert!(routes_by_blas(&plan));
-    plan.limit_blas_to(&share, &blas_shapes(&plan));
+    assert!(routes_by_blas(&plan_for_an_mi300("qwen3_moe", 1).1));
+    let plan = plan_for_an_mi300("qwen3_moe", 2).1;
     assert!(!routes_by_blas(&plan));
 
     let collectives = |launches: &[Launch]| {

@@ -3,13 +3,17 @@
 //! It runs the model's own launches, before any step. The inputs are zeros, and so are the results,
 //! so the scratch is left as it was.
 
+mod choice;
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use super::choice::{Timing, choose};
-use crate::model::execute::model::Model;
-use crate::model::execute::state::State;
+use self::choice::{Timing, choose};
+use super::model::Model;
+use super::state::State;
 use crate::model::kernels::Row;
 use crate::model::layers::{Contest, Launch, Share};
 use crate::{Engine, EngineOptions, Result, Stream};
@@ -23,7 +27,7 @@ const ROUNDS: usize = 3;
 
 impl Model {
     /// Leaves BLAS only the products that it makes faster, and drops it if there are none.
-    pub(in crate::model::execute) fn keep_faster_products(
+    pub(super) fn keep_faster_products(
         &mut self,
         stream: &Stream,
         state: &State,
@@ -44,7 +48,7 @@ impl Model {
         Ok(())
     }
 
-    pub(super) fn time(&self, stream: &Stream, state: &State, contest: &Contest) -> Result<Timing> {
+    fn time(&self, stream: &Stream, state: &State, contest: &Contest) -> Result<Timing> {
         let rows = self.buffer(&contest.rows).cast::<Row>()?;
         let rows = rows.view(..contest.gemm.rows)?;
         let set_lengths = |length| {
