@@ -55,6 +55,7 @@ impl<'a, K: Hash + Eq + Clone> Graphs<'a, K> {
     /// - No tensor that the step reaches through a lock or a static is dropped while a graph uses
     ///   it: [clear](Engine::clear) the engine first.
     /// - No other thread uses hanzo-ml's ROCm back end during a call to [`step`](Self::step).
+    /// - All its tensors are on `device`. [`Error::SecondDevice`] catches most that are not.
     /// - A custom operation in the step meets the contract of [`Engine::step_framework`].
     ///
     /// # Errors
